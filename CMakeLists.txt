@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.24)
+project(maskl VERSION 0.1.0 DESCRIPTION "A JIT compiler for attention masks" LANGUAGES C CXX)
+
+option(MASKL_CPU "Build the CPU back end, which needs LLVM" ON)
+option(MASKL_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(MASKL_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/tools/cmake)
+include(Settings)
+include(Layers)
+
+add_subdirectory(src)
+if(EXISTS ${PROJECT_SOURCE_DIR}/tools/CMakeLists.txt)
+  add_subdirectory(tools)
+endif()
+if(MASKL_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

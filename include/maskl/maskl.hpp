@@ -1,0 +1,218 @@
+// MaskL compiles an attention mask, written as a string, into an attention kernel.
+//
+//   auto attention = maskl::compile({.mask = "q>=kv && doc[q]==doc[kv]"});
+//   maskl::Inputs in{.q = q, .k = k, .v = v, .params = {{"doc", doc}}};
+//   attention.forward(in, {.out = out}, {.stream = stream});        // plans, then runs
+//
+//   auto plan = attention.plan(in, {.stream = stream});             // or plan once a step...
+//   attention.forward(plan, in, {.out = out}, {.stream = stream});  // ...and run it for every layer
+//
+// Host tensors run on the CPU and return when done. CUDA tensors are queued on the stream, without synchronising.
+// Every failure is a maskl::Error. Option structs grow at their end, so initialise them by name.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "maskl/error.hpp"
+#include "maskl/export.h"
+#include "maskl/tensor.hpp"
+
+namespace maskl {
+
+/// A value for a name that the mask or the score uses.
+struct Param {
+  std::string name{};
+  Value value{};
+};
+using Params = std::vector<Param>;
+
+struct Source {
+  std::string mask{};   ///< Empty keeps every pair.
+  std::string score{};  ///< Empty leaves the scaled logit as it is.
+  Params constants{};   ///< Host scalars to bake into the kernels. Calls do not bind them again.
+};
+
+/// What a call reads. The views own nothing, and must stay valid until the queued work has run.
+struct Inputs {
+  /// [batch, heads, length, dim] with any strides. Query head h reads key head h / (heads / kv_heads).
+  /// Packed: [tokens, heads, dim]. Paged k and v: [pages, kv_heads, page size, dim].
+  Tensor q{}, k{}, v{};
+  Params params{};
+  std::optional<float> scale{};  ///< 1 / sqrt(dim) unless given.
+  Offset q_offset{};             ///< The position of each sequence's first query.
+  Offset kv_offset{};            ///< The position of each sequence's first key.
+
+  /// Contiguous i32 [batch + 1], for packed tensors: sequence b is tokens cu_seqlens[b] to cu_seqlens[b + 1].
+  std::optional<Tensor> cu_seqlens_q{}, cu_seqlens_kv{};
+  /// Contiguous i32 [batch]: how many of each sequence's rows are in use. Outputs past them are left as they are.
+  std::optional<Tensor> q_lens{}, kv_lens{};
+  /// Upper bounds on one sequence's length, which keep plans small. A longer sequence is cut to its bound.
+  std::optional<std::int64_t> max_q_len{}, max_kv_len{};
+  /// i32 [batch, pages per sequence]: the pages of k and v that hold each sequence. Needs kv_lens.
+  std::optional<Tensor> page_table{};
+  /// What e4m3 keys and values are multiplied by: a number, or an f32 tensor with one value or one per key head.
+  std::optional<Value> k_scale{}, v_scale{};
+  /// f32 [heads]: one more logit in each row's softmax, which carries no value.
+  std::optional<Tensor> sinks{};
+};
+
+struct Outputs {
+  Tensor out{};  ///< Shaped like q, with v's dim and q's dtype.
+  /// Natural log of each row's sum of exponentials: f32, shaped like q without its last axis.
+  std::optional<Tensor> lse{};
+};
+
+/// A CUstream or cudaStream_t. Null is the default stream. The CPU ignores it.
+using Stream = void*;
+
+/// Memory that the caller owns, on the tensors' device, aligned to 256 bytes. Its contents need no set-up.
+struct Workspace {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+};
+
+/// Where memory comes from when no Workspace is given. Both calls are stream-ordered: work queued on `stream` before
+/// `release` may still be using the block.
+class MASKL_API Allocator {
+ public:
+  virtual ~Allocator() = default;
+  /// A block aligned to 256 bytes, or null if there is no room.
+  virtual void* allocate(std::size_t bytes, Device device, Stream stream) = 0;
+  virtual void release(void* data, std::size_t bytes, Device device, Stream stream) noexcept = 0;
+};
+
+struct RunOptions {
+  Stream stream = nullptr;
+  /// For plan(), the plan's home for its whole life. For forward(), scratch space for that call.
+  Workspace workspace{};
+  std::shared_ptr<Allocator> allocator{};  ///< By default, the driver's stream-ordered pool or the heap.
+  /// Fails on the first parameter read that is out of range, or wraps, and affects a result. It synchronises and
+  /// visits every pair, so it is for debugging.
+  bool check_reads = false;
+  /// Makes each sequence's result bitwise independent of the rest of its batch. A plan keeps the choice it was made
+  /// with.
+  bool batch_invariant = false;
+  int threads = 0;  ///< CPU threads; 0 uses every core.
+};
+
+struct ParamType {
+  std::string name{};
+  DType dtype = DType::i64;  ///< A host scalar is boolean, i64 or f32.
+  int rank = 0;
+  bool is_tensor = false;  ///< Tells a 0-d tensor from a host scalar.
+
+  bool operator==(const ParamType&) const = default;
+};
+
+/// Everything that machine code depends on, besides the Source. Lengths, strides and values are not part of it.
+struct Signature {
+  Device device{};
+  DType dtype = DType::bf16;
+  int head_dim = 128;
+  int value_dim = 0;                ///< 0 means head_dim.
+  std::optional<DType> kv_dtype{};  ///< dtype unless given.
+  bool paged = false;
+  std::vector<ParamType> params{};
+
+  bool operator==(const Signature&) const = default;
+};
+
+MASKL_API Signature signature_of(const Inputs& inputs);
+
+enum class Block : std::uint8_t { empty = 0, partial = 1, full = 2 };
+
+struct BlockMaskOptions {
+  std::int64_t block_rows = 128;
+  std::int64_t block_columns = 128;
+  Stream stream = nullptr;
+  bool check_reads = false;
+  int threads = 0;
+};
+
+/// An exact block mask in host memory, judged on the pairs that are in range.
+struct BlockMask {
+  std::int64_t batch = 0;  ///< 1 if every sequence has the same mask.
+  std::int64_t heads = 0;  ///< 1 if every head has the same mask.
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  std::vector<Block> blocks{};  ///< [batch, heads, rows, columns]
+  std::int64_t evaluated = 0;   ///< How many of them no proof decided, so that their pairs were tried.
+
+  Block at(std::int64_t b, std::int64_t h, std::int64_t row, std::int64_t column) const {
+    const std::int64_t plane = (batch == 1 ? 0 : b) * heads + (heads == 1 ? 0 : h);
+    return blocks[static_cast<std::size_t>((plane * rows + row) * columns + column)];
+  }
+};
+
+namespace detail {
+struct Access;
+struct AttentionState;
+struct PlanState;
+}  // namespace detail
+
+/// Which tiles to visit, and in what order, for given shapes, offsets and mask parameters. Running never writes to a
+/// plan, so threads and streams may share one. Copies are handles to the same plan, and dropping the last one with
+/// work in flight is safe.
+class MASKL_API Plan {
+ public:
+  /// Builds the plan again in place, after the contents of its tensors changed. A CUDA graph can capture this.
+  void update(const RunOptions& options = {});
+  /// The same for inputs of the same shapes and types, with other addresses or host scalars.
+  void update(const Inputs& inputs, const RunOptions& options = {});
+
+  /// The mask that the plan's tensors describe now. Synchronises the stream.
+  BlockMask block_mask(const BlockMaskOptions& options = {}) const;
+
+ private:
+  friend struct detail::Access;
+  explicit Plan(std::shared_ptr<detail::PlanState> state) : state_(std::move(state)) {}
+  std::shared_ptr<detail::PlanState> state_;
+};
+
+/// A name that a call must bind.
+struct Parameter {
+  ParamType type{};  ///< As its use suggests; what is bound decides.
+  bool in_mask = false;
+  bool in_score = false;
+};
+
+/// A checked mask and score. Immutable, cheap to copy and safe to share between threads.
+class MASKL_API Attention {
+ public:
+  const Source& source() const;
+  const std::vector<Parameter>& parameters() const;
+
+  /// Compiles and loads the signature's kernels now. Otherwise their first use does.
+  void prepare(const Signature& signature) const;
+
+  /// Reads the shapes and types of q, k and v, never their data, which may be null.
+  Plan plan(const Inputs& inputs, const RunOptions& options = {}) const;
+
+  void forward(const Plan& plan, const Inputs& inputs, const Outputs& outputs, const RunOptions& options = {}) const;
+  void forward(const Inputs& inputs, const Outputs& outputs, const RunOptions& options = {}) const;
+
+  /// The Workspace that plan() needs, and the one that forward() needs with a plan. Without a plan it needs their sum.
+  std::size_t plan_bytes(const Inputs& inputs, const RunOptions& options = {}) const;
+  std::size_t workspace_bytes(const Inputs& inputs, const RunOptions& options = {}) const;
+
+  /// Needs only the shapes of q and k, and the mask's parameters. Synchronises the stream.
+  BlockMask block_mask(const Inputs& inputs, const BlockMaskOptions& options = {}) const;
+
+ private:
+  friend struct detail::Access;
+  explicit Attention(std::shared_ptr<const detail::AttentionState> state) : state_(std::move(state)) {}
+  std::shared_ptr<const detail::AttentionState> state_;
+};
+
+/// Parses and checks. No machine code is made until a Signature is known.
+MASKL_API Attention compile(const Source& source);
+
+/// The release, as "major.minor.patch".
+MASKL_API const char* version();
+
+}  // namespace maskl

@@ -1,0 +1,48 @@
+// What each back end offers the API. Every method is safe to call from many threads at once.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "maskl/maskl.hpp"
+#include "runtime/call.hpp"
+
+namespace maskl::runtime {
+
+/// A call's scratch memory, taken from the caller's workspace or an allocator only if the back end asks for it.
+class Scratch {
+ public:
+  /// Called at most once, for no more than workspace_bytes(). The memory lasts until the queued work has run.
+  virtual void* take(std::size_t bytes) = 0;
+
+ protected:
+  ~Scratch() = default;
+};
+
+/// The machine code for one program and signature. Sizes follow from shapes alone, and compile nothing.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  /// Compiles and loads everything that plan() and forward() can need. They do so themselves if this was not called.
+  virtual void prepare() const = 0;
+
+  virtual std::size_t plan_bytes(const Problem& problem) const = 0;
+  virtual std::size_t workspace_bytes(const Problem& problem) const = 0;
+
+  /// Fills `plan`, which is plan_bytes() long, aligned to 256 bytes, and may hold anything.
+  virtual void plan(const Problem& problem, void* plan, const Queue& queue) const = 0;
+  virtual void forward(const Problem& problem, const void* plan, const Operands& operands, Scratch& scratch,
+                       const Queue& queue) const = 0;
+};
+
+/// The block-mask generator alone, at any block size.
+class BlockMasker {
+ public:
+  virtual ~BlockMasker() = default;
+  /// Blocks past a sequence's length are empty.
+  virtual BlockMask block_mask(const Problem& problem, std::int64_t block_rows, std::int64_t block_columns,
+                               const Queue& queue) const = 0;
+};
+
+}  // namespace maskl::runtime

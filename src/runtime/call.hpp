@@ -1,0 +1,69 @@
+// A call as back ends see it: checked by the API, and in one form whatever its layout.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "batch.h"
+#include "maskl/maskl.hpp"
+
+namespace maskl::runtime {
+
+/// What a plan is made from.
+struct Problem {
+  abi::Batch batch{};
+  /// One for each of the graph's parameters, of the type it declares; null where only the score uses it and no score
+  /// will run. Tensor axes are shorter than 2^31, and the last axis's stride fits 32 bits.
+  std::span<const Value* const> arguments;
+  bool batch_invariant = false;
+};
+
+/// A tensor indexed [outer, head, row, dim], where outer is the sequence or the page. A packed tensor has one outer
+/// entry with stride 0, and its rows are all the tokens. Row r of sequence b is at [b, h, start + r] unless paged.
+struct Rows {
+  void* data = nullptr;
+  std::int64_t outer_count = 0;
+  std::int64_t row_count = 0;
+  std::int64_t outer_stride = 0;
+  std::int64_t head_stride = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t dim_stride = 0;
+
+  bool operator==(const Rows&) const = default;
+};
+
+/// Key r of sequence b is row r % row_count of page data[b, r / row_count]. A page out of range reads as zeros.
+struct PageTable {
+  const std::int32_t* data = nullptr;
+  std::int64_t sequence_stride = 0;
+  std::int64_t page_stride = 0;
+};
+
+/// A float for each head: data[head * stride], or `value` when data is null.
+struct PerHead {
+  const float* data = nullptr;
+  std::int64_t stride = 0;
+  float value = 0;
+};
+
+struct Operands {
+  Rows q, k, v, out;
+  Rows lse;  ///< Null data when it is not wanted.
+  PageTable pages;
+  float scale = 1;
+  PerHead k_scale, v_scale;  ///< By key head.
+  PerHead sinks;             ///< By query head; -inf without sinks.
+};
+
+/// Where work runs.
+struct Queue {
+  Stream stream = nullptr;
+  int threads = 0;
+};
+
+/// Whether a value is the same for every sequence of the batch.
+inline bool same_for_all_sequences(const abi::Batch& batch, bool uses_b) {
+  return batch.sequences == 1 || (!uses_b && abi::is_uniform(batch.q) && abi::is_uniform(batch.kv));
+}
+
+}  // namespace maskl::runtime

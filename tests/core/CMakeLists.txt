@@ -1,0 +1,1 @@
+maskl_test(core maskl_core)

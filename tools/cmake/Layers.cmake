@@ -1,0 +1,20 @@
+# maskl_layer(NAME DEPENDENCY...) builds the current folder's sources as the static library maskl_NAME.
+function(maskl_layer name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+  add_library(maskl_${name} STATIC ${sources})
+  target_link_libraries(maskl_${name} PUBLIC ${ARGN})
+endfunction()
+
+# maskl_embed(TARGET FUNCTION FOLDER PATTERN...) defines maskl::FUNCTION(), which returns those files' names and text.
+function(maskl_embed target function folder)
+  list(TRANSFORM ARGN PREPEND ${folder}/ OUTPUT_VARIABLE patterns)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS ${patterns})
+  set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/Embed.cmake)
+  set(output ${CMAKE_CURRENT_BINARY_DIR}/${function}.cpp)
+  add_custom_command(
+    OUTPUT ${output}
+    COMMAND ${CMAKE_COMMAND} -DFUNCTION=${function} -DFOLDER=${folder} "-DFILES=${files}" -DOUTPUT=${output} -P ${script}
+    DEPENDS ${files} ${script}
+    VERBATIM)
+  target_sources(${target} PRIVATE ${output})
+endfunction()
