@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "ir/arithmetic.hpp"
 #include "ir/op.hpp"
 #include "maskl/maskl.hpp"
 
@@ -14,6 +15,7 @@ namespace maskl::ir {
 
 /// A node's index in its Graph.
 enum class Id : std::uint32_t {};
+constexpr std::size_t index_of(Id id) { return static_cast<std::size_t>(id); }
 
 struct Node {
   Op op;
@@ -37,12 +39,13 @@ class Graph {
   const std::vector<Parameter>& parameters() const { return parameters_; }
 
   /// Making a node invalidates references to the others.
-  const Node& operator[](Id id) const { return nodes_[static_cast<std::size_t>(id)]; }
+  const Node& operator[](Id id) const { return nodes_[index_of(id)]; }
   std::size_t size() const { return nodes_.size(); }
 
   Id boolean(bool value);
   Id integer(std::int64_t value);
   Id real(float value);
+  Id constant(Type type, Datum value);
   Id var(Var var);
   /// Infers the type and the uses, and folds nothing. Ill-typed operands are an internal error.
   Id make(Op op, std::vector<Id> args, std::int64_t imm = 0);
@@ -63,6 +66,7 @@ class Graph {
 };
 
 float float_of(const Node& constant);
+Datum datum_of(const Node& constant);
 
 /// Without a mask, `mask` is true; without a score, `score` is Var::Score.
 struct Program {

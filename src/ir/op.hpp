@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 namespace maskl::ir {
@@ -81,7 +82,7 @@ enum class Op : std::uint8_t {
   // Made by passes/bounds.
   Summary,  // (): imm is an index into its summaries
 
-  // imm: a bool or int tensor. A box is a first and a last index per axis; each index in it is read as Load would.
+  // imm: a bool or int tensor. A box is (first, last) for each axis in turn; its indices are read as Load would.
   // When a box holds more than box_budget elements, or its last index is below its first, these give up, as noted.
   BoxMin,  // (box): the least element, as an Int; gives up with the least Int
   BoxMax,  // (box): the greatest; gives up with the greatest Int
@@ -123,6 +124,28 @@ inline constexpr Uses uses_kv = 16;  // likewise
 inline constexpr Uses uses_score = 32;
 inline constexpr Uses uses_memory = 64;  // a tensor of rank 1 or more, or a table
 
+/// A set of types.
+using Types = std::uint8_t;
+constexpr Types only(Type type) { return static_cast<Types>(1U << static_cast<unsigned>(type)); }
+
+struct OpInfo {
+  Op op;
+  std::string_view name;
+  /// How many operands of one type it takes; 0 for leaves, Select, and reads of parameters and tables.
+  int arity = 0;
+  Types takes = 0;
+  std::optional<Type> gives{};  ///< The operands' type unless given.
+  bool commutes = false;
+};
+const OpInfo& info_of(Op op);
+
+/// Whether imm is a parameter.
+constexpr bool reads_parameter(Op op) { return (op >= Op::Scalar && op <= Op::In) || op >= Op::BoxMin; }
+/// Whether imm is a table or a summary.
+constexpr bool reads_table(Op op) { return op >= Op::Prefix && op <= Op::Summary; }
+
+/// "bool", "int" or "float".
+std::string_view name_of(Type type);
 /// A lower-case identifier, such as "floor_div".
 std::string_view name_of(Op op);
 /// As the language spells it, such as "q_offset".

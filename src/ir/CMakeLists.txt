@@ -1,0 +1,1 @@
+maskl_layer(ir maskl_core)
