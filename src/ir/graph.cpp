@@ -119,15 +119,15 @@ Id Graph::make(Op op, std::vector<Id> args, std::int64_t imm) {
   return intern({op, *type, uses, imm, std::move(args), 0});
 }
 
-Id Graph::table_read(Op op, std::int64_t table, Type type, Uses uses, std::vector<Id> args) {
+Id Graph::table_read(Op op, std::int64_t table, Type type, Uses uses, std::vector<Id> args, Range range) {
   if (!reads_table(op)) fail(ErrorCode::internal, "'{}' reads no table", name_of(op));
-  return intern({op, type, static_cast<Uses>(uses | uses_memory), table, std::move(args), 0});
+  return intern({op, type, static_cast<Uses>(uses | uses_memory), table, std::move(args), 0, range});
 }
 
 Id Graph::with_args(Id id, std::vector<Id> args) {
   const Node& node = (*this)[id];
   if (args == node.args) return id;
-  if (reads_table(node.op)) return table_read(node.op, node.imm, node.type, node.uses, std::move(args));
+  if (reads_table(node.op)) return table_read(node.op, node.imm, node.type, node.uses, std::move(args), node.range);
   return make(node.op, std::move(args), node.imm);
 }
 
@@ -139,6 +139,7 @@ Id Graph::intern(Node node) {
   } else {
     hash = mix(hash, node.imm);
   }
+  if (reads_table(node.op)) hash = mix(mix(hash, node.range.low), node.range.high);
   for (const Id arg : node.args) {
     node.uses |= (*this)[arg].uses;
     hash = mix(mix(hash, 1), static_cast<std::int64_t>((*this)[arg].hash));
@@ -149,7 +150,7 @@ Id Graph::intern(Node node) {
   for (auto entry = first; entry != last; ++entry) {
     const Node& old = (*this)[entry->second];
     if (old.op == node.op && old.type == node.type && old.uses == node.uses && old.imm == node.imm &&
-        old.args == node.args) {
+        old.args == node.args && old.range == node.range) {
       return entry->second;
     }
   }

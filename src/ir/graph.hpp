@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "ir/arithmetic.hpp"
@@ -17,6 +18,16 @@ namespace maskl::ir {
 enum class Id : std::uint32_t {};
 constexpr std::size_t index_of(Id id) { return static_cast<std::size_t>(id); }
 
+/// A span of Ints, inclusive.
+struct Range {
+  std::int64_t low = least_int;
+  std::int64_t high = greatest_int;
+
+  bool is_point() const { return low == high; }
+  bool fits_32_bits() const { return std::in_range<std::int32_t>(low) && std::in_range<std::int32_t>(high); }
+  bool operator==(const Range&) const = default;
+};
+
 struct Node {
   Op op;
   Type type;
@@ -25,6 +36,7 @@ struct Node {
   std::vector<Id> args;
   /// Of the expression's structure alone, so it is the same however and whenever the node was built.
   std::uint64_t hash;
+  Range range{};  ///< For a Token or Summary, what its table can hold.
 };
 
 /// The type that reading an element gives.
@@ -50,7 +62,7 @@ class Graph {
   /// Infers the type and the uses, and folds nothing. Ill-typed operands are an internal error.
   Id make(Op op, std::vector<Id> args, std::int64_t imm = 0);
   /// Prefix, Token and Summary, whose type and uses are those of the table that they read.
-  Id table_read(Op op, std::int64_t table, Type type, Uses uses, std::vector<Id> args = {});
+  Id table_read(Op op, std::int64_t table, Type type, Uses uses, std::vector<Id> args = {}, Range range = {});
   /// The same operator on other operands.
   Id with_args(Id id, std::vector<Id> args);
 

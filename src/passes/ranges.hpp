@@ -1,23 +1,21 @@
 // What values each Int can take, from its operators, the parameters' dtypes and the limit on positions.
 #pragma once
 
-#include <cstdint>
-#include <limits>
+#include <optional>
 #include <vector>
 
 #include "ir/graph.hpp"
 
 namespace maskl::passes {
 
-/// Inclusive. A Bool lies in [0, 1]; a Float's range says nothing.
-struct Range {
-  std::int64_t low = std::numeric_limits<std::int64_t>::min();
-  std::int64_t high = std::numeric_limits<std::int64_t>::max();
+/// A Bool lies in [0, 1]; a Float's range says nothing.
+using ir::Range;
 
-  bool fits_32_bits() const {
-    return low >= std::numeric_limits<std::int32_t>::min() && high <= std::numeric_limits<std::int32_t>::max();
-  }
-};
+/// The values that an element of a bool or int tensor can have.
+Range range_of(DType dtype);
+
+/// The range of an Add, Sub or Mul, or nothing if it can wrap.
+std::optional<Range> range_without_wrapping(ir::Op op, Range x, Range y);
 
 /// Follows a graph as it grows. Tensor axes are shorter than 2^31.
 class Ranges {
@@ -26,6 +24,8 @@ class Ranges {
   Range operator[](ir::Id id);
 
  private:
+  Range infer(const ir::Node& node) const;
+
   const ir::Graph* graph_;
   std::vector<Range> known_;
 };

@@ -1,0 +1,1 @@
+maskl_layer(passes maskl_ir)

@@ -1,0 +1,67 @@
+#include "passes/pipeline.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "passes/expr.hpp"
+#include "passes/hoist.hpp"
+#include "passes/narrow.hpp"
+
+namespace maskl::passes {
+namespace {
+
+using ir::Op;
+
+bool is_minus_infinity(Expr x) {
+  return x.op() == Op::Const && ir::float_of(x.node()) == -std::numeric_limits<float>::infinity();
+}
+
+/// A plan must not come to depend on a parameter that only the score names.
+bool can_join_mask(Expr condition) {
+  const std::vector<Parameter>& parameters = condition.builder().graph().parameters();
+  const auto is_foreign = [&](Expr x) {
+    return ir::reads_parameter(x.op()) && !parameters[static_cast<std::size_t>(x.imm())].in_mask;
+  };
+  return (condition.uses() & ir::uses_score) == 0 && std::ranges::none_of(post_order(condition), is_foreign);
+}
+
+/// Whether anything moved.
+bool fold_score_into_mask(ir::Program& program) {
+  Builder builder(program.graph);
+  Expr mask = builder[program.mask];
+  Expr score = builder[program.score];
+  while (score.op() == Op::Select) {
+    const Expr condition = score.operand(0);
+    const bool keeps_when_true = is_minus_infinity(score.operand(2));
+    if ((!keeps_when_true && !is_minus_infinity(score.operand(1))) || !can_join_mask(condition)) break;
+    mask = mask && (keeps_when_true ? condition : !condition);
+    score = score.operand(keeps_when_true ? 1 : 2);
+  }
+  program.mask = mask.id();
+  return std::exchange(program.score, score.id()) != score.id();
+}
+
+Hoisted hoist(Expr root, Hoist what) {
+  Hoisted result;
+  result.value = hoist_tokens(hoist_counts(narrow(root), result.counts), what, result.tokens).id();
+  return result;
+}
+
+}  // namespace
+
+Optimised optimise(const ir::Program& program, const PipelineOptions& options) {
+  ir::Program simple = program;
+  if (options.fold_score_into_mask) fold_score_into_mask(simple);
+
+  Optimised result;
+  result.graph = std::move(simple.graph);
+  Builder builder(result.graph);
+  result.mask = hoist(builder[simple.mask], Hoist::AllCostlyWork);
+  result.score = hoist(builder[simple.score], Hoist::Searches);
+  result.bounds.may_keep = builder.boolean(true).id();
+  result.bounds.must_keep = builder.boolean(false).id();
+  return result;
+}
+
+}  // namespace maskl::passes
