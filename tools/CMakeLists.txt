@@ -1,0 +1,4 @@
+if(TARGET maskl)
+  add_subdirectory(masklc)
+  add_subdirectory(examples)
+endif()

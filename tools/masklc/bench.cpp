@@ -1,0 +1,156 @@
+// The bench command.
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+#include "commands.hpp"
+#include "console.hpp"
+#include "problem.hpp"
+
+namespace masklc {
+namespace {
+
+namespace experimental = maskl::experimental;
+using Action = std::function<void()>;
+
+double wall_ms(const Action& action) {
+  const auto start = std::chrono::steady_clock::now();
+  action();
+  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+}
+
+double median_wall_ms(const Action& action, std::size_t repeats) {
+  std::vector<double> times(repeats);
+  for (double& time : times) time = wall_ms(action);
+  std::ranges::sort(times);
+  return times[repeats / 2];
+}
+
+std::vector<double> device_ms(const Call& call, const std::vector<Action>& actions) {
+  if (call.on_gpu()) return experimental::time_on_gpu(call.device, actions);
+  std::vector<double> times(actions.size());
+  std::ranges::transform(actions, times.begin(), [](const Action& action) { return median_wall_ms(action, 5); });
+  return times;
+}
+
+/// Models hold their tensors as [batch, length, heads, dim].
+Shape token_major(Shape shape) {
+  std::swap(shape[1], shape[2]);
+  return shape;
+}
+
+/// Random q, k and v on the device, and room for the result.
+class Workload {
+ public:
+  explicit Workload(Call& call)
+      : call_(call),
+        sizes_(call.problem.sizes),
+        q_(random(sizes_.q(), 0)),
+        k_(random(sizes_.k(), 1)),
+        v_(random(sizes_.v(), 2)),
+        out_({call.dtype, token_major(sizes_.out())}, call.device) {
+    call.inputs.q = q_.view().transposed(1, 2);
+    call.inputs.k = k_.view().transposed(1, 2);
+    call.inputs.v = v_.view().transposed(1, 2);
+  }
+
+  maskl::Outputs outputs() const { return {.out = out_.view().transposed(1, 2)}; }
+
+  /// With queries of zeros and no score, every kept pair adds 1 to its row's sum of exponentials. So one more call
+  /// counts the pairs of any mask, at any length. LSE's rounding moves a row of a million keys by a few.
+  std::int64_t kept_pairs() const {
+    maskl::Source source = call_.problem.program.attention.source();
+    maskl::Inputs inputs = call_.inputs;
+    source.score.clear();
+    const auto only_in_score = [&](const maskl::Param& param) { return !mentions(source.mask, param.name); };
+    std::erase_if(source.constants, only_in_score);
+    std::erase_if(inputs.params, only_in_score);
+    const Resident zeros({call_.dtype, token_major(sizes_.q())}, call_.device);
+    const Resident lse({maskl::DType::f32, sizes_.lse()}, call_.device);
+    inputs.q = zeros.view().transposed(1, 2);
+    maskl::compile(source).forward(inputs, {.out = outputs().out, .lse = lse.view()}, call_.run_options);
+    call_.synchronize();
+    const Array& logs = lse.fetch();
+    std::int64_t pairs = 0;
+    for (std::int64_t row = 0; row < logs.elements(); ++row) pairs += std::llround(std::exp(logs.get(row)));
+    return pairs;
+  }
+
+ private:
+  Resident random(const Shape& shape, std::uint64_t stream) const {
+    const std::uint64_t seed = random_bits(call_.problem.options.seed, stream);
+    return {Array::normal(call_.dtype, token_major(shape), seed), call_.device};
+  }
+
+  const Call& call_;
+  const Sizes& sizes_;
+  Resident q_, k_, v_, out_;
+};
+
+void add_first_result(Report& report, double milliseconds, const experimental::Counters& before) {
+  const experimental::Counters after = experimental::counters();
+  const std::int64_t compilations = after.compilations - before.compilations, hits = after.disk_hits - before.disk_hits;
+  report.line("first result", "{:.1f} ms ({} compiled, {} from the disk cache)", milliseconds, compilations, hits);
+  report.set("first_result_ms", milliseconds);
+  report.set("compilations", compilations);
+  report.set("disk_hits", hits);
+}
+
+void add_kernel(Report& report, double milliseconds, std::int64_t pairs, const Sizes& sizes) {
+  const double flops = 2 * static_cast<double>(pairs) * static_cast<double>(sizes.head_dim + sizes.value_dim);
+  const double tflops = flops / milliseconds / 1e9;
+  report.line("kernel", "{:.4f} ms, {:.4g} TFLOP/s on {} kept pairs", milliseconds, tflops, pairs);
+  report.set("kernel_ms", milliseconds);
+  report.set("tflops", tflops);
+  report.set("kept_pairs", pairs);
+}
+
+Report measure(const Problem& problem, maskl::Device device) {
+  const Progress progress("timing");
+  Call call(problem, device);
+  std::optional<Workload> workload;
+  if (!problem.options.plan_only) workload.emplace(call);
+  const maskl::Outputs outputs = workload ? workload->outputs() : maskl::Outputs{};
+  Report report;
+  call.describe(report);
+  call.synchronize();  // starts CUDA, which is no part of the first result
+
+  std::optional<maskl::Attention> attention;
+  std::optional<maskl::Plan> plan;
+  const Action update = [&] { plan->update(call.run_options); };
+  const Action forward = [&] { attention->forward(*plan, call.inputs, outputs, call.run_options); };
+  const experimental::Counters before = experimental::counters();
+  const double first_ms = wall_ms([&] {
+    attention = maskl::compile(problem.program.attention.source());
+    plan = attention->plan(call.inputs, call.run_options);
+    if (workload) forward();
+    call.synchronize();
+  });
+  add_first_result(report, first_ms, before);
+
+  const std::vector<double> times = device_ms(call, workload ? std::vector{update, forward} : std::vector{update});
+  const auto plan_bytes = static_cast<std::int64_t>(attention->plan_bytes(call.inputs, call.run_options));
+  report.line("plan", "{:.4f} ms, {}", times[0], byte_size(plan_bytes));
+  report.set("plan_ms", times[0]);
+  report.set("plan_bytes", plan_bytes);
+  if (!workload) return report;
+
+  add_kernel(report, times[1], workload->kept_pairs(), problem.sizes);
+  if (call.on_gpu()) {
+    const double host_us = 1000 * median_wall_ms(forward, 21);  // few enough that the launch queue never fills
+    call.synchronize();
+    report.line("host", "{:.1f} us to queue a planned call", host_us);
+    report.set("host_us", host_us);
+  }
+  return report;
+}
+
+}  // namespace
+
+Report bench(const Options& options) {
+  constexpr std::int64_t default_length = 4096;
+  const Problem problem(options, sizes_of(options, default_length));
+  return on_device(options, [&](maskl::Device device) { return measure(problem, device); });
+}
+
+}  // namespace masklc

@@ -1,0 +1,121 @@
+// The commands that run nothing: check, emit, cache and doctor.
+#include <unistd.h>
+
+#include "commands.hpp"
+#include "console.hpp"
+#include "failure.hpp"
+#include "files.hpp"
+#include "problem.hpp"
+
+namespace masklc {
+namespace {
+
+namespace experimental = maskl::experimental;
+
+void add_parameter(Report& report, std::size_t index, const maskl::Parameter& parameter, const Binding* binding) {
+  const maskl::ParamType& type = parameter.type;
+  const Array* array = binding == nullptr ? nullptr : std::get_if<Array>(&binding->value);
+  const std::string form = type.rank == 0     ? "scalar"
+                           : array != nullptr ? "tensor " + to_text(array->shape())
+                                              : fmt::format("tensor of rank {}", type.rank);
+  const char* users = !parameter.in_score ? "mask" : parameter.in_mask ? "mask and the score" : "score";
+  report.line("parameter", "{}: {} {}, in the {}", type.name, maskl::name_of(type.dtype), form, users);
+
+  const std::string path = fmt::format("parameters/{}/", index);
+  report.set(path + "name", type.name);
+  report.set(path + "dtype", std::string(maskl::name_of(type.dtype)));
+  report.set(path + "rank", std::int64_t{type.rank});
+  report.set(path + "in_mask", parameter.in_mask);
+  report.set(path + "in_score", parameter.in_score);
+  if (array != nullptr) report.set(path + "shape", array->shape());
+}
+
+void add_finding(Report& report, const std::string& name, const experimental::Finding& finding) {
+  report.line(name, "{:<8} {}", finding.found ? "ok" : "missing", finding.detail);
+  report.set(name + "/found", finding.found);
+  report.set(name + "/detail", finding.detail);
+}
+
+void add_cache(Report& report, const std::string& path, std::string_view label, const experimental::CacheInfo& info) {
+  report.line(label, "{} entries, {}, in {}", info.entries, byte_size(info.bytes), info.directory);
+  report.set(path + "directory", info.directory);
+  report.set(path + "entries", info.entries);
+  report.set(path + "bytes", info.bytes);
+}
+
+}  // namespace
+
+Report check(const Options& options) {
+  const Program program(options);
+  const experimental::Description description = program.describe();
+  Report report;
+  report.line("mask", "{}", description.mask);
+  if (!description.score.empty()) report.line("score", "{}", description.score);
+  report.set("mask", description.mask);
+  report.set("score", description.score);
+  report.set("parameters", std::vector<std::string>{});
+  for (std::size_t index = 0; index < description.parameters.size(); ++index) {
+    const maskl::Parameter& parameter = description.parameters[index];
+    add_parameter(report, index, parameter, program.find(parameter.type.name));
+  }
+  for (const std::string& part : description.unproved) report.line("unproved", "{}", part);
+  report.set("unproved", description.unproved);
+  return report;
+}
+
+Report emit(const Options& options) {
+  const experimental::Format format = options.emit.format;
+  const bool is_binary = format == experimental::Format::cubin;
+  if (options.trace && format != experimental::Format::ir) fail<UsageError>("--trace goes with 'emit ir'");
+  if (is_binary && options.output.empty() && (options.json || isatty(STDOUT_FILENO) != 0)) {
+    fail<UsageError>("a cubin is binary; name a file for it with -o");
+  }
+  const Program program(options);
+  const experimental::Description description = program.describe();
+  const Sizes sizes = sizes_of(options, 0);
+  experimental::EmitOptions request = options.emit;
+  request.signature = {.dtype = options.dtype.value_or(request.signature.dtype),
+                       .head_dim = static_cast<int>(sizes.head_dim),
+                       .value_dim = static_cast<int>(sizes.value_dim),
+                       .params = program.bound_types()};
+
+  Report report;
+  const Progress progress("compiling");
+  const std::string code = experimental::emit(program.attention, request);
+  if (options.trace) {
+    for (const std::string& rewrite : description.rewrites) report.text += "# " + rewrite + "\n";
+    report.set("rewrites", description.rewrites);
+  }
+  report.text += code;
+  if (!is_binary && !code.ends_with('\n')) report.text += '\n';
+  if (options.output.empty()) {
+    report.set("code", code);
+  } else {
+    write_file(options.output, std::exchange(report.text, ""));
+    report.set("output", options.output);
+  }
+  return report;
+}
+
+Report cache(const Options& options) {
+  Report report;
+  add_cache(report, "", options.clear ? "removed" : "cache",
+            options.clear ? experimental::clear_cache() : experimental::cache_info());
+  return report;
+}
+
+Report doctor(const Options& /*options*/) {
+  const experimental::Environment environment = experimental::environment();
+  Report report;
+  report.line("maskl", "{}", maskl::version());
+  report.set("version", std::string(maskl::version()));
+  add_finding(report, "cpu", environment.cpu);
+  add_finding(report, "nvrtc", environment.nvrtc);
+  add_finding(report, "driver", environment.driver);
+  add_finding(report, "gpu", environment.gpu);
+  add_cache(report, "cache/", "cache", experimental::cache_info());
+  if (!environment.cpu.found && !environment.gpu.found) report.failure = "attention can run on no device here";
+  return report;
+}
+
+}  // namespace masklc
