@@ -46,6 +46,9 @@ struct RowIndex {
 MASKL_API std::vector<ReferenceRow> reference(const Attention& attention, const Inputs& inputs,
                                               const std::vector<RowIndex>& rows);
 
+/// Converts contiguous floats in host memory, to any float dtype but e4m3. Narrowing goes through f32.
+MASKL_API void convert(const void* from, DType from_dtype, void* to, DType to_dtype, std::int64_t count);
+
 /// What this process has done so far.
 struct Counters {
   std::int64_t compilations = 0;  ///< By NVRTC or LLVM.

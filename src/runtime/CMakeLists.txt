@@ -1,2 +1,2 @@
 add_library(maskl_runtime INTERFACE)
-target_link_libraries(maskl_runtime INTERFACE maskl_core)
+target_link_libraries(maskl_runtime INTERFACE maskl_ir)

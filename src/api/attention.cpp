@@ -1,0 +1,117 @@
+#include "api/layout.hpp"
+#include "api/state.hpp"
+#include "core/fail.hpp"
+
+namespace maskl {
+namespace {
+
+using api::Need;
+using detail::Access;
+
+/// A binding of the given type, for finding a variant before there is a call.
+Param placeholder_of(const ParamType& type) {
+  if (type.is_tensor || type.rank != 0) return {type.name, Tensor{.dtype = type.dtype, .rank = type.rank}};
+  if (type.dtype == DType::boolean) return {type.name, false};
+  if (type.dtype == DType::f32) return {type.name, 0.0F};
+  if (type.dtype == DType::i64) return {type.name, 0};
+  fail(ErrorCode::binding, "the host scalar '{}' must be bool, i64 or f32; got {}", type.name, name_of(type.dtype));
+}
+
+}  // namespace
+
+detail::AttentionState::AttentionState(const Source& text)
+    : source(text),
+      variants(text),
+      parameters(variants.parsed().lower({}, lang::Purpose::Inspect).program.graph.parameters()) {}
+
+const detail::AttentionState& Access::state_of(const Attention& attention) {
+  if (!attention.state_) fail(ErrorCode::argument, "this Attention was moved from");
+  return *attention.state_;
+}
+
+Attention compile(const Source& source) { return Access::attention(std::make_shared<detail::AttentionState>(source)); }
+
+const char* version() { return MASKL_VERSION; }
+
+Signature signature_of(const Inputs& inputs) {
+  Signature signature = api::tensor_signature(inputs);
+  for (const Param& param : inputs.params) signature.params.push_back(api::type_of(param));
+  return signature;
+}
+
+const Source& Attention::source() const { return Access::state_of(*this).source; }
+
+const std::vector<Parameter>& Attention::parameters() const { return Access::state_of(*this).parameters; }
+
+void Attention::prepare(const Signature& signature) const {
+  Params params;
+  for (const ParamType& type : signature.params) params.push_back(placeholder_of(type));
+  api::Arguments unused;
+  const api::Variants& variants = Access::state_of(*this).variants;
+  variants.find(api::tensor_signature(signature), params, Need::MaskAndScore, unused).kernels().prepare();
+}
+
+Plan Attention::plan(const Inputs& inputs, const RunOptions& options) const {
+  const api::Call call(Access::state_of(*this).variants, inputs, Need::Mask);
+  Plan plan = Access::plan(std::make_shared<detail::PlanState>(state_, call, options));
+  plan.update(options);
+  return plan;
+}
+
+void Attention::forward(const Plan& plan, const Inputs& inputs, const Outputs& outputs,
+                        const RunOptions& options) const {
+  const detail::PlanState& planned = Access::state_of(plan);
+  const api::Call call(Access::state_of(*this).variants, inputs, Need::MaskAndScore);
+  planned.check_shapes(call);
+  planned.check_values(call);
+  const runtime::Operands operands = api::operands_of(inputs, call.batch, &outputs);
+  const runtime::Queue queue = api::queue_of(options.stream, options.threads);
+  if (!api::has_queries(call.batch)) return;
+  if (api::has_workspace(options)) {
+    const std::size_t bytes = api::workspace_bytes_of(call, planned.batch_invariant);
+    api::check_workspace(options.workspace, bytes, "workspace_bytes()");
+    planned.check_outside(options.workspace.data, bytes);
+  }
+  if (options.check_reads) api::check_reads(call, Need::MaskAndScore, options.stream);
+
+  api::Memory scratch(options, call.device());
+  call.variant->kernels().forward(call.problem(planned.batch_invariant), planned.data, operands, scratch, queue);
+  planned.note_use(options.stream);
+}
+
+void Attention::forward(const Inputs& inputs, const Outputs& outputs, const RunOptions& options) const {
+  const api::Call call(Access::state_of(*this).variants, inputs, Need::MaskAndScore);
+  const runtime::Operands operands = api::operands_of(inputs, call.batch, &outputs);
+  const runtime::Queue queue = api::queue_of(options.stream, options.threads);
+  if (!api::has_queries(call.batch)) return;
+  const std::size_t plan_bytes = api::plan_bytes_of(call, options.batch_invariant);
+  if (api::has_workspace(options)) {
+    api::check_workspace(options.workspace, plan_bytes + api::workspace_bytes_of(call, options.batch_invariant),
+                         "plan_bytes() + workspace_bytes()");
+  }
+  if (options.check_reads) api::check_reads(call, Need::MaskAndScore, options.stream);
+
+  const runtime::Kernels& kernels = call.variant->kernels();
+  const runtime::Problem problem = call.problem(options.batch_invariant);
+  api::Memory plan_memory(options, call.device());
+  api::Memory scratch(options, call.device(), plan_bytes);
+  void* plan = plan_memory.take(plan_bytes);
+  kernels.plan(problem, plan, queue);
+  kernels.forward(problem, plan, operands, scratch, queue);
+}
+
+std::size_t Attention::plan_bytes(const Inputs& inputs, const RunOptions& options) const {
+  return api::plan_bytes_of({Access::state_of(*this).variants, inputs, Need::Mask}, options.batch_invariant);
+}
+
+std::size_t Attention::workspace_bytes(const Inputs& inputs, const RunOptions& options) const {
+  const api::Call call(Access::state_of(*this).variants, inputs, Need::MaskAndScore);
+  return api::workspace_bytes_of(call, options.batch_invariant);
+}
+
+BlockMask Attention::block_mask(const Inputs& inputs, const BlockMaskOptions& options) const {
+  const api::Call call(Access::state_of(*this).variants, api::mask_signature(inputs.q.device), inputs, Need::Mask);
+  return api::block_mask_of(call, options);
+}
+
+}  // namespace maskl

@@ -1,0 +1,132 @@
+#include "api/call.hpp"
+
+#include <algorithm>
+#include <new>
+#include <utility>
+
+#include "api/checks.hpp"
+#include "api/layout.hpp"
+#include "api/memory.hpp"
+#include "core/fail.hpp"
+#include "runtime/host.hpp"
+
+namespace maskl::api {
+namespace {
+
+void check_parameter(const Param& param, Device device) {
+  const auto* tensor = std::get_if<Tensor>(&param.value.held);
+  if (tensor == nullptr) return;
+  check_readable(param.name, *tensor, device);
+  if (tensor->dtype == DType::e4m3) {
+    fail(ErrorCode::binding, "'{}' holds e4m3, which is for keys and values alone", param.name);
+  }
+  if (tensor->rank > 0 && !std::in_range<std::int32_t>(tensor->strides[tensor->rank - 1])) {
+    fail(ErrorCode::limit, "the last stride of '{}' must fit 32 bits; its strides are {}", param.name,
+         text_of(strides_of(*tensor)));
+  }
+}
+
+/// The values that a variable takes, from `first` up to but not including `end`.
+struct Values {
+  std::int64_t first = 0;
+  std::int64_t end = 0;
+};
+
+/// None unless the host knows them.
+Values positions_of(const abi::Axis& axis, const abi::Axis& keys) {
+  if (!has_fixed_length(axis)) return {};
+  if (axis.offset.kind == abi::Offset::constant) return {axis.offset.value, axis.offset.value + axis.max_len};
+  if (axis.offset.kind != abi::Offset::align_end) return {};
+  if (!has_fixed_length(keys) || keys.offset.kind != abi::Offset::constant) return {};
+  const std::int64_t end = keys.offset.value + keys.max_len;
+  return {end - axis.max_len, end};
+}
+
+Values values_of(ir::Var var, const abi::Batch& batch) {
+  if (var == ir::Var::B) return {0, batch.sequences};
+  if (var == ir::Var::H) return {0, batch.heads};
+  return positions_of(var == ir::Var::Q ? batch.q : batch.kv, batch.kv);
+}
+
+bool has_a_row_per_sequence(const Variant& variant, std::size_t parameter) {
+  return std::ranges::any_of(variant.bare_indices(), [&](const lang::BareIndex& index) {
+    return index.parameter == parameter && index.var == ir::Var::B;
+  });
+}
+
+void check_bare_index(const Call& call, const lang::BareIndex& index) {
+  if (call.arguments[index.parameter] == nullptr) return;
+  const Tensor& tensor = std::get<Tensor>(call.arguments[index.parameter]->held);
+  const std::string& name = call.variant->parameters()[index.parameter].type.name;
+  const std::int64_t size = tensor.shape[index.axis];
+
+  const Values values = values_of(index.var, call.batch);
+  if (values.first < values.end && (values.end > size || values.first < -size)) {
+    fail(ErrorCode::binding,
+         "'{0}' is indexed by {1}, which runs from {2} to {3}, but axis {4} of its shape {5} has size {6}", name,
+         name_of(index.var), values.first, values.end - 1, index.axis, text_of(shape_of(tensor)), size);
+  }
+
+  if (index.var != ir::Var::Q && index.var != ir::Var::Kv) return;
+  const abi::Axis& axis = index.var == ir::Var::Q ? call.batch.q : call.batch.kv;
+  const bool spans_the_batch = axis.starts != nullptr && call.batch.sequences > 1 && size == axis.packed_tokens;
+  if (spans_the_batch && !has_a_row_per_sequence(*call.variant, index.parameter)) {
+    fail(ErrorCode::binding,
+         "axis {0} of '{1}' is as long as the whole packed batch ({2} tokens), but {3} starts again in each sequence; "
+         "to read each token's own entry, write {1}[{3}_start + {3} - {3}_offset]",
+         index.axis, name, size, name_of(index.var));
+  }
+}
+
+abi::Batch checked_batch(const Inputs& inputs) {
+  const abi::Batch batch = batch_of(inputs);
+  for (const Param& param : inputs.params) check_parameter(param, inputs.q.device);
+  return batch;
+}
+
+}  // namespace
+
+Call::Call(const Variants& variants, const Signature& tensors, const Inputs& inputs, Need need)
+    : batch(checked_batch(inputs)), arguments(), variant(&variants.find(tensors, inputs.params, need, arguments)) {
+  if (!has_queries(batch)) return;
+  for (const lang::BareIndex& index : variant->bare_indices()) check_bare_index(*this, index);
+}
+
+Call::Call(const Variants& variants, const Inputs& inputs, Need need)
+    : Call(variants, tensor_signature(inputs), inputs, need) {}
+
+std::size_t plan_bytes_of(const Call& call, bool batch_invariant) {
+  return has_queries(call.batch) ? aligned_size(call.variant->kernels().plan_bytes(call.problem(batch_invariant))) : 0;
+}
+
+std::size_t workspace_bytes_of(const Call& call, bool batch_invariant) {
+  return has_queries(call.batch) ? call.variant->kernels().workspace_bytes(call.problem(batch_invariant)) : 0;
+}
+
+runtime::Queue queue_of(Stream stream, int threads) {
+  if (threads < 0) fail(ErrorCode::argument, "threads must be 0, for every core, or more; got {}", threads);
+  return {stream, threads};
+}
+
+BlockMask block_mask_of(const Call& call, const BlockMaskOptions& options) {
+  if (options.block_rows < 1 || options.block_columns < 1) {
+    fail(ErrorCode::argument, "a block must be at least 1 x 1; got {} x {}", options.block_rows, options.block_columns);
+  }
+  const runtime::Queue queue = queue_of(options.stream, options.threads);
+  const std::int64_t rows = std::min<std::int64_t>(options.block_rows, abi::position_limit);
+  const std::int64_t columns = std::min<std::int64_t>(options.block_columns, abi::position_limit);
+  const abi::Batch& batch = call.batch;
+  if (options.check_reads) check_reads(call, Need::Mask, options.stream);
+  try {
+    if (has_queries(batch) && batch.kv.max_len > 0) {
+      return call.variant->block_masker().block_mask(call.problem(), rows, columns, queue);
+    }
+    return {batch.sequences, batch.heads, runtime::ceil_div(batch.q.max_len, rows),
+            runtime::ceil_div(batch.kv.max_len, columns)};
+  } catch (const std::bad_alloc&) {
+    fail(ErrorCode::out_of_memory, "no memory for the blocks of {} x {} pairs at {} x {} each; try larger blocks",
+         batch.q.max_len, batch.kv.max_len, rows, columns);
+  }
+}
+
+}  // namespace maskl::api

@@ -1,0 +1,96 @@
+// The checking mode: the interpreter visits every pair, on host copies of whatever lives on a device.
+#include <cstddef>
+#include <deque>
+#include <vector>
+
+#include "api/call.hpp"
+#include "api/checks.hpp"
+#include "api/layout.hpp"
+#include "core/fail.hpp"
+#include "cuda/backend.hpp"
+#include "runtime/host.hpp"
+
+namespace maskl::api {
+namespace {
+
+/// A call whose pointers all lead to host memory.
+class HostCall {
+ public:
+  HostCall(const Call& call, Stream stream) : call_(call), stream_(stream) {
+    if (call.device() == Device::cpu()) return;
+    move_to_host(call_.batch.q);
+    move_to_host(call_.batch.kv);
+    for (std::size_t i = 0; i < call.variant->parameters().size(); ++i) {
+      const auto* tensor = call.arguments[i] != nullptr ? std::get_if<Tensor>(&call.arguments[i]->held) : nullptr;
+      if (tensor != nullptr) call_.arguments[i] = &values_.emplace_back(copy_of(*tensor));
+    }
+  }
+
+  runtime::Problem problem() const { return call_.problem(); }
+
+ private:
+  Tensor copy_of(Tensor tensor) {
+    const Footprint footprint = check_shape("a tensor", tensor);
+    std::vector<std::byte>& copy = copies_.emplace_back(static_cast<std::size_t>(footprint.bytes()));
+    if (!copy.empty()) {
+      const void* first = static_cast<const std::byte*>(tensor.data) + footprint.begin;
+      cuda::copy_to_host(copy.data(), first, copy.size(), call_.device(), stream_);
+    }
+    tensor.data = copy.data() - footprint.begin;
+    tensor.device = Device::cpu();
+    return tensor;
+  }
+
+  template <class Element>
+  void move_to_host(const Element*& list, DType dtype, std::int64_t size, std::int64_t stride) {
+    if (list == nullptr) return;
+    list = static_cast<const Element*>(copy_of(Tensor::view(list, dtype, call_.device(), {size}, {stride})).data);
+  }
+
+  void move_to_host(abi::Axis& axis) {
+    const std::int64_t sequences = call_.batch.sequences;
+    move_to_host(axis.starts, DType::i32, sequences + 1, 1);
+    move_to_host(axis.used, DType::i32, sequences, 1);
+    const DType dtype = axis.offset.kind == abi::Offset::array32 ? DType::i32 : DType::i64;
+    move_to_host(axis.offset.data, dtype, sequences, axis.offset.stride);
+  }
+
+  Call call_;
+  Stream stream_;
+  std::deque<Value> values_;
+  std::deque<std::vector<std::byte>> copies_;
+};
+
+void report_bad_read(const ir::Interpreter& interpreter, ir::Id root, const char* part, const ir::Point& at) {
+  if (const std::optional<std::string> fault = interpreter.bad_read(root)) {
+    fail(ErrorCode::bad_read, "in the {}, at b = {}, h = {}, q = {}, kv = {}: {}", part, at.b, at.h, at.q, at.kv,
+         *fault);
+  }
+}
+
+}  // namespace
+
+void check_reads(const Call& call, Need need, Stream stream) {
+  const ir::Program& program = call.variant->program();
+  const bool with_score = need == Need::MaskAndScore;
+  const ir::Id score = with_score ? program.score : program.mask;
+  const auto uses = static_cast<ir::Uses>(program.graph[program.mask].uses | program.graph[score].uses);
+  if ((uses & ir::uses_memory) == 0 || !has_queries(call.batch)) return;
+
+  const HostCall host(call, stream);
+  const runtime::Problem problem = host.problem();
+  ir::Interpreter interpreter(program.graph, std::array{program.mask, score}, problem.arguments, {.check_reads = true});
+  const runtime::Planes planes(problem.batch, uses);
+  for (std::int64_t plane = 0; plane < planes.sequences * planes.heads; ++plane) {
+    ir::Point at = runtime::first_point(problem.batch, plane / planes.heads, plane % planes.heads);
+    for (at.q = at.q_offset; at.q < at.q_offset + at.q_len; ++at.q) {
+      for (at.kv = at.kv_offset; at.kv < at.kv_offset + at.kv_len; ++at.kv) {
+        const bool is_kept = interpreter.run(at).integer != 0;
+        report_bad_read(interpreter, program.mask, "mask", at);
+        if (is_kept && with_score) report_bad_read(interpreter, score, "score", at);
+      }
+    }
+  }
+}
+
+}  // namespace maskl::api

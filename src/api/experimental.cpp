@@ -1,0 +1,109 @@
+#include "maskl/experimental.hpp"
+
+#include <array>
+
+#include "api/layout.hpp"
+#include "api/state.hpp"
+#include "core/counters.hpp"
+#include "core/fail.hpp"
+#include "core/floats.hpp"
+#include "cpu/backend.hpp"
+#include "ir/print.hpp"
+#include "passes/simplify.hpp"
+
+namespace maskl::experimental {
+namespace {
+
+ir::Program inspect(const Attention& attention, const std::vector<ParamType>& types) {
+  return detail::Access::state_of(attention).variants.parsed().lower(types, lang::Purpose::Inspect).program;
+}
+
+/// Sections of the optimised program, each under a comment that names it.
+class Listing {
+ public:
+  explicit Listing(const passes::Optimised& program) : graph_(program.graph) {
+    add("mask", program.mask);
+    for (std::size_t i = 0; i < program.bounds.summaries.size(); ++i) {
+      const passes::Summary& summary = program.bounds.summaries[i];
+      const char* reduce = std::array{"minimum", "maximum", "bitwise or"}[static_cast<std::size_t>(summary.reduce)];
+      add(fmt::format("summary {}: the {} over each {} of a tile", i, reduce, name_of(summary.side)), summary.value);
+    }
+    add("a tile may keep a pair if", program.bounds.may_keep);
+    add("a tile must keep every pair if", program.bounds.must_keep);
+    add("score", program.score);
+  }
+
+  const std::string& text() const { return text_; }
+
+ private:
+  static const char* name_of(passes::Side side) { return side == passes::Side::Query ? "query" : "key"; }
+
+  void add(const std::string& title, ir::Id value) {
+    text_ += fmt::format("{}# {}\n{}\n", text_.empty() ? "" : "\n", title, ir::print(graph_, value));
+  }
+
+  void add(const std::string& part, const passes::Hoisted& hoisted) {
+    for (std::size_t i = 0; i < hoisted.counts.size(); ++i) {
+      add(fmt::format("{}, prefix table {}", part, i), hoisted.counts[i].count);
+    }
+    for (std::size_t i = 0; i < hoisted.tokens.size(); ++i) {
+      const passes::TokenTable& table = hoisted.tokens[i];
+      add(fmt::format("{}, token table {}: for each {}", part, i, name_of(table.side)), table.value);
+    }
+    add(part, hoisted.value);
+  }
+
+  const ir::Graph& graph_;
+  std::string text_;
+};
+
+}  // namespace
+
+Description describe(const Attention& attention, const std::vector<ParamType>& types) {
+  ir::Program program = inspect(attention, types);
+  Description description{.parameters = program.graph.parameters(),
+                          .unproved = passes::optimise(program).bounds.unproved};
+  const std::vector<ir::Id> simple =
+      passes::simplify(program.graph, std::array{program.mask, program.score}, &description.rewrites);
+  description.mask = ir::print(program.graph, simple[0]);
+  if (!attention.source().score.empty()) description.score = ir::print(program.graph, simple[1]);
+  return description;
+}
+
+std::string emit(const Attention& attention, const EmitOptions& options) {
+  if (options.kernel != "forward" && options.kernel != "plan") {
+    fail(ErrorCode::argument, "the kernel to emit must be 'forward' or 'plan'; got '{}'", options.kernel);
+  }
+  const passes::Optimised program = passes::optimise(inspect(attention, options.signature.params));
+  if (options.format == Format::ir) return Listing(program).text();
+  if (options.format == Format::llvm) return cpu::emit(program);
+
+  EmitOptions complete = options;
+  complete.signature.device = Device::cuda();
+  complete.signature = api::tensor_signature(complete.signature);
+  for (const Parameter& parameter : program.graph.parameters()) complete.signature.params.push_back(parameter.type);
+  return cuda::emit(program, complete);
+}
+
+Counters counters() { return {counted::compilations, counted::disk_hits}; }
+
+Environment environment() { return {cpu::find_llvm(), cuda::find_nvrtc(), cuda::find_driver(), cuda::find_gpu()}; }
+
+void convert(const void* from, DType from_dtype, void* to, DType to_dtype, std::int64_t count) {
+  if (ir::type_of(from_dtype) != ir::Type::Float || ir::type_of(to_dtype) != ir::Type::Float ||
+      to_dtype == DType::e4m3) {
+    fail(ErrorCode::argument, "convert takes floats to f16, bf16, f32 or f64; got {} to {}", name_of(from_dtype),
+         name_of(to_dtype));
+  }
+  for (std::int64_t i = 0; i < count; ++i) {
+    const double value =
+        from_dtype == DType::f64 ? static_cast<const double*>(from)[i] : load_float(from, from_dtype, i);
+    if (to_dtype == DType::f64) {
+      static_cast<double*>(to)[i] = value;
+    } else {
+      store_float(to, to_dtype, i, static_cast<float>(value));
+    }
+  }
+}
+
+}  // namespace maskl::experimental

@@ -1,0 +1,28 @@
+// From Inputs, in any of their layouts, to the one form that back ends see. Nothing here allocates unless it fails.
+#pragma once
+
+#include "maskl/maskl.hpp"
+#include "runtime/call.hpp"
+
+namespace maskl::api {
+
+/// Checks the shapes of q and k, the lengths and the offsets. It reads no data, and ignores v.
+abi::Batch batch_of(const Inputs& inputs);
+
+/// Without a query, a call has nothing to do.
+inline bool has_queries(const abi::Batch& batch) {
+  return batch.sequences > 0 && batch.heads > 0 && batch.q.max_len > 0;
+}
+
+/// Whether every sequence has max_len tokens, whatever the caller's memory holds.
+inline bool has_fixed_length(const abi::Axis& axis) { return axis.starts == nullptr && axis.used == nullptr; }
+
+/// Checks the dtypes and dims of q, k and v, and fills in every field but the parameters.
+Signature tensor_signature(const Inputs& inputs);
+/// Checks a signature's fields, and fills in those left to their defaults. It drops the parameters.
+Signature tensor_signature(const Signature& signature);
+
+/// Checks what a forward pass reads besides its batch, and if `outputs` is not null, what it writes.
+runtime::Operands operands_of(const Inputs& inputs, const abi::Batch& batch, const Outputs* outputs);
+
+}  // namespace maskl::api

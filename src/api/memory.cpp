@@ -1,0 +1,66 @@
+#include "api/memory.hpp"
+
+#include <cstdint>
+#include <cstdlib>
+#include <utility>
+
+#include "api/checks.hpp"
+#include "core/fail.hpp"
+#include "cuda/backend.hpp"
+
+namespace maskl::api {
+namespace {
+
+class Heap final : public Allocator {
+ public:
+  void* allocate(std::size_t bytes, Device /*device*/, Stream /*stream*/) override {
+    return std::aligned_alloc(workspace_alignment, aligned_size(bytes));
+  }
+  void release(void* data, std::size_t /*bytes*/, Device /*device*/, Stream /*stream*/) noexcept override {
+    std::free(data);
+  }
+};
+
+std::shared_ptr<Allocator> default_allocator(Device device) {
+  return device.kind == Device::Kind::cuda ? cuda::default_allocator() : std::make_shared<Heap>();
+}
+
+bool is_aligned(const void* data) { return reinterpret_cast<std::uintptr_t>(data) % workspace_alignment == 0; }
+
+}  // namespace
+
+void check_workspace(const Workspace& workspace, std::size_t bytes, const char* needs) {
+  if (workspace.data == nullptr || !is_aligned(workspace.data)) {
+    fail(ErrorCode::argument, "the workspace's data must be aligned to {} bytes and not null; got the address {}",
+         workspace_alignment, workspace.data);
+  }
+  if (workspace.bytes < bytes) {
+    fail(ErrorCode::argument, "the workspace must have {} bytes, as {} says; got {}", bytes, needs, workspace.bytes);
+  }
+}
+
+Memory::Memory(const RunOptions& options, Device device, std::size_t reserved)
+    : options_(&options), device_(device), stream_(options.stream), reserved_(reserved) {}
+
+Memory::~Memory() {
+  if (is_allocated()) allocator_->release(data_, bytes_, device_, stream_);
+}
+
+void* Memory::take(std::size_t bytes) {
+  const RunOptions& options = *std::exchange(options_, nullptr);
+  if (has_workspace(options)) return static_cast<std::byte*>(options.workspace.data) + reserved_;
+  if (bytes == 0) return nullptr;
+
+  std::shared_ptr<Allocator> allocator = options.allocator ? options.allocator : default_allocator(device_);
+  data_ = allocator->allocate(bytes, device_, stream_);
+  if (data_ == nullptr) fail(ErrorCode::out_of_memory, "cannot allocate {} bytes on {}", bytes, text_of(device_));
+  allocator_ = std::move(allocator);
+  bytes_ = bytes;
+  if (!is_aligned(data_)) {
+    fail(ErrorCode::argument, "an allocator's blocks must be aligned to {} bytes; got the address {}",
+         workspace_alignment, data_);
+  }
+  return data_;
+}
+
+}  // namespace maskl::api

@@ -1,0 +1,149 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "api/checks.hpp"
+#include "api/layout.hpp"
+#include "core/fail.hpp"
+
+namespace maskl::api {
+namespace {
+
+constexpr int largest_dim = 1 << 16;
+
+int checked_dim(std::string_view name, std::int64_t dim) {
+  if (dim < 1 || dim > largest_dim) fail(ErrorCode::argument, "{} must be 1 to {}; got {}", name, largest_dim, dim);
+  return static_cast<int>(dim);
+}
+
+void check_dtypes(DType dtype, DType kv_dtype) {
+  check_dtype("q", Tensor{.dtype = dtype}, {DType::bf16, DType::f16, DType::f32});
+  check_dtype("k", Tensor{.dtype = kv_dtype}, {dtype, DType::e4m3});
+}
+
+std::int64_t last_size(std::string_view name, const Tensor& tensor) {
+  if (tensor.rank != 3 && tensor.rank != 4) {
+    fail(ErrorCode::argument, "'{}' must have 4 axes, or 3 when packed; got {}", name, tensor.rank);
+  }
+  return tensor.shape[tensor.rank - 1];
+}
+
+/// `tensor` is [outer, heads, rows] or [tokens, heads], and perhaps a dim.
+runtime::Rows rows_of(const Tensor& tensor, bool packed) {
+  const auto& strides = tensor.strides;
+  const int dim_axis = packed ? 2 : 3;
+  const std::int64_t dim_stride = dim_axis < tensor.rank ? strides[dim_axis] : 0;
+  if (packed) return {tensor.data, 1, tensor.shape[0], 0, strides[1], strides[0], dim_stride};
+  return {tensor.data, tensor.shape[0], tensor.shape[2], strides[0], strides[1], strides[2], dim_stride};
+}
+
+float checked_finite(std::string_view name, float value) {
+  if (!std::isfinite(value)) fail(ErrorCode::argument, "{} must be finite; got {}", name, value);
+  return value;
+}
+
+runtime::PerHead cache_scale_of(std::string_view name, const std::optional<Value>& scale, const Inputs& inputs) {
+  if (!scale) return {.value = 1};
+  if (inputs.k.dtype != DType::e4m3) {
+    fail(ErrorCode::argument, "{} is for e4m3 keys and values; got {}", name, name_of(inputs.k.dtype));
+  }
+  if (const auto* real = std::get_if<float>(&scale->held)) return {.value = checked_finite(name, *real)};
+  if (const auto* integer = std::get_if<std::int64_t>(&scale->held)) return {.value = static_cast<float>(*integer)};
+  const auto* tensor = std::get_if<Tensor>(&scale->held);
+  if (tensor == nullptr) fail(ErrorCode::argument, "{} must be a number or a tensor; got a bool", name);
+
+  check_readable(name, *tensor, inputs.q.device);
+  check_dtype(name, *tensor, {DType::f32});
+  const bool is_single = tensor->rank == 0 || (tensor->rank == 1 && tensor->shape[0] == 1);
+  if (!is_single) check_sizes(name, *tensor, {&inputs.k.shape[1], 1}, "[1] or [kv_heads]");
+  return {static_cast<const float*>(tensor->data), is_single ? 0 : tensor->strides[0]};
+}
+
+runtime::PerHead sinks_of(const std::optional<Tensor>& sinks, std::int64_t heads, Device device) {
+  if (!sinks) return {.value = -std::numeric_limits<float>::infinity()};
+  check_readable("sinks", *sinks, device);
+  check_dtype("sinks", *sinks, {DType::f32});
+  check_sizes("sinks", *sinks, {&heads, 1}, "[heads]");
+  return {static_cast<const float*>(sinks->data), sinks->strides[0]};
+}
+
+Checked checked(std::string_view name, const Tensor& tensor, Device device) {
+  return {name, tensor, check_readable(name, tensor, device)};
+}
+
+Checked checked_output(std::string_view name, const Tensor& tensor, DType dtype, std::span<const std::int64_t> shape,
+                       std::string_view axes, std::span<const Checked> inputs) {
+  const Checked output = checked(name, tensor, inputs.front().tensor.device);
+  check_dtype(name, tensor, {dtype});
+  check_sizes(name, tensor, shape, axes);
+  check_writable(output);
+  for (const Checked& input : inputs) check_apart(output, input);
+  return output;
+}
+
+void add_outputs(runtime::Operands& operands, const Inputs& inputs, const Outputs& outputs,
+                 std::span<const Checked> read) {
+  const bool packed = inputs.cu_seqlens_q.has_value();
+  const auto rank = static_cast<std::size_t>(inputs.q.rank);
+  auto shape = inputs.q.shape;
+  shape[rank - 1] = last_size("v", inputs.v);
+  const Checked out = checked_output("out", outputs.out, inputs.q.dtype, {shape.data(), rank},
+                                     packed ? "[tokens, heads, v's dim]" : "[batch, heads, length, v's dim]", read);
+  operands.out = rows_of(outputs.out, packed);
+  if (!outputs.lse) return;
+  const Checked lse = checked_output("lse", *outputs.lse, DType::f32, {shape.data(), rank - 1},
+                                     packed ? "[tokens, heads]" : "[batch, heads, length]", read);
+  check_apart(lse, out);
+  operands.lse = rows_of(*outputs.lse, packed);
+}
+
+}  // namespace
+
+Signature tensor_signature(const Inputs& inputs) {
+  const int head_dim = checked_dim("q's dim", last_size("q", inputs.q));
+  if (last_size("k", inputs.k) != head_dim) {
+    fail(ErrorCode::argument, "k's dim must be {}, as q's is; q is {} and k is {}", head_dim,
+         text_of(shape_of(inputs.q)), text_of(shape_of(inputs.k)));
+  }
+  const int value_dim = checked_dim("v's dim", last_size("v", inputs.v));
+  if (!std::ranges::equal(shape_of(inputs.v).first(inputs.v.rank - 1), shape_of(inputs.k).first(inputs.k.rank - 1))) {
+    fail(ErrorCode::argument, "'v' must have k's shape {} but for its dim; got {}", text_of(shape_of(inputs.k)),
+         text_of(shape_of(inputs.v)));
+  }
+  check_device(inputs.q.device);
+  check_dtypes(inputs.q.dtype, inputs.k.dtype);
+  check_dtype("v", inputs.v, {inputs.k.dtype});
+  return {inputs.q.device, inputs.q.dtype, head_dim, value_dim, inputs.k.dtype, inputs.page_table.has_value()};
+}
+
+Signature tensor_signature(const Signature& signature) {
+  const DType kv_dtype = signature.kv_dtype.value_or(signature.dtype);
+  check_device(signature.device);
+  check_dtypes(signature.dtype, kv_dtype);
+  const int head_dim = checked_dim("head_dim", signature.head_dim);
+  const int value_dim = signature.value_dim == 0 ? head_dim : checked_dim("value_dim", signature.value_dim);
+  return {signature.device, signature.dtype, head_dim, value_dim, kv_dtype, signature.paged};
+}
+
+runtime::Operands operands_of(const Inputs& inputs, const abi::Batch& batch, const Outputs* outputs) {
+  const Device device = inputs.q.device;
+  const std::array read{checked("q", inputs.q, device), checked("k", inputs.k, device), checked("v", inputs.v, device)};
+  runtime::Operands operands;
+  operands.q = rows_of(inputs.q, inputs.cu_seqlens_q.has_value());
+  operands.k = rows_of(inputs.k, inputs.cu_seqlens_kv.has_value());
+  operands.v = rows_of(inputs.v, inputs.cu_seqlens_kv.has_value());
+  if (inputs.page_table) {
+    const Tensor& table = *inputs.page_table;
+    check_readable("page_table", table, device);
+    operands.pages = {static_cast<const std::int32_t*>(table.data), table.strides[0], table.strides[1]};
+  }
+  operands.scale = inputs.scale ? checked_finite("scale", *inputs.scale)
+                                : static_cast<float>(1 / std::sqrt(static_cast<double>(last_size("q", inputs.q))));
+  operands.k_scale = cache_scale_of("k_scale", inputs.k_scale, inputs);
+  operands.v_scale = cache_scale_of("v_scale", inputs.v_scale, inputs);
+  operands.sinks = sinks_of(inputs.sinks, batch.heads, device);
+  if (outputs != nullptr) add_outputs(operands, inputs, *outputs, read);
+  return operands;
+}
+
+}  // namespace maskl::api

@@ -1,0 +1,228 @@
+#include <algorithm>
+#include <bit>
+#include <tuple>
+
+#include "api/checks.hpp"
+#include "api/layout.hpp"
+#include "api/state.hpp"
+#include "core/fail.hpp"
+
+namespace maskl {
+namespace {
+
+using api::text_of;
+
+/// What decides the size of a plan.
+auto shape_of(const abi::Axis& axis) {
+  return std::tuple(axis.max_len, axis.starts != nullptr, axis.packed_tokens, axis.used != nullptr,
+                    axis.offset.stride != 0);
+}
+
+auto shape_of(const abi::Batch& batch) {
+  return std::tuple(batch.sequences, batch.heads, batch.kv_heads, shape_of(batch.q), shape_of(batch.kv));
+}
+
+std::string layout_of(const abi::Axis& axis, std::string_view side) {
+  std::string text;
+  if (axis.starts != nullptr) text += fmt::format(", cu_seqlens_{} over {} tokens", side, axis.packed_tokens);
+  if (axis.used != nullptr) text += fmt::format(", {}_lens", side);
+  if (axis.offset.stride != 0) text += fmt::format(", a {}_offset for each sequence", side);
+  return text;
+}
+
+std::string text_of(const abi::Batch& batch) {
+  return fmt::format("lengths {} x {} (batch {}, heads {} over {}{}{})", batch.q.max_len, batch.kv.max_len,
+                     batch.sequences, batch.heads, batch.kv_heads, layout_of(batch.q, "q"), layout_of(batch.kv, "kv"));
+}
+
+std::string text_of(const Signature& tensors) {
+  return fmt::format("{} queries of dim {} with {}{} values of dim {}, on {}", name_of(tensors.dtype), tensors.head_dim,
+                     tensors.paged ? "paged " : "", name_of(tensors.kv_dtype.value_or(tensors.dtype)),
+                     tensors.value_dim, text_of(tensors.device));
+}
+
+std::string text_of(const abi::Offset& offset) {
+  if (offset.kind == abi::Offset::constant) return std::to_string(offset.value);
+  if (offset.kind == abi::Offset::align_end) return "the end";
+  return fmt::format("{} at {} with stride {}", offset.kind == abi::Offset::array32 ? "i32" : "i64", offset.data,
+                     offset.stride);
+}
+
+std::string text_of(const Value& value) {
+  const auto text = [](const auto& held) {
+    if constexpr (std::is_same_v<decltype(held), const Tensor&>) {
+      return fmt::format("{} at {} with strides {}", text_of(held), held.data, text_of(api::strides_of(held)));
+    } else {
+      return fmt::format("{}", held);
+    }
+  };
+  return std::visit(text, value.held);
+}
+
+std::string text_of(const void* address) { return fmt::format("the tensor at {}", address); }
+
+/// Floats compare by their bits, so that NaN is itself. The types are known to be equal.
+bool is_same(const Value& planned, const Value& given) {
+  if (const auto* real = std::get_if<float>(&planned.held)) {
+    return std::bit_cast<std::uint32_t>(*real) == std::bit_cast<std::uint32_t>(std::get<float>(given.held));
+  }
+  const auto* tensor = std::get_if<Tensor>(&planned.held);
+  if (tensor == nullptr) return planned == given;
+  const auto& other = std::get<Tensor>(given.held);
+  return tensor->data == other.data && std::ranges::equal(api::strides_of(*tensor), api::strides_of(other));
+}
+
+bool is_same(const abi::Offset& planned, const abi::Offset& given) {
+  return planned.kind == given.kind && planned.value == given.value && planned.data == given.data &&
+         planned.stride == given.stride;
+}
+
+bool is_same(const void* planned, const void* given) { return planned == given; }
+
+template <class Thing>
+void check_same(std::string_view name, const Thing& planned, const Thing& given) {
+  if (is_same(planned, given)) return;
+  fail(ErrorCode::argument,
+       "the plan was made with {} = {}, but this call has {}; call the plan's update() with the new inputs first", name,
+       text_of(planned), text_of(given));
+}
+
+/// Visits the mask's parameters, which two calls with one mask list in the same order.
+template <class Visit>
+void for_each_mask_parameter(const api::Call& planned, const api::Call& call, Visit visit) {
+  const std::vector<Parameter>& parameters = planned.variant->parameters();
+  std::size_t in_call = 0;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (!parameters[i].in_mask) continue;
+    while (!call.variant->parameters()[in_call].in_mask) ++in_call;
+    visit(parameters[i].type.name, i, *call.arguments[in_call++]);
+  }
+}
+
+void check_same_mask(const api::Variant& planned, const api::Variant& given, const Source& source) {
+  if (planned.tensors() != given.tensors()) {
+    fail(ErrorCode::argument, "the plan was made for {}, but this call has {}", text_of(planned.tensors()),
+         text_of(given.tensors()));
+  }
+  if (planned.mask_digest() == given.mask_digest()) return;
+  for (const Parameter& before : planned.parameters()) {
+    for (const Parameter& now : given.parameters()) {
+      if (!before.in_mask || before.type.name != now.type.name || before.type == now.type) continue;
+      const auto words = [](const ParamType& type) {
+        const char* dtype = name_of(type.dtype);
+        return type.is_tensor ? fmt::format("a {}-d {} tensor", type.rank, dtype) : fmt::format("a host {}", dtype);
+      };
+      fail(ErrorCode::argument, "the plan was made with '{}' as {}, but this call binds {}", now.type.name,
+           words(before.type), words(now.type));
+    }
+  }
+  fail(ErrorCode::argument,
+       "the plan was made for another mask, '{}'. Attentions share a plan only if their masks simplify alike, "
+       "together with any condition under which their scores are -inf",
+       source.mask.empty() ? "true" : source.mask);
+}
+
+}  // namespace
+
+namespace detail {
+
+PlanState::PlanState(std::shared_ptr<const AttentionState> owner, const api::Call& call, const RunOptions& options)
+    : attention(std::move(owner)),
+      planned(call),
+      values(call.variant->parameters().size()),
+      batch_invariant(options.batch_invariant),
+      memory(options, call.device()) {
+  planned.arguments.fill(nullptr);
+  remember(call);
+  if (!api::has_queries(planned.batch)) return;
+  bytes = api::plan_bytes_of(planned, batch_invariant);
+  if (api::has_workspace(options)) api::check_workspace(options.workspace, bytes, "plan_bytes()");
+  data = memory.take(bytes);
+  if (memory.is_allocated() && call.device() != Device::cpu()) foreign_uses.emplace(call.device(), options.stream);
+}
+
+void PlanState::check_shapes(const api::Call& call) const {
+  if (shape_of(planned.batch) != shape_of(call.batch)) {
+    fail(ErrorCode::argument, "the plan was made for {}, but this call has {}", text_of(planned.batch),
+         text_of(call.batch));
+  }
+  if (planned.variant != call.variant) check_same_mask(*planned.variant, *call.variant, attention->source);
+  for_each_mask_parameter(planned, call, [&](const std::string& name, std::size_t index, const Value& given) {
+    const auto* before = std::get_if<Tensor>(&values[index].held);
+    if (before != nullptr && !std::ranges::equal(api::shape_of(*before), api::shape_of(std::get<Tensor>(given.held)))) {
+      fail(ErrorCode::argument, "the plan was made with '{}' as {}, but this call binds {}", name, text_of(*before),
+           text_of(std::get<Tensor>(given.held)));
+    }
+  });
+}
+
+void PlanState::check_values(const api::Call& call) const {
+  const abi::Batch& before = planned.batch;
+  check_same("q_offset", before.q.offset, call.batch.q.offset);
+  check_same("kv_offset", before.kv.offset, call.batch.kv.offset);
+  check_same("cu_seqlens_q", before.q.starts, call.batch.q.starts);
+  check_same("cu_seqlens_kv", before.kv.starts, call.batch.kv.starts);
+  check_same("q_lens", before.q.used, call.batch.q.used);
+  check_same("kv_lens", before.kv.used, call.batch.kv.used);
+  for_each_mask_parameter(planned, call, [&](const std::string& name, std::size_t index, const Value& given) {
+    check_same(name, values[index], given);
+  });
+}
+
+void PlanState::check_outside(const void* scratch, std::size_t scratch_bytes) const {
+  const auto plan_begin = reinterpret_cast<std::uintptr_t>(data);
+  const auto scratch_begin = reinterpret_cast<std::uintptr_t>(scratch);
+  if (std::max(plan_begin, scratch_begin) < std::min(plan_begin + bytes, scratch_begin + scratch_bytes)) {
+    fail(ErrorCode::argument, "the workspace at {} must lie outside the plan, whose {} bytes start at {}", scratch,
+         bytes, data);
+  }
+}
+
+void PlanState::remember(const api::Call& call) {
+  planned.batch = call.batch;
+  for_each_mask_parameter(planned, call, [&](const std::string& /*name*/, std::size_t index, const Value& given) {
+    values[index] = given;
+    planned.arguments[index] = &values[index];
+  });
+}
+
+void PlanState::fill(const RunOptions& options) const {
+  const runtime::Queue queue = api::queue_of(options.stream, options.threads);
+  if (!api::has_queries(planned.batch)) return;
+  planned.variant->kernels().plan(planned.problem(batch_invariant), data, queue);
+  note_use(options.stream);
+}
+
+void PlanState::note_use(Stream stream) const {
+  if (foreign_uses) foreign_uses->note(stream);
+}
+
+const PlanState& Access::state_of(const Plan& plan) {
+  if (!plan.state_) fail(ErrorCode::argument, "this Plan was moved from");
+  return *plan.state_;
+}
+
+}  // namespace detail
+
+void Plan::update(const RunOptions& options) {
+  const detail::PlanState& state = detail::Access::state_of(*this);
+  if (options.check_reads) api::check_reads(state.planned, api::Need::Mask, options.stream);
+  state.fill(options);
+}
+
+void Plan::update(const Inputs& inputs, const RunOptions& options) {
+  const detail::PlanState& state = detail::Access::state_of(*this);
+  const api::Call call(state.attention->variants, inputs, api::Need::Mask);
+  state.check_shapes(call);
+  // Whatever can be refused is refused before the plan changes.
+  api::queue_of(options.stream, options.threads);
+  if (options.check_reads) api::check_reads(call, api::Need::Mask, options.stream);
+  state_->remember(call);
+  state.fill(options);
+}
+
+BlockMask Plan::block_mask(const BlockMaskOptions& options) const {
+  return api::block_mask_of(detail::Access::state_of(*this).planned, options);
+}
+
+}  // namespace maskl

@@ -1,0 +1,58 @@
+// What lies behind the public handles.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "api/call.hpp"
+#include "api/memory.hpp"
+#include "cuda/backend.hpp"
+
+namespace maskl::detail {
+
+struct AttentionState {
+  explicit AttentionState(const Source& text);
+
+  Source source;
+  api::Variants variants;
+  std::vector<Parameter> parameters;
+};
+
+struct PlanState {
+  /// Takes the plan's memory, which is left unfilled.
+  PlanState(std::shared_ptr<const AttentionState> owner, const api::Call& call, const RunOptions& options);
+
+  /// Fails unless the plan was made for the call's mask, types and shapes.
+  void check_shapes(const api::Call& call) const;
+  /// Fails unless it was also made for the call's addresses and host scalars.
+  void check_values(const api::Call& call) const;
+  /// Fails if that scratch space would overwrite the plan.
+  void check_outside(const void* scratch, std::size_t scratch_bytes) const;
+  /// Takes over the addresses and host scalars of a call that passed check_shapes.
+  void remember(const api::Call& call);
+
+  void fill(const RunOptions& options) const;
+  /// Call after queueing work that touches the plan.
+  void note_use(Stream stream) const;
+
+  std::shared_ptr<const AttentionState> attention;
+  /// Its arguments point into `values`, and are null for the score's parameters.
+  api::Call planned;
+  std::vector<Value> values;
+  bool batch_invariant;
+  api::Memory memory;
+  void* data = nullptr;
+  std::size_t bytes = 0;
+  /// After `memory`, so that it is destroyed first.
+  mutable std::optional<cuda::ForeignUses> foreign_uses;
+};
+
+struct Access {
+  static const AttentionState& state_of(const Attention& attention);
+  static const PlanState& state_of(const Plan& plan);
+  static Attention attention(std::shared_ptr<const AttentionState> state) { return Attention(std::move(state)); }
+  static Plan plan(std::shared_ptr<PlanState> state) { return Plan(std::move(state)); }
+};
+
+}  // namespace maskl::detail

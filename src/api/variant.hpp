@@ -1,0 +1,83 @@
+// An Attention is lowered and compiled once for each Signature that it meets.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "core/lazy.hpp"
+#include "lang/lang.hpp"
+#include "runtime/backend.hpp"
+
+namespace maskl::api {
+
+inline constexpr std::size_t max_parameters = 64;
+
+/// One for each of a variant's parameters; null for a parameter of the score that was left unbound.
+using Arguments = std::array<const Value*, max_parameters>;
+
+/// Which parameters must be bound. Planning may leave out the score's.
+enum class Need : std::uint8_t { Mask, MaskAndScore };
+
+ParamType type_of(const Param& param);
+
+class Variant {
+ public:
+  /// `tensors` has no parameters, and its defaults are filled in.
+  Variant(const lang::Parsed& parsed, Signature tensors, std::span<const ParamType> types, Need need);
+
+  const Signature& tensors() const { return tensors_; }
+  const ir::Program& program() const { return lowered_.program; }
+  const std::vector<Parameter>& parameters() const { return program().graph.parameters(); }
+  const std::vector<lang::BareIndex>& bare_indices() const { return lowered_.bare_indices; }
+
+  /// Whether this variant serves those bindings. If so, it fills `arguments`. It does not allocate.
+  bool bind(const Params& params, Need need, Arguments& arguments) const;
+
+  const runtime::Kernels& kernels() const { return *compiled().kernels; }
+  /// Equal for two variants when their optimised masks are, whatever their scores.
+  const std::string& mask_digest() const { return compiled().mask_digest; }
+  const runtime::BlockMasker& block_masker() const;
+
+ private:
+  struct Compiled {
+    std::string mask_digest;
+    std::unique_ptr<runtime::Kernels> kernels;
+  };
+  const Compiled& compiled() const;
+
+  Signature tensors_;
+  lang::Lowered lowered_;
+  /// False when the types of some of the score's parameters are guesses.
+  bool can_run_ = true;
+  Lazy<Compiled> compiled_;
+  Lazy<runtime::BlockMasker> block_masker_;
+};
+
+/// A list that only grows, so that finding a variant takes no lock.
+class Variants {
+ public:
+  explicit Variants(const Source& source) : parsed_(source) {}
+
+  const lang::Parsed& parsed() const { return parsed_; }
+  /// The variant for those bindings, made if need be. It fills `arguments`.
+  const Variant& find(const Signature& tensors, const Params& params, Need need, Arguments& arguments) const;
+
+ private:
+  struct Link {
+    Variant variant;
+    const Link* next;
+  };
+  const Variant* search(const Signature& tensors, const Params& params, Need need, Arguments& arguments) const;
+
+  lang::Parsed parsed_;
+  mutable std::atomic<const Link*> first_{nullptr};
+  mutable std::mutex adding_;
+  mutable std::vector<std::unique_ptr<Link>> links_;
+};
+
+}  // namespace maskl::api
