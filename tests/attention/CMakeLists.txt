@@ -1,0 +1,19 @@
+if(NOT TARGET maskl)
+  return()
+endif()
+
+# One set of behavioural tests, linked into one program for each device.
+add_library(attention_harness STATIC harness/arena.cpp harness/judge.cpp)
+target_compile_options(attention_harness PRIVATE -O2)
+target_include_directories(attention_harness PUBLIC ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(attention_harness PUBLIC maskl::maskl)
+
+file(GLOB cases CONFIGURE_DEPENDS *.cpp)
+add_library(attention_cases OBJECT ${cases})
+target_compile_options(attention_cases PRIVATE -O0)
+target_link_libraries(attention_cases PUBLIC attention_harness maskl_test_main)
+
+if(MASKL_CPU)
+  add_subdirectory(cpu)
+endif()
+add_subdirectory(gpu)

@@ -1,0 +1,1 @@
+maskl_test(attention attention_cases)

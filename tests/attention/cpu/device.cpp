@@ -1,0 +1,3 @@
+#include "attention/harness/arena.hpp"
+
+maskl::Device maskl::test::tested_device() { return Device::cpu(); }

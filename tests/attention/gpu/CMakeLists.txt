@@ -1,0 +1,1 @@
+maskl_test(attention_gpu attention_cases)

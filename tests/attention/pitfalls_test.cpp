@@ -1,0 +1,102 @@
+// Inputs that have broken attention kernels before. Those about caches are in serving_test.cpp.
+#include "attention/harness/judge.hpp"
+#include "support/catch.hpp"
+
+namespace maskl::test {
+namespace {
+
+/// Counts what came from the disk too, which an earlier run of the tests may have filled.
+std::int64_t kernels_made() { return experimental::counters().compilations + experimental::counters().disk_hits; }
+
+}  // namespace
+
+TEST_CASE("rows past the end do not leak through a score that grows with distance", "[pitfalls]") {
+  const Attention attention = compile({.mask = "causal", .score = "score + (q - kv)"});
+  for (const std::int64_t length : {257, 1025}) {
+    Arena arena;
+    CHECK(fault_of(arena, attention, arena.inputs({.q_len = length, .dim = 64})) == "");
+  }
+}
+
+TEST_CASE("each of four queries keeps its own share of 2^20 keys", "[pitfalls][decode][large]") {
+  constexpr std::int64_t keys = 1 << 20;
+  Arena arena;
+  Inputs in{.q = arena.normal(DType::bf16, {1, 8, 4, 64}),
+            .k = arena.zeros(DType::bf16, {1, 1, keys, 64}),
+            .v = arena.zeros(DType::bf16, {1, 1, keys, 64})};
+  const std::int64_t offset = GENERATE(0, keys - 4);
+  if (offset != 0) in.q_offset = align_end;
+  // Every logit is 0, so column d of a row is 1 / its number of keys if it keeps key offset + d.
+  for (std::int64_t d = 0; d < 4; ++d) set(in.v, {0, 0, offset + d, d}, 1);
+  const Outputs outputs = run(arena, compile({.mask = "causal"}), in);
+  for (std::int64_t row = 0; row < 4; ++row) {
+    for (std::int64_t d = 0; d < 4; ++d) {
+      const double share = get(outputs.out, {0, 7, row, d}) * static_cast<double>(row + 1 + offset);
+      CHECK(share == Approx(d <= row ? 1 : 0).epsilon(4e-3));
+    }
+  }
+}
+
+TEST_CASE("the last row of a table with more than 2^31 elements is read", "[pitfalls][large]") {
+  constexpr std::int64_t side = 46400;
+  Arena arena;
+  Inputs in = arena.inputs({.q_len = 1, .kv_len = side, .heads = 1, .dim = 64});
+  const Tensor member = arena.zeros(DType::boolean, {1, side, side});
+  set(member, {0, side - 1, side - 3}, 1);
+  in.params = {{"member", member}};
+  in.q_offset = side - 1;
+  CHECK(same_bits(run(arena, compile({.mask = "member[b, q, kv]"}), in).out, slice(in.v, 2, side - 3, side - 2)));
+}
+
+TEST_CASE("a call leaves nothing behind for the next", "[pitfalls]") {
+  Arena arena;
+  const Attention tree = compile({.mask = "tree[q, kv]"});
+  const Inputs plain = arena.inputs({.q_len = 260});
+  for (int round = 0; round < 2; ++round) {
+    Inputs in = plain;
+    in.params = {{"tree", arena.uniform(DType::boolean, {260, 260}, 0, 1)}};
+    CHECK(fault_of(arena, tree, in) == "");
+    CHECK(fault_of(arena, compile({.mask = "causal"}), plain) == "");
+  }
+}
+
+TEST_CASE("a plan for other shapes is an error that names both", "[pitfalls]") {
+  Arena arena;
+  const Attention causal = compile({.mask = "causal"});
+  const Plan plan = causal.plan(arena.send(arena.inputs({.q_len = 128, .kv_len = 256})));
+  const Inputs small = arena.inputs({.q_len = 2, .kv_len = 2});
+  const Error error =
+      error_of([&] { causal.forward(plan, arena.send(small), arena.send(poisoned_outputs(arena, small))); });
+  CHECK(error.code() == ErrorCode::argument);
+  CHECK(mentions(error, "128 x 256"));
+  CHECK(mentions(error, "2 x 2"));
+}
+
+TEST_CASE("lengths are not baked into code", "[pitfalls]") {
+  Arena arena;
+  const Attention attention = compile({.mask = "q - q_len >= kv - kv_len"});
+  CHECK(fault_of(arena, attention, arena.inputs({.q_len = 100, .kv_len = 300})) == "");
+  attention.prepare({.device = tested_device()});
+  const std::int64_t made = kernels_made();
+  CHECK(fault_of(arena, attention, arena.inputs({.q_len = 7, .kv_len = 513})) == "");
+  CHECK(kernels_made() == made);
+}
+
+TEST_CASE("a new length compiles nothing", "[pitfalls]") {
+  const Attention band = compile({.mask = "abs(q - kv) <= 256"});
+  std::int64_t made = 0;
+  for (std::int64_t length = 1000; length <= 1020; length += 4) {
+    Arena arena;
+    CHECK(fault_of(arena, band, arena.inputs({.q_len = length, .heads = 1})) == "");
+    if (length == 1000) made = kernels_made();
+  }
+  CHECK(kernels_made() == made);
+}
+
+TEST_CASE("one causal query without an offset sees the first value alone", "[pitfalls]") {
+  Arena arena;
+  const Inputs in = arena.inputs({.q_len = 1, .kv_len = 100});
+  CHECK(same_bits(run(arena, compile({.mask = "causal"}), in).out, slice(in.v, 2, 0, 1)));
+}
+
+}  // namespace maskl::test

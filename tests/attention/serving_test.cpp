@@ -1,0 +1,248 @@
+// The layouts of a serving engine: packed batches, padded and paged caches, decoding, fp8 and sinks.
+#include <cmath>
+#include <numeric>
+
+#include "attention/harness/judge.hpp"
+#include "support/catch.hpp"
+
+namespace maskl::test {
+namespace {
+
+Tensor running_sum(Arena& arena, const Sizes& lengths) {
+  Sizes starts{0};
+  std::partial_sum(lengths.begin(), lengths.end(), std::back_inserter(starts));
+  return arena.list(starts);
+}
+
+std::int64_t total(const Sizes& lengths) { return std::accumulate(lengths.begin(), lengths.end(), std::int64_t{0}); }
+
+/// Four query heads over two key heads, with the last query at the last key.
+Inputs packed(Arena& arena, const Sizes& q_lens, const Sizes& kv_lens) {
+  return {.q = arena.normal(DType::bf16, {total(q_lens), 4, 128}),
+          .k = arena.normal(DType::bf16, {total(kv_lens), 2, 128}),
+          .v = arena.normal(DType::bf16, {total(kv_lens), 2, 128}),
+          .q_offset = align_end,
+          .cu_seqlens_q = running_sum(arena, q_lens),
+          .cu_seqlens_kv = running_sum(arena, kv_lens)};
+}
+
+/// A padded cache, whose slots past each length hold NaN.
+Inputs padded(Arena& arena, const Shape& shape, const Sizes& kv_lens) {
+  Inputs in = arena.inputs(shape);
+  in.q_offset = align_end;
+  in.kv_lens = arena.list(kv_lens);
+  for (std::int64_t b = 0; b < shape.batch; ++b) {
+    for (const Tensor& cache : {in.k, in.v}) fill(slice(select(cache, 0, b), 1, kv_lens[b], shape.kv_len), NAN);
+  }
+  return in;
+}
+
+/// The same keys and values, scattered over a pool of [page, slot, head, dim]. What is not in use holds `unused`.
+Inputs paged(Arena& arena, const Inputs& plain, std::int64_t page_size, double unused = NAN) {
+  const std::int64_t batch = plain.k.shape[0];
+  const std::int64_t per_sequence = plain.k.shape[2] / page_size + 2;
+  const std::int64_t pages = batch * per_sequence;
+  const Sizes pool{pages, page_size, plain.k.shape[1], plain.k.shape[3]};
+  Inputs in = plain;
+  in.k = arena.filled(plain.k.dtype, pool, unused).transposed(1, 2);
+  in.v = arena.filled(plain.k.dtype, pool, unused).transposed(1, 2);
+  in.page_table = arena.uniform(DType::i32, {batch, per_sequence}, -(1 << 29), 1 << 29);
+  for (std::int64_t b = 0; b < batch; ++b) {
+    const auto length = static_cast<std::int64_t>(get(*plain.kv_lens, {b}));
+    for (std::int64_t first = 0; first < length; first += page_size) {
+      const std::int64_t page = (b * per_sequence + first / page_size) * 7919 % pages;
+      const std::int64_t slots = std::min(page_size, length - first);
+      set(*in.page_table, {b, first / page_size}, static_cast<double>(page));
+      copy(slice(select(plain.k, 0, b), 1, first, first + slots), slice(select(in.k, 0, page), 1, 0, slots));
+      copy(slice(select(plain.v, 0, b), 1, first, first + slots), slice(select(in.v, 0, page), 1, 0, slots));
+    }
+  }
+  return in;
+}
+
+}  // namespace
+
+TEST_CASE("a packed batch keeps its sequences apart, empty ones included", "[packed]") {
+  Arena arena;
+  const Attention causal = compile({.mask = "causal"});
+  Inputs in = packed(arena, {130, 0, 1, 300, 40, 17}, {130, 25, 200, 257, 0, 17});
+  CHECK(fault_of(arena, causal, in) == "");
+  in.max_q_len = 300;
+  in.max_kv_len = 257;
+  CHECK(fault_of(arena, causal, in) == "");
+  in.max_q_len = 129;
+  in.max_kv_len = 150;
+  CHECK(fault_of(arena, causal, in) == "");
+}
+
+TEST_CASE("a packed sequence is untouched by NaN in its neighbours", "[packed]") {
+  Arena arena;
+  Inputs in = packed(arena, {100, 60, 150}, {100, 60, 150});
+  for (const Tensor& tensor : {in.q, in.k, in.v}) fill(slice(tensor, 0, 100, 160), NAN);
+  in.q_lens = arena.list({100, 0, 150});
+  CHECK(fault_of(arena, compile({.mask = "causal"}), in) == "");
+}
+
+TEST_CASE("q_start and kv_start reach per-token tables of a packed batch", "[packed]") {
+  Arena arena;
+  Inputs in = packed(arena, {200, 3, 150}, {200, 3, 150});
+  in.kv_offset = arena.list({0, 50, 7});
+  in.params = {{"doc", arena.documents({90, 111, 100, 52})}};
+  const char* mask = "doc[q_start + q - q_offset] == doc[kv_start + kv - kv_offset] && (causal || b == 2)";
+  CHECK(fault_of(arena, compile({.mask = mask}), in) == "");
+}
+
+TEST_CASE("used lengths hide padding, and leave its outputs alone", "[packed]") {
+  Arena arena;
+  Inputs in = padded(arena, {.q_len = 200, .kv_len = 400, .batch = 4}, {400, 129, 0, 37});
+  in.q_lens = arena.list({200, 70, 140, 0});
+  CHECK(fault_of(arena, compile({.mask = "causal"}), in) == "");
+}
+
+TEST_CASE("lengths and starts that make no sense write nothing outside the output", "[packed]") {
+  Arena arena;
+  Inputs in = packed(arena, {100, 100, 100, 0, 0}, {100, 100, 100, 0, 0});
+  in.cu_seqlens_q = in.cu_seqlens_kv = arena.list({-5, 300, 0, 1 << 30, 20, 290});
+  in.kv_lens = arena.list({1 << 30, -1, 250, 7, 1000});
+  const Tensor guarded = arena.filled(DType::bf16, {900, 4, 128}, 7);
+  const Outputs outputs{slice(guarded, 0, 300, 600)};
+  compile({.mask = "causal"}).forward(arena.send(in), arena.send(outputs));
+  arena.fetch(outputs);
+  const Tensor untouched = arena.filled(DType::bf16, {300, 4, 128}, 7);
+  CHECK(same_bits(slice(guarded, 0, 0, 300), untouched));
+  CHECK(same_bits(slice(guarded, 0, 600, 900), untouched));
+}
+
+TEST_CASE("decoding is accurate for 1 to 16 queries and any group of heads", "[decode]") {
+  const Attention window = compile({.mask = "window(w)"});
+  for (const auto& [q_len, heads] : {std::pair{1, 8}, {1, 2}, {4, 6}, {16, 16}, {5, 14}}) {
+    Arena arena;
+    Inputs in =
+        padded(arena, {.q_len = q_len, .kv_len = 1500, .batch = 3, .heads = heads, .kv_heads = 2}, {1500, 3, 641});
+    for (const int width : {5000, 200}) {
+      CAPTURE(q_len, heads, width);
+      in.params = {{"w", width}};
+      CHECK(fault_of(arena, window, in) == "");
+    }
+  }
+}
+
+TEST_CASE("stale cache slots that no decoding row keeps are never used", "[decode]") {
+  Arena arena;
+  const Attention window = compile({.mask = "window(w)"});
+  Inputs in = arena.inputs({.q_len = 8, .kv_len = 300});
+  in.params = {{"w", 100}};
+  in.q_offset = align_end;
+  const Outputs clean = run(arena, window, in);
+  CHECK(fault_in(clean, window, in) == "");
+  for (const Tensor& cache : {in.k, in.v}) fill(slice(cache, 2, 0, 193), NAN);
+  CHECK(same_bits(run(arena, window, in), clean));
+}
+
+TEST_CASE("a speculative tree is masked by its table", "[decode]") {
+  Arena arena;
+  Inputs in = padded(arena, {.q_len = 7, .kv_len = 600, .batch = 2, .heads = 4, .kv_heads = 1}, {600, 133});
+  in.params = {{"tree", arena.uniform(DType::boolean, {2, 7, 7}, 0, 1)}};
+  CHECK(fault_of(arena, compile({.mask = "kv < q_offset || tree[b, q - q_offset, kv - q_offset]"}), in) == "");
+}
+
+TEST_CASE("with batch_invariant, a sequence's bits do not depend on its batch", "[decode]") {
+  Arena arena;
+  const Attention causal = compile({.mask = "causal"});
+  const Inputs all = packed(arena, {2, 200, 1, 1}, {2500, 200, 40, 900});
+  const Inputs first{.q = slice(all.q, 0, 0, 2),
+                     .k = slice(all.k, 0, 0, 2500),
+                     .v = slice(all.v, 0, 0, 2500),
+                     .q_offset = align_end,
+                     .cu_seqlens_q = arena.list({0, 2}),
+                     .cu_seqlens_kv = arena.list({0, 2500})};
+  const Outputs together = run(arena, causal, all, {.batch_invariant = true});
+  CHECK(fault_in(together, causal, all) == "");
+  CHECK(same_bits(slice(together.out, 0, 0, 2), run(arena, causal, first, {.batch_invariant = true}).out));
+}
+
+TEST_CASE("paged keys give the result of contiguous ones, at any page size", "[paged]") {
+  const Attention causal = compile({.mask = "causal"});
+  const std::int64_t q_len = GENERATE(1, 150);
+  for (const std::int64_t page_size : {16, 1, 5, 256}) {
+    CAPTURE(q_len, page_size);
+    Arena arena;
+    const Inputs plain =
+        padded(arena, {.q_len = q_len, .kv_len = 400, .batch = 3, .heads = 4, .kv_heads = 2}, {400, 0, 161});
+    CHECK(fault_in(run(arena, causal, paged(arena, plain, page_size)), causal, plain) == "");
+  }
+}
+
+TEST_CASE("one paged call mixes prefill with decoding", "[paged][decode]") {
+  Arena arena;
+  Inputs in = paged(arena, padded(arena, {.kv_len = 700, .batch = 5}, {700, 300, 90, 513, 16}), 16);
+  in.q = arena.normal(DType::bf16, {223, 8, 128});
+  in.cu_seqlens_q = running_sum(arena, {1, 200, 0, 5, 17});
+  CHECK(fault_of(arena, compile({.mask = "causal"}), in) == "");
+}
+
+TEST_CASE("the last page's unused slots never matter", "[paged]") {
+  Arena arena;
+  const Attention causal = compile({.mask = "causal"});
+  const Inputs plain = padded(arena, {.q_len = GENERATE(2, 37), .kv_len = 37}, {37});
+  const Outputs with_nan = run(arena, causal, paged(arena, plain, 16, NAN));
+  CHECK(fault_in(with_nan, causal, plain) == "");
+  CHECK(same_bits(with_nan, run(arena, causal, paged(arena, plain, 16, 6e4))));
+}
+
+TEST_CASE("a page number out of range reads as zeros", "[paged]") {
+  Arena arena;
+  const Attention causal = compile({.mask = "causal"});
+  const Inputs plain = padded(arena, {.q_len = GENERATE(1, 64), .kv_len = 64}, {64});
+  const Inputs in = paged(arena, plain, 16);
+  set(*in.page_table, {0, 1}, -1);
+  set(*in.page_table, {0, 2}, static_cast<double>(in.k.shape[0]));
+  for (const Tensor& cache : {plain.k, plain.v}) fill(slice(cache, 2, 16, 48), 0);
+  CHECK(fault_in(run(arena, causal, in), causal, plain) == "");
+}
+
+TEST_CASE("pages beyond element 2^31 of a pool are read", "[paged][large]") {
+  Arena arena;
+  const Attention causal = compile({.mask = "causal"});
+  const Inputs plain = padded(arena, {.q_len = 20, .kv_len = 32, .heads = 1}, {32});
+  const std::int64_t far = (std::int64_t{1} << 31) / 16 / 128;
+  const Tensor pool = arena.zeros(DType::bf16, {far + 4, 1, 16, 128});
+  Inputs in = plain;
+  in.k = slice(pool, 0, 0, far + 2);
+  in.v = slice(pool, 0, 2, far + 4);
+  in.page_table = lifted(arena.list({far + 1, far}));
+  for (const std::int64_t page : {0, 1}) {
+    copy(slice(plain.k, 2, 16 * page, 16 * page + 16), slice(in.k, 0, far + 1 - page, far + 2 - page));
+    copy(slice(plain.v, 2, 16 * page, 16 * page + 16), slice(in.v, 0, far + 1 - page, far + 2 - page));
+  }
+  CHECK(fault_in(run(arena, causal, in), causal, plain) == "");
+}
+
+TEST_CASE("e4m3 caches are scaled by a number or by head", "[fp8]") {
+  Arena arena;
+  const Attention causal = compile({.mask = "causal"});
+  Inputs plain =
+      padded(arena, {.q_len = GENERATE(1, 140), .kv_len = 300, .batch = 2, .heads = 4, .kv_heads = 2}, {300, 170});
+  plain.k = arena.normal(DType::e4m3, {2, 2, 300, 128});
+  plain.v = arena.normal(DType::e4m3, {2, 2, 300, 128});
+  plain.k_scale = 0.75;
+  plain.v_scale = arena.list({3, -2}, DType::f32);
+  CHECK(fault_of(arena, causal, plain) == "");
+  std::swap(plain.k_scale, plain.v_scale);
+  plain.scale = 0.03F;
+  CHECK(fault_in(run(arena, causal, paged(arena, plain, 16)), causal, plain) == "");
+}
+
+TEST_CASE("a sink takes weight from every row, and is an empty row's LSE", "[sinks]") {
+  Arena arena;
+  const Attention causal = compile({.mask = "causal"});
+  Inputs in =
+      padded(arena, {.q_len = GENERATE(2, 200), .kv_len = 900, .batch = 2, .heads = 4, .kv_heads = 2}, {900, 1});
+  in.sinks = arena.list({3, -2, 9, 0}, DType::f32);
+  set(*in.sinks, {3}, -INFINITY);
+  const Outputs outputs = run(arena, causal, in);
+  CHECK(fault_in(outputs, causal, in) == "");
+  CHECK(get(*outputs.lse, {1, 0, 0}) == Approx(3));
+}
+
+}  // namespace maskl::test
