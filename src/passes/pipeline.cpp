@@ -7,6 +7,7 @@
 #include "passes/expr.hpp"
 #include "passes/hoist.hpp"
 #include "passes/narrow.hpp"
+#include "passes/prover/bounds.hpp"
 
 namespace maskl::passes {
 namespace {
@@ -59,8 +60,12 @@ Optimised optimise(const ir::Program& program, const PipelineOptions& options) {
   Builder builder(result.graph);
   result.mask = hoist(builder[simple.mask], Hoist::AllCostlyWork);
   result.score = hoist(builder[simple.score], Hoist::Searches);
-  result.bounds.may_keep = builder.boolean(true).id();
-  result.bounds.must_keep = builder.boolean(false).id();
+  result.bounds = bound_tiles(builder[simple.mask]);
+
+  const auto use_count_tables = [&](ir::Id& id) { id = hoist_counts(builder[id], result.mask.counts).id(); };
+  for (Summary& summary : result.bounds.summaries) use_count_tables(summary.value);
+  use_count_tables(result.bounds.may_keep);
+  use_count_tables(result.bounds.must_keep);
   return result;
 }
 
