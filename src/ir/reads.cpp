@@ -5,7 +5,7 @@
 #include <cstring>
 #include <optional>
 
-#include "ir/narrow_floats.hpp"
+#include "core/floats.hpp"
 
 namespace maskl::ir {
 namespace {
@@ -62,11 +62,11 @@ Datum element_at(const void* address, DType dtype) {
     case DType::i16: return {.integer = stored_at<std::int16_t>(address)};
     case DType::i32: return {.integer = stored_at<std::int32_t>(address)};
     case DType::i64: return {.integer = stored_at<std::int64_t>(address)};
-    case DType::f16: return {.real = from_f16(stored_at<std::uint16_t>(address))};
-    case DType::bf16: return {.real = from_bf16(stored_at<std::uint16_t>(address))};
+    case DType::f16: return {.real = float_from_f16(stored_at<std::uint16_t>(address))};
+    case DType::bf16: return {.real = float_from_bf16(stored_at<std::uint16_t>(address))};
     case DType::f32: return {.real = stored_at<float>(address)};
     case DType::f64: return {.real = static_cast<float>(stored_at<double>(address))};
-    case DType::e4m3: return {.real = from_e4m3(stored_at<std::uint8_t>(address))};
+    case DType::e4m3: return {.real = float_from_e4m3(stored_at<std::uint8_t>(address))};
   }
   return {};
 }
