@@ -1,0 +1,1 @@
+maskl_test(passes maskl_passes maskl_lang maskl_random_program)
