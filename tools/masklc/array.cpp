@@ -1,6 +1,5 @@
 #include "array.hpp"
 
-#include <bit>
 #include <cmath>
 #include <cstdlib>
 #include <numbers>
@@ -13,32 +12,9 @@ namespace masklc {
 namespace {
 
 using maskl::DType;
+using maskl::experimental::convert;
 
 constexpr std::int64_t elements_per_task = 1 << 16;
-
-/// `bits` without its low `count` bits, rounded to nearest with ties to even.
-std::uint32_t round_off(std::uint32_t bits, int count) {
-  return (bits + (1U << (count - 1)) - 1 + ((bits >> count) & 1U)) >> count;
-}
-
-std::uint16_t to_bf16(float value) {
-  return std::isnan(value) ? 0x7fc0 : round_off(std::bit_cast<std::uint32_t>(value), 16);
-}
-
-std::uint16_t to_f16(float value) {
-  const std::uint32_t sign = std::signbit(value) ? 0x8000 : 0;
-  const float size = std::fabs(value);
-  if (std::isnan(value)) return 0x7e00;
-  if (size >= 65520) return sign | 0x7c00;
-  if (size < 0x1p-14F) return sign | static_cast<std::uint32_t>(std::nearbyint(size * 0x1p24F));
-  return sign | round_off(std::bit_cast<std::uint32_t>(size * 0x1p-112F), 13);  // the factor moves the exponent's bias
-}
-
-float from_f16(std::uint32_t bits) {
-  const std::uint32_t widened = (bits & 0x8000U) << 16 | (bits & 0x7fffU) << 13;
-  const bool is_finite = (bits & 0x7c00U) != 0x7c00U;
-  return is_finite ? std::bit_cast<float>(widened) * 0x1p112F : std::bit_cast<float>(widened | 0x7f800000U);
-}
 
 }  // namespace
 
@@ -83,42 +59,30 @@ Array::Array(DType dtype, Shape shape) : dtype_(dtype), shape_(std::move(shape))
 Array Array::normal(DType dtype, Shape shape, std::uint64_t seed) {
   Array array(dtype, std::move(shape));
   in_parallel(array.elements(), elements_per_task, [&](std::int64_t begin, std::int64_t end) {
+    std::vector<float> values(end - begin + 1);
     for (std::int64_t index = begin; index < end; index += 2) {  // Box-Muller gives two at a time
       const std::uint64_t bits = random_bits(seed, index);
       const float radius = std::sqrt(-2 * std::log(static_cast<float>((bits >> 40) + 1) * 0x1p-24F));
       const float angle = static_cast<float>(bits & 0xffffffU) * 0x1p-23F * std::numbers::pi_v<float>;
-      const float first = radius * std::cos(angle), second = radius * std::sin(angle);
-      array.set(index, first);
-      if (index + 1 < end) array.set(index + 1, second);
+      values[index - begin] = radius * std::cos(angle);
+      values[index - begin + 1] = radius * std::sin(angle);
     }
+    convert(values.data(), DType::f32, array.address_of(begin), dtype, end - begin);
   });
   return array;
 }
 
 double Array::get(std::int64_t index) const {
-  switch (dtype_) {
-    case DType::f16: return from_f16(data<std::uint16_t>()[index]);
-    case DType::bf16: return std::bit_cast<float>(std::uint32_t{data<std::uint16_t>()[index]} << 16);
-    case DType::f32: return data<float>()[index];
-    case DType::f64: return data<double>()[index];
-    default: fail("expected floats, not {}", maskl::name_of(dtype_));
-  }
-}
-
-void Array::set(std::int64_t index, double value) {
-  switch (dtype_) {
-    case DType::f16: data<std::uint16_t>()[index] = to_f16(static_cast<float>(value)); break;
-    case DType::bf16: data<std::uint16_t>()[index] = to_bf16(static_cast<float>(value)); break;
-    case DType::f32: data<float>()[index] = static_cast<float>(value); break;
-    default: fail("cannot store floats as {}", maskl::name_of(dtype_));
-  }
+  float value = 0;
+  convert(address_of(index), dtype_, &value, DType::f32, 1);
+  return value;
 }
 
 Array Array::converted(DType dtype) const {
   if (dtype == dtype_) return *this;
   Array result(dtype, shape_);
   in_parallel(elements(), elements_per_task, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t index = begin; index < end; ++index) result.set(index, get(index));
+    convert(address_of(begin), dtype_, result.address_of(begin), dtype, end - begin);
   });
   return result;
 }

@@ -39,12 +39,13 @@ class Array {
     return static_cast<T*>(data_.get());
   }
 
-  /// For arrays of floats. Storing rounds to nearest, ties to even.
+  /// For arrays of floats. Narrowing rounds to nearest, ties to even.
   double get(std::int64_t index) const;
-  void set(std::int64_t index, double value);
   Array converted(maskl::DType dtype) const;
 
  private:
+  void* address_of(std::int64_t index) const { return data() + index * maskl::size_of(dtype_); }
+
   maskl::DType dtype_;
   Shape shape_;
   std::size_t bytes_;

@@ -41,7 +41,7 @@ Array array_of(const Numbers& numbers, bool wants_floats) {
       case DType::boolean: array.data<bool>()[index] = value.whole != 0; break;
       case DType::i32: array.data<std::int32_t>()[index] = static_cast<std::int32_t>(*value.whole); break;
       case DType::i64: array.data<std::int64_t>()[index] = *value.whole; break;
-      default: array.set(index, value.real);
+      default: array.data<float>()[index] = static_cast<float>(value.real);
     }
     ++index;
   }
