@@ -1,0 +1,52 @@
+#!/bin/bash
+# Installs what the build needs and is missing, then builds the named targets, or everything.
+#   tools/build.sh [-DCMAKE_OPTION=VALUE...] [TARGET...]
+source "$(dirname "$0")/scripts/common.sh"
+
+options=() targets=()
+for argument in "$@"; do
+  case $argument in
+    -D*) options+=("$argument") ;;
+    *) targets+=("$argument") ;;
+  esac
+done
+
+# The first toolkit that has both cuda.h and NVRTC.
+find_toolkit() {
+  local root library
+  for root in "${CUDA_HOME:-}" "${CUDA_PATH:-}" /usr/local/cuda /opt/cuda /usr; do
+    [[ -f $root/include/cuda.h ]] || continue
+    for library in "$root"/{lib64,lib,lib/*-linux-gnu}/libnvrtc.so.1[23]; do
+      if [[ -f $library ]]; then
+        cuda_include=$root/include nvrtc_folder=$(dirname "$library")
+        return 0
+      fi
+    done
+  done
+  return 1
+}
+
+fetch_wheels() {
+  local driver folder wheels
+  driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -o '^[0-9]*' || true)
+  if ((${driver:-580} >= 580)); then  # CUDA 13 runs on no older driver
+    folder=$PWD/.deps/cuda-13 wheels=('nvidia-cuda-nvrtc==13.0.*' 'nvidia-cuda-runtime==13.0.*')
+    cuda_include=$folder/nvidia/cu13/include nvrtc_folder=$folder/nvidia/cu13/lib
+  else
+    folder=$PWD/.deps/cuda-12 wheels=('nvidia-cuda-nvrtc-cu12==12.9.*' 'nvidia-cuda-runtime-cu12==12.9.*')
+    cuda_include=$folder/nvidia/cuda_runtime/include nvrtc_folder=$folder/nvidia/cuda_nvrtc/lib
+  fi
+  [[ -f $cuda_include/cuda.h && -d $nvrtc_folder ]] && return
+  need python3-pip ca-certificates
+  say "No CUDA toolkit was found. Installing NVIDIA's wheels (about 90 MB) into $folder: ${wheels[*]}"
+  python3 -m pip install --quiet --no-deps --only-binary :all: --upgrade --target "$folder" "${wheels[@]}"
+}
+
+need g++ cmake ninja-build llvm-dev zlib1g-dev libfmt-dev libxxhash-dev libcli11-dev nlohmann-json3-dev catch2
+find_toolkit || fetch_wheels
+
+say "Building in $build"
+[[ -f $build/CMakeCache.txt ]] || options+=(-G Ninja)
+cmake -S . -B "$build" --log-level=WARNING -DMASKL_CUDA_INCLUDE_DIR="$cuda_include" -DMASKL_NVRTC_DIR="$nvrtc_folder" \
+  "${options[@]}"
+cmake --build "$build" --parallel "$(nproc)" --target "${targets[@]:-all}"

@@ -1,0 +1,16 @@
+#!/bin/bash
+# The linters. It follows tools/test.sh, whose compile commands and virtual environment it uses.
+source "$(dirname "$0")/scripts/common.sh"
+
+need clang-format clang-tidy
+sources() { find include src kernels tools tests -type f -regextype egrep -regex ".*\.($1)" -print0; }
+
+say "clang-format"
+sources 'c|h|cpp|hpp|cu|cuh' | xargs -0 clang-format --dry-run --Werror
+
+say "ruff (mypy ran with the Python tests)"
+.deps/python/bin/ruff check .
+.deps/python/bin/ruff format --check .
+
+say "clang-tidy"
+sources cpp | xargs -0 -n 1 -P "$(nproc)" clang-tidy -p "$build" --quiet 2> >(grep -v ' generated\.$' >&2)
