@@ -1,0 +1,123 @@
+// The warp that follows the stream of tiles and starts their copies, in the order that consumers need them:
+// K of a tile, Q if it opens an item, then V of the tile before.
+#pragma once
+
+#include "hopper/storage.cuh"
+
+namespace maskl::device {
+
+template <class Config>
+class Loader {
+  using Shared = Storage<Config>;
+
+ public:
+  MASKL_INLINE Loader(const ForwardArguments& args, Shared& shared) : args_(args), shared_(shared) {}
+
+  MASKL_INLINE void run() {
+    for (u32 number = 0;; ++number) {
+      shared_.described.wait(number);
+      const Tile tile = shared_.tile(number);
+      const bool stops = tile.is(Tile::stop);
+      Barrier& k_filled = shared_.k_loaded.acquire(number);
+      __syncwarp();
+      shared_.described.release(number);
+      if (stops) {
+        if (elected()) k_filled.arrive();
+      } else {
+        load_keys(tile, number, k_filled);
+      }
+      // A single Q buffer is freed only by the previous tile's product, which V must not wait for.
+      constexpr bool q_waits = Config::q_stages == 1 && !Config::q_in_registers;
+      if (!q_waits && tile.is(Tile::first) && !stops) load_queries(tile.item);
+      if (number > 0) load_values(number - 1);
+      if (q_waits && tile.is(Tile::first) && !stops) load_queries(tile.item);
+      if (stops) return;
+    }
+  }
+
+ private:
+  MASKL_INLINE void load_queries(u32 number) {
+    Barrier& filled = shared_.q_loaded.acquire(number);
+    if (!elected()) return;
+    const Item& item = shared_.item(number);
+    filled.arrive_expecting(Shared::query_bytes);
+    const Corner at = corner_of(args_.plan.grid.batch.q, item.sequence.q, item.b, item.first_head, item.first_query);
+    load_slabs<Shared::rows>(shared_address(shared_.q[number % Config::q_stages]), args_.q, at, filled, TUNE_Q_EVICT);
+  }
+
+  MASKL_INLINE void load_keys(const Tile& tile, u32 number, Barrier& filled) {
+    const u32 stage = number % Config::kv_stages;
+    if (elected()) {
+      const u32 bit_bytes = tile.is(Tile::has_bits) ? args_.plan.grid.rows.size * words_per_query * sizeof(u32) : 0;
+      filled.arrive_expecting(Shared::key_bytes + bit_bytes);
+      if (bit_bytes != 0) {
+        const char* bits = reinterpret_cast<const char*>(args_.plan.bits) + static_cast<u64>(tile.slot) * bit_bytes;
+        load_bytes(shared_address(shared_.bits[stage]), bits, bit_bytes, filled);
+      }
+    }
+    load_tile(tile, args_.k, shared_.k[stage], filled);
+  }
+
+  /// A weight of zero does not cancel a NaN, so values past a sequence's end must be cleared, unless the tensor ends
+  /// there too and the copy has already done it. Keys need no such care: their scores are replaced.
+  MASKL_INLINE void load_values(u32 number) {
+    const Tile tile = shared_.tile(number);
+    const Axis& axis = args_.plan.grid.batch.kv;
+    char* buffer = shared_.v[number % Config::kv_stages];
+    const i32 keys = shared_.item(tile.item).sequence.kv.len - tile.first_key;
+    const bool has_tail = tile.is(Tile::ragged) && keys > 0 && (axis.starts != nullptr || axis.used != nullptr);
+
+    Barrier& filled = shared_.v_loaded.acquire(number);
+    Barrier& landed = has_tail ? shared_.v_landed : filled;
+    if (elected()) landed.arrive_expecting(Shared::key_bytes);
+    load_tile(tile, args_.v, buffer, landed);
+    if (!has_tail) return;
+    landed.wait(tails_++ % 2);
+    for (i32 slab = 0; slab < Shared::slabs; ++slab) {
+      uint4* chunks = reinterpret_cast<uint4*>(buffer) + slab * tile_keys * slab_chunks;
+#pragma unroll 1
+      for (i32 i = keys * slab_chunks + lane_index(); i < tile_keys * slab_chunks; i += warp_size) chunks[i] = uint4{};
+    }
+    fence_for_async_units();
+    __syncwarp();
+    if (elected()) filled.arrive();
+  }
+
+  /// Boxes that hold no key of the sequence are aimed outside the tensor, as a page out of range is.
+  MASKL_INLINE void load_tile(const Tile& tile, const TensorMap& map, char* buffer, Barrier& done) const {
+    const Item& item = shared_.item(tile.item);
+    if constexpr (Config::paged) {
+      const Pages& pages = args_.pages;
+      __syncwarp();
+#pragma unroll 1
+      for (i32 row = lane_index() * args_.box_keys; row < tile_keys; row += warp_size * args_.box_keys) {
+        const u32 key = tile.first_key + row;
+        const u32 page = key / pages.page_size;
+        Corner at{0, static_cast<i32>(key - page * pages.page_size), item.kv_head, -1};
+        if (key < item.sequence.kv.len)
+          at.outer = pages.data[item.b * pages.sequence_stride + page * pages.page_stride];
+        load_slabs<tile_keys>(shared_address(buffer) + row * slab_row_bytes, map, at, done, TUNE_KV_EVICT);
+      }
+      __syncwarp();
+    } else if (elected()) {
+      Corner at = corner_of(args_.plan.grid.batch.kv, item.sequence.kv, item.b, item.kv_head, tile.first_key);
+      if (tile.first_key >= item.sequence.kv.len) at.outer = -1;
+      load_slabs<tile_keys>(shared_address(buffer), map, at, done, TUNE_KV_EVICT);
+    }
+  }
+
+  template <i32 rows>
+  static MASKL_INLINE void load_slabs(u32 to, const TensorMap& map, Corner at, Barrier& done, Eviction eviction) {
+#pragma unroll
+    for (i32 slab = 0; slab < Shared::slabs; ++slab) {
+      at.column = slab * slab_columns;
+      load_box(to + slab * rows * slab_row_bytes, map, at, done, eviction);
+    }
+  }
+
+  const ForwardArguments& args_;
+  Shared& shared_;
+  u32 tails_ = 0;
+};
+
+}  // namespace maskl::device

@@ -1,0 +1,91 @@
+// A warpgroup's asynchronous matrix product: 64 rows by 64 or 128 columns, 16 deep.
+#pragma once
+
+#include "shared_memory.cuh"
+
+namespace maskl::device {
+
+constexpr i32 warpgroup_warps = 4;
+constexpr i32 warpgroup_threads = warpgroup_warps * warp_size;
+constexpr i32 warpgroup_rows = 64;
+constexpr i32 product_depth = 16;
+
+/// Describes a swizzled tile of `rows` rows in shared memory.
+template <i32 rows>
+struct SharedMatrix {
+  u32 low;
+
+  MASKL_INLINE explicit SharedMatrix(u32 address) : low(address / 16 + ((rows * slab_row_bytes / 16) << 16)) {}
+
+  /// For a product that runs along the rows, as Q K^T does.
+  MASKL_INLINE u64 columns(i32 step) const { return at(step / 4 * rows * slab_row_bytes + step % 4 * 32); }
+  /// For a product that runs down the rows, as P V does.
+  MASKL_INLINE u64 row_band(i32 step) const { return at(step * product_depth * slab_row_bytes); }
+
+ private:
+  MASKL_INLINE u64 at(i32 offset) const {
+    constexpr u32 swizzle_128 = 1U << 30;
+    constexpr u32 eight_rows = 8 * slab_row_bytes / 16;
+    u64 descriptor;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low + offset / 16), "n"(swizzle_128 | eight_rows));
+    return descriptor;
+  }
+};
+
+MASKL_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+MASKL_INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <i32 still_running>
+MASKL_INLINE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(still_running) : "memory");
+}
+
+/// Keeps the compiler from moving arithmetic on these registers across the start or the end of a product.
+template <i32 count>
+MASKL_INLINE void pin(float (&registers)[count]) {
+#pragma unroll
+  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+}
+template <i32 count>
+MASKL_INLINE void pin(u32 (&registers)[count]) {
+#pragma unroll
+  for (u32& value : registers) asm volatile("" : "+r"(value)::"memory");
+}
+
+// clang-format off
+#define MASKL_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                    "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define MASKL_D32(i) MASKL_D8(i), MASKL_D8(i + 8), MASKL_D8(i + 16), MASKL_D8(i + 24)
+#define MASKL_FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+                       "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define MASKL_FIRST_64 MASKL_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, " \
+                       "%46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define MASKL_WGMMA_OF(type, shape, adds, operands, ...)                                                        \
+  asm volatile("{ .reg .pred adds; setp.ne.u32 adds, " adds ", 0;\n"                                            \
+               "wgmma.mma_async.sync.aligned." shape ".f32." type "." type " " operands "; }" : __VA_ARGS__)
+#define MASKL_WGMMA(...)                                                                                        \
+  if constexpr (is_same<Element, BF16>) { MASKL_WGMMA_OF("bf16", __VA_ARGS__); }                                \
+  else { MASKL_WGMMA_OF("f16", __VA_ARGS__); }
+
+/// d = a b^T, or d += a b^T if `adds`, with both operands in shared memory.
+template <class Element>
+MASKL_INLINE void multiply(float (&d)[64], u64 a, u64 b, bool adds) {
+  MASKL_WGMMA("m64n128k16", "%66", "{" MASKL_FIRST_64 "}, %64, %65, adds, 1, 1, 0, 0",
+              MASKL_D32(0), MASKL_D32(32) : "l"(a), "l"(b), "r"(u32{adds}))
+}
+
+/// The same with `a` in four registers. With `b_by_rows` the product is a b.
+template <class Element, bool b_by_rows, i32 count>
+MASKL_INLINE void multiply(float (&d)[count], const u32* a, u64 b, bool adds) {
+  static_assert(count == 32 || count == 64);
+#define MASKL_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32{adds}), "n"(i32{b_by_rows})
+  if constexpr (count == 64) {
+    MASKL_WGMMA("m64n128k16", "%69", "{" MASKL_FIRST_64 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70",
+                MASKL_D32(0), MASKL_D32(32) : MASKL_INPUTS)
+  } else {
+    MASKL_WGMMA("m64n64k16", "%37", "{" MASKL_FIRST_32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38",
+                MASKL_D32(0) : MASKL_INPUTS)
+  }
+}
+// clang-format on
+
+}  // namespace maskl::device

@@ -1,0 +1,112 @@
+// The language's reads of parameters and tables. No index, however wrong, touches memory outside its tensor.
+#pragma once
+
+#include "language/arithmetic.cuh"
+
+namespace maskl::device {
+
+/// A stored bool: any byte but 0 is true.
+struct Flag {
+  unsigned char byte;
+};
+
+MASKL_INLINE bool read(const Flag* at) { return __ldg(&at->byte) != 0; }
+MASKL_INLINE i32 read(const unsigned char* at) { return __ldg(at); }
+MASKL_INLINE i32 read(const signed char* at) { return __ldg(at); }
+MASKL_INLINE i32 read(const short* at) { return __ldg(at); }
+MASKL_INLINE i32 read(const i32* at) { return __ldg(at); }
+MASKL_INLINE i64 read(const i64* at) { return __ldg(at); }
+MASKL_INLINE float read(const float* at) { return __ldg(at); }
+MASKL_INLINE float read(const double* at) { return static_cast<float>(__ldg(at)); }
+MASKL_INLINE float read(const BF16* at) { return __uint_as_float(static_cast<u32>(__ldg(&at->bits)) << 16); }
+MASKL_INLINE float read(const F16* at) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(__ldg(&at->bits)));
+  return value;
+}
+
+/// Where an index falls on an axis: at or past `size` if it is out of range. An unsigned index cannot need wrapping.
+MASKL_INLINE u32 position_of(u32 index, u32) { return index; }
+MASKL_INLINE u32 position_of(i32 index, u32 size) { return static_cast<u32>(index) + (index < 0 ? size : 0); }
+MASKL_INLINE u32 position_of(i64 index, u32 size) {
+  return index == static_cast<i32>(index) ? position_of(static_cast<i32>(index), size) : size;
+}
+
+/// A tensor's last axis. One that is out of range is empty.
+template <class Element>
+struct Row {
+  const Element* data;
+  i32 stride;
+  u32 len;
+
+  template <i32 rank>
+  MASKL_INLINE explicit Row(const TensorParam<Element, rank>& tensor)
+      : data(tensor.data),
+        stride(static_cast<i32>(tensor.axes[rank - 1].stride)),
+        len(static_cast<u32>(tensor.axes[rank - 1].size)) {}
+
+  /// Applies the index of one of the other axes.
+  template <class Index>
+  MASKL_INLINE void descend(const ParamAxis& axis, Index index) {
+    const u32 position = position_of(index, static_cast<u32>(axis.size));
+    data += position * axis.stride;
+    if (position >= static_cast<u32>(axis.size)) len = 0;
+  }
+
+  MASKL_INLINE auto operator[](u32 i) const { return read(data + static_cast<i64>(static_cast<i32>(i)) * stride); }
+};
+
+template <class Element, i32 rank, class... Index>
+MASKL_INLINE Row<Element> row(const TensorParam<Element, rank>& tensor, Index... indices) {
+  static_assert(sizeof...(indices) == rank - 1);
+  Row<Element> found(tensor);
+  [[maybe_unused]] i32 axis = 0;
+  (found.descend(tensor.axes[axis++], indices), ...);
+  return found;
+}
+
+template <class Element, class Index>
+MASKL_INLINE auto at(const Row<Element>& entries, Index index) {
+  const u32 position = position_of(index, entries.len);
+  return position < entries.len ? entries[position] : decltype(entries[0]){};
+}
+
+template <class Element, class Int>
+MASKL_INLINE i32 segment(const Row<Element>& offsets, Int position) {
+  u32 low = 0;
+  for (u32 high = offsets.len; low < high;) {
+    const u32 middle = (low + high) / 2;
+    if (offsets[middle] <= position) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return static_cast<i32>(low) - 1;
+}
+
+template <class Element, class Value>
+MASKL_INLINE bool contains(const Row<Element>& entries, Value value) {
+  bool found = false;
+#pragma unroll 4
+  for (u32 i = 0; i < entries.len; ++i) found |= entries[i] == value;
+  return found;
+}
+
+template <class T>
+MASKL_INLINE T* table_row(const Table<T>& table, const Context& c) {
+  return table.data + c.b * table.sequence_stride + c.h * table.head_stride;
+}
+
+template <class Int>
+MASKL_INLINE i32 prefix(const Table<i32>& counts, const Context& c, Int i) {
+  return i < 0 || counts.len == 0 ? 0 : table_row(counts, c)[min(static_cast<i64>(i), counts.len - 1)];
+}
+
+/// Tiles overhang their sequence, so the position is clamped. Each table has one entry to spare for an empty one.
+template <class T>
+MASKL_INLINE T& token(const Table<T>& table, const Context& c, const Extent& extent, i32 position) {
+  return table_row(table, c)[extent.start + max(min(position - extent.offset, extent.len - 1), 0)];
+}
+
+}  // namespace maskl::device

@@ -1,0 +1,150 @@
+// The plan's format and the kernels' arguments. Host and device code share this file.
+#pragma once
+
+#include "batch.h"
+
+namespace maskl::abi {
+
+constexpr i32 warp_size = 32;
+/// Keys in a tile of any attention kernel.
+constexpr i32 tile_keys = 128;
+/// A span is the tiles that one TileWord describes. Bounds are tried on a whole span before its tiles.
+constexpr i32 span_tiles = 32;
+
+/// Cuts one axis of every planned sequence into pieces, and gives each piece a slot. A packed batch needs no prefix sum
+/// for that: sequence b starts at slot start / size + b, which leaves at most one slot a sequence unused.
+struct Tiling {
+  i32 size;
+  i32 per_sequence;
+  i32 slots;
+};
+
+/// What is planned. A mask that is the same for all sequences, or all heads, has one of them here.
+struct Grid {
+  Batch batch;
+  i32 sequences;
+  i32 heads;
+  Tiling rows;
+  i32 tile_columns;
+  Tiling query_spans;
+  Tiling key_spans;
+};
+
+/// One bit for each tile of a span. A tile is empty without `kept`, full without `dropped`, and partial with both.
+struct alignas(16) TileWord {
+  u32 kept;
+  u32 dropped;
+  u32 tried;       ///< No proof decided these, so their pairs were tried.
+  u32 first_slot;  ///< The tried tiles have consecutive slots from here. Slots past the capacity do not exist.
+};
+
+/// A row of tiles.
+struct alignas(16) TileRow {
+  Sequence sequence;
+  i32 b;
+  i32 first_query;  ///< Negative for an unused slot.
+  i32 id;           ///< head * rows.slots + slot
+  i32 first_word;   ///< Words outside [first_word, end_word) keep nothing.
+  i32 end_word;
+};
+
+struct TileIndex {
+  i32 row;  ///< A TileRow's id.
+  i32 column;
+};
+
+/// A query's pairs in a tile take four words of bits, in the order of an mma accumulator: bit 2 * i + j of word w is
+/// column 8 * i + 2 * w + j.
+constexpr i32 words_per_query = tile_keys / 32;
+
+struct Plan {
+  Grid grid;
+  void* query_summaries;  ///< [heads][query span][tile]
+  void* key_summaries;    ///< [heads][key span][tile]
+  void* span_summaries;   ///< [heads][key span]
+  TileWord* words;        ///< [row id][key_spans.per_sequence]
+  TileRow* rows;          ///< [row id]
+  i32* weights;           ///< [row id]: how many tiles the row may keep, or -1 for an unused slot.
+  TileRow* schedule;      ///< The rows again, heaviest first within each section. Null when nothing will run.
+  u64* tried_count;
+  TileIndex* tried;  ///< [capacity]
+  u32* bits;         ///< [capacity][rows.size][words_per_query], or null.
+  i32 capacity;
+  i32 section_rows;  ///< Sections are counted from the last row, which in a causal mask is the heaviest.
+  i32 min_queries;   ///< Shorter sequences belong to another kernel.
+};
+
+/// Per-token values or running counts that a program reads.
+template <class T>
+struct Table {
+  T* data;
+  i64 sequence_stride;
+  i64 head_stride;
+  i64 len;
+};
+
+struct ParamAxis {
+  i64 size;
+  i64 stride;  ///< In elements.
+};
+
+template <class Element, int rank>
+struct TensorParam {
+  const Element* data;
+  ParamAxis axes[rank];
+};
+
+/// A tensor indexed [outer, head, row], whose rows are contiguous. Strides count elements.
+struct Strided {
+  void* data;
+  i64 outer_stride;
+  i64 head_stride;
+  i64 row_stride;
+};
+
+/// A float for each head: data[head * stride], or `value` when data is null.
+struct PerHead {
+  const float* data;
+  i64 stride;
+  float value;
+};
+
+/// Null data means that keys are not paged.
+struct Pages {
+  const i32* data;
+  i64 sequence_stride;
+  i64 page_stride;
+  i32 page_size;
+  i32 page_count;
+};
+
+/// What any attention kernel needs to turn accumulators into results.
+struct Results {
+  Strided out;
+  Strided lse;  ///< Null data when it is not wanted.
+  PerHead sinks;
+};
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+/// Streams that get a ticket counter inside the forward kernel's module, and so need no workspace.
+constexpr i32 stream_counters = 1024;
+
+struct ForwardArguments {
+  TensorMap q, k, v, out;
+  Plan plan;
+  Results results;
+  Pages pages;
+  float scale;
+  i32 box_keys;        ///< Keys that one copy moves: a tile, or less if pages cut it.
+  i32 heads_per_tile;  ///< Query heads of one key head that share a tile's rows.
+  i32 copies;          ///< Work items for each row of the plan: its head groups, in each sequence that shares it.
+  i32 copies_per_run;  ///< How many of them run together, so that their keys and values stay in L2.
+  u32 items;
+  u32* counter;  ///< Zero on entry and on exit. If null, the module's counter of this index:
+  i32 counter_index;
+};
+
+}  // namespace maskl::abi

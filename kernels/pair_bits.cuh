@@ -1,0 +1,42 @@
+// A mask's pairs as bits, in the order in which a warp's mma accumulators hold a 16 x 128 block of scores.
+#pragma once
+
+#include "common.cuh"
+
+namespace maskl::device {
+
+constexpr i32 warp_rows = 16;
+
+/// A thread holds 32 columns of two rows: lane / 4, and the one 8 below it.
+struct PairBits {
+  u32 rows[2];
+};
+
+MASKL_INLINE i32 row_in_warp(i32 which) { return lane_index() / 4 + 8 * which; }
+MASKL_INLINE i32 column_of_bit(i32 bit) { return 8 * (bit / 2) + 2 * (lane_index() % 4) + bit % 2; }
+
+/// This thread's bits for the columns below `columns`.
+MASKL_INLINE u32 bits_below(i32 columns) {
+  const i32 beyond_first = columns - column_of_bit(0);
+  return low_bits(2 * (beyond_first >> 3) + min(beyond_first & 7, 2));
+}
+
+/// Evaluates the block whose corner is (queries.first, keys.first). Pairs beyond the intervals repeat the last ones
+/// inside, so the block keeps or drops something exactly when its part inside does.
+template <class Mask, i32 unroll>
+MASKL_INLINE PairBits evaluate_pairs(const typename Mask::Data& data, const Context& c, Interval queries,
+                                     Interval keys) {
+  const auto head = Mask::head(data, c);
+  const auto upper = Mask::query(data, c, head, min(queries.first + row_in_warp(0), queries.last));
+  const auto lower = Mask::query(data, c, head, min(queries.first + row_in_warp(1), queries.last));
+  PairBits bits{};
+#pragma unroll unroll
+  for (i32 bit = 0; bit < 32; ++bit) {
+    const auto key = Mask::key(data, c, head, min(keys.first + column_of_bit(bit), keys.last));
+    if (Mask::pair(data, c, head, upper, key)) bits.rows[0] |= 1U << bit;
+    if (Mask::pair(data, c, head, lower, key)) bits.rows[1] |= 1U << bit;
+  }
+  return bits;
+}
+
+}  // namespace maskl::device

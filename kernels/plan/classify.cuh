@@ -1,0 +1,99 @@
+// Decides tiles by proof: spans first, then the tiles of each span that is left open.
+#pragma once
+
+#include "plan/tiling.cuh"
+
+namespace maskl::device {
+
+template <class Summary>
+MASKL_INLINE Summary summary_at(const void* summaries, i64 index) {
+  if constexpr (Summary::is_empty) return {};
+  return static_cast<const Summary*>(summaries)[index];
+}
+
+/// Gives the warp's undecided tiles their slots, and lists those that fit for the settling kernel.
+MASKL_INLINE void reserve_slots(const Plan& plan, TileWord& word, i32 row, i32 span) {
+  const i32 wanted = __popc(word.tried);
+  const i32 through_mine = warp_prefix_sum(wanted);
+  u64 base = 0;
+  if (lane_index() == warp_size - 1) base = atomicAdd(plan.tried_count, static_cast<u64>(through_mine));
+  base = __shfl_sync(all_lanes, base, warp_size - 1) + (through_mine - wanted);
+  const u32 capacity = plan.capacity;
+  word.first_slot = base < capacity ? static_cast<u32>(base) : capacity;
+  u32 slot = word.first_slot;
+  for (u32 left = word.tried; left != 0 && slot < capacity; left &= left - 1) {
+    plan.tried[slot++] = {row, span * span_tiles + __ffs(static_cast<i32>(left)) - 1};
+  }
+}
+
+/// A warp fills in the words of one row, and returns how many tiles the row may keep.
+template <class Mask>
+MASKL_INLINE i32 classify_row(const Plan& plan, const typename Mask::Data& data, const Context& c, TileRow& row) {
+  using KeySummary = typename Mask::KeySummary;
+  const Grid& grid = plan.grid;
+  const Extent& kv = c.sequence.kv;
+  const i32 lane = lane_index();
+  const i32 index = row.first_query / grid.rows.size;
+  const i64 first_query_span = c.h * grid.query_spans.slots + first_slot(grid.batch.q, grid.query_spans, c.b);
+  const i64 first_key_span = c.h * grid.key_spans.slots + first_slot(grid.batch.kv, grid.key_spans, c.b);
+  const Interval queries = interval_of(c.sequence.q, grid.rows.size, index);
+  const auto of_queries =
+      summary_at<typename Mask::QuerySummary>(plan.query_summaries, first_query_span * span_tiles + index);
+  const i32 tiles = ceil_div(kv.len, grid.tile_columns);
+
+  i32 weight = 0;
+  for (i32 base = 0; base < grid.key_spans.per_sequence; base += warp_size) {
+    const i32 span = base + lane;
+    TileWord word{};
+    bool is_open = false;
+    if (span * span_tiles < tiles) {
+      const auto proof = Mask::bounds(data, c, queries, of_queries, interval_of(kv, grid.key_spans.size, span),
+                                      summary_at<KeySummary>(plan.span_summaries, first_key_span + span));
+      if (proof.must_keep) word.kept = low_bits(tiles - span * span_tiles);
+      is_open = proof.may_keep && !proof.must_keep;
+    }
+    for (u32 open = __ballot_sync(all_lanes, is_open); open != 0; open &= open - 1) {
+      const i32 owner = __ffs(static_cast<i32>(open)) - 1;
+      const i32 tile = min((base + owner) * span_tiles + lane, tiles - 1);
+      const auto proof = Mask::bounds(data, c, queries, of_queries, interval_of(kv, grid.tile_columns, tile),
+                                      summary_at<KeySummary>(plan.key_summaries, first_key_span * span_tiles + tile));
+      const u32 inside = low_bits(tiles - (base + owner) * span_tiles);
+      const u32 full = __ballot_sync(all_lanes, proof.must_keep) & inside;
+      const u32 possible = __ballot_sync(all_lanes, proof.may_keep) & inside;
+      if (lane == owner) word = {full, 0, possible & ~full, 0};
+    }
+    if (__any_sync(all_lanes, word.tried != 0)) reserve_slots(plan, word, row.id, span);
+    if (span < grid.key_spans.per_sequence) {
+      plan.words[static_cast<i64>(row.id) * grid.key_spans.per_sequence + span] = word;
+    }
+    const u32 live = __ballot_sync(all_lanes, (word.kept | word.tried) != 0);
+    if (live != 0) {
+      if (row.end_word == 0) row.first_word = base + __ffs(static_cast<i32>(live)) - 1;
+      row.end_word = base + highest_bit(live) + 1;
+    }
+    weight += __popc(word.kept | word.tried);
+  }
+  return __reduce_add_sync(all_lanes, weight);
+}
+
+/// One warp for each row of tiles.
+template <class Mask>
+MASKL_INLINE void classify_kernel(const Plan& plan, const typename Mask::Data& data) {
+  const Grid& grid = plan.grid;
+  const i32 id = static_cast<i32>(blockIdx.x * (blockDim.x / warp_size)) + warp_index();
+  if (id >= grid.heads * grid.rows.slots) return;
+  const Piece piece = piece_at(grid, grid.batch.q, grid.rows, id % grid.rows.slots);
+  const Sequence sequence = sequence_of(grid.batch, piece.b);
+  TileRow row{sequence, piece.b, -1, id, 0, 0};
+  i32 weight = -1;
+  if (is_inside(sequence.q, grid.rows.size, piece.index) && sequence.q.len >= plan.min_queries) {
+    row.first_query = piece.index * grid.rows.size;
+    weight = classify_row<Mask>(plan, data, context_of(grid.batch, piece.b, id / grid.rows.slots, sequence), row);
+  }
+  if (lane_index() == 0) {
+    plan.rows[id] = row;
+    plan.weights[id] = weight;
+  }
+}
+
+}  // namespace maskl::device

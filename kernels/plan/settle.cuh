@@ -1,0 +1,107 @@
+// Finishes a plan: tries the pairs of undecided tiles, keeps their bits while there is room, and orders the rows.
+#pragma once
+
+#include "pair_bits.cuh"
+#include "plan/tiling.cuh"
+
+namespace maskl::device {
+
+MASKL_INLINE TileWord* word_of(const Plan& plan, TileIndex tile) {
+  return plan.words + static_cast<i64>(tile.row) * plan.grid.key_spans.per_sequence + tile.column / span_tiles;
+}
+
+/// A warp tries one strip of 16 queries across a tile. `bits` is the tile's, or null.
+template <class Mask>
+MASKL_INLINE void settle_strip(const Plan& plan, const typename Mask::Data& data, TileIndex tile, i32 strip,
+                               u32* bits) {
+  const Grid& grid = plan.grid;
+  const TileRow row = plan.rows[tile.row];
+  const Context c = context_of(grid.batch, row.b, tile.row / grid.rows.slots, row.sequence);
+  Interval queries = interval_of(c.sequence.q, grid.rows.size, row.first_query / grid.rows.size);
+  // Strips past a ragged edge repeat the last query, so that every bit of a slot is written.
+  queries.first += min(strip * warp_rows, queries.last - queries.first);
+
+  bool kept = false;
+  bool dropped = false;
+  Interval keys = interval_of(c.sequence.kv, grid.tile_columns, tile.column);
+  for (; keys.first <= keys.last && !(kept && dropped); keys.first += tile_keys) {
+    const PairBits pairs = evaluate_pairs < Mask, Mask::is_large ? 1 : 8 > (data, c, queries, keys);
+    kept |= __any_sync(all_lanes, (pairs.rows[0] | pairs.rows[1]) != 0) != 0;
+    dropped |= __any_sync(all_lanes, (pairs.rows[0] & pairs.rows[1]) != all_lanes) != 0;
+    if (bits != nullptr) {
+      u32* mine = bits + strip * warp_rows * words_per_query + lane_index();
+      mine[0] = pairs.rows[0];
+      mine[warp_size] = pairs.rows[1];
+    }
+  }
+  if (lane_index() == 0) {
+    TileWord* word = word_of(plan, tile);
+    const u32 bit = 1U << (tile.column % span_tiles);
+    if (kept) atomicOr(&word->kept, bit);
+    if (dropped) atomicOr(&word->dropped, bit);
+  }
+}
+
+/// The tiles of one word that found no slot.
+MASKL_INLINE u32 unlisted_tiles(const Plan& plan, TileIndex first) {
+  const TileRow& row = plan.rows[first.row];
+  if (first.column / span_tiles >= row.end_word) return 0;
+  const TileWord* word = word_of(plan, first);
+  const u32 tried = word->tried;
+  const bool has_slot = word->first_slot + __popc(tried & low_bits(lane_index())) < static_cast<u32>(plan.capacity);
+  return tried & ~__ballot_sync(all_lanes, has_slot);
+}
+
+/// A warp finds one row's rank in its section, heavier and then later rows first, and copies the row there.
+MASKL_INLINE void schedule_row(const Plan& plan, i32 id) {
+  const i32 slots = plan.grid.rows.slots;
+  const i32 head_begin = id - id % slots;
+  const i32 end = head_begin + slots - (slots - 1 - id % slots) / plan.section_rows * plan.section_rows;
+  const i32 begin = max(end - plan.section_rows, head_begin);
+  const i32 weight = plan.weights[id];
+  i32 ahead = 0;
+  for (i32 other = begin + lane_index(); other < end; other += warp_size) {
+    ahead += plan.weights[other] >= weight + (other > id ? 0 : 1) ? 1 : 0;
+  }
+  const i32 rank = __reduce_add_sync(all_lanes, ahead);
+  if (lane_index() == 0) plan.schedule[begin + rank] = plan.rows[id];
+}
+
+/// Any number of blocks. Their warps share out the strips of the listed tiles, then those of the unlisted ones.
+template <class Mask>
+MASKL_INLINE void settle_kernel(const Plan& plan, const typename Mask::Data& data) {
+  const i32 warps = static_cast<i32>(gridDim.x * (blockDim.x / warp_size));
+  const i32 warp = warp_index() * static_cast<i32>(gridDim.x) + static_cast<i32>(blockIdx.x);
+  const i32 rows = plan.grid.heads * plan.grid.rows.slots;
+  const u64 tried = *plan.tried_count;
+  if (plan.schedule != nullptr) {
+    // From the last warp down, since the first ones are the likeliest to have strips.
+    for (i32 id = warps - 1 - warp; id < rows; id += warps) schedule_row(plan, id);
+  }
+
+  const i32 strips = ceil_div(plan.grid.rows.size, warp_rows);
+  const i32 words = plan.grid.key_spans.per_sequence;
+  const bool overflowed = tried > static_cast<u64>(plan.capacity);
+  const i64 listed = overflowed ? plan.capacity : static_cast<i64>(tried);
+  const i64 tasks = listed + (overflowed ? static_cast<i64>(rows) * words : 0);
+  for (i64 unit = warp; unit < tasks * strips; unit += warps) {
+    const i64 task = unit / strips;
+    TileIndex first{};
+    u32 tiles = 1;
+    u32* bits = nullptr;
+    if (task < listed) {
+      first = plan.tried[task];
+      if (plan.bits != nullptr) bits = plan.bits + task * plan.grid.rows.size * words_per_query;
+    } else {
+      // Row by row within a span, so that a warp's stride does not hold it to one span of a triangular mask.
+      first = {static_cast<i32>((task - listed) % rows), static_cast<i32>((task - listed) / rows) * span_tiles};
+      tiles = unlisted_tiles(plan, first);
+    }
+    for (; tiles != 0; tiles &= tiles - 1) {
+      const TileIndex tile{first.row, first.column + __ffs(static_cast<i32>(tiles)) - 1};
+      settle_strip<Mask>(plan, data, tile, static_cast<i32>(unit - task * strips), bits);
+    }
+  }
+}
+
+}  // namespace maskl::device

@@ -1,0 +1,136 @@
+// The score, the mask and the online softmax, on the part of an mma accumulator that one thread holds.
+// Accumulator i is in the thread's row (i / 2) % 2, at the column of bit 2 * (i / 4) + i % 2.
+#pragma once
+
+#include "pair_bits.cuh"
+
+namespace maskl::device {
+
+__host__ __device__ constexpr i32 row_of_accumulator(i32 i) { return (i / 2) % 2; }
+__host__ __device__ constexpr i32 bit_of_accumulator(i32 i) { return 2 * (i / 4) + i % 2; }
+
+template <i32 count>
+MASKL_INLINE void drop_masked(float (&scores)[count], PairBits bits) {
+#pragma unroll
+  for (i32 row = 0; row < 2; ++row) {
+#pragma unroll
+    for (i32 i = 0; i < count; ++i) {
+      const bool kept = (bits.rows[row] & (1U << bit_of_accumulator(i))) != 0;
+      if (row_of_accumulator(i) == row && !kept) scores[i] = -infinity();
+    }
+  }
+}
+
+template <i32 count>
+MASKL_INLINE void scale_rows(float (&values)[count], const float (&factors)[2]) {
+#pragma unroll
+  for (i32 i = 0; i < count; ++i) values[i] *= factors[row_of_accumulator(i)];
+}
+
+MASKL_INLINE float max_over_row(float value) {
+  value = fmaxf(value, __shfl_xor_sync(all_lanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(all_lanes, value, 2));
+}
+
+MASKL_INLINE float sum_over_row(float value) {
+  value += __shfl_xor_sync(all_lanes, value, 1);
+  return value + __shfl_xor_sync(all_lanes, value, 2);
+}
+
+/// What turns a row's accumulated values into its output, and its log-sum-exp.
+struct RowResult {
+  float factor;
+  float lse;
+};
+
+/// `top` is the logit that `total` is relative to. A row that kept nothing gives 0 and -inf.
+MASKL_INLINE RowResult finish_row(float top, float total, float sink) {
+  RowResult result{total == 0 ? 0 : fast_reciprocal(total), top + __logf(total)};
+  if (sink != -infinity()) {
+    const float larger = fmaxf(result.lse, sink);
+    const float share = __expf(result.lse - larger);
+    const float both = share + __expf(sink - larger);
+    result = {result.factor * share * fast_reciprocal(both), larger + __logf(both)};
+  }
+  return result;
+}
+
+/// The state of two rows. Scores are in any unit: `to_log2` times a score is its logit in bits, and is positive.
+struct OnlineSoftmax {
+  /// A row keeps its reference score until another is this many bits above it, so most tiles rescale nothing.
+  static constexpr float headroom = 8;
+  /// Beyond this many bits, rounding reference * to_log2 would show in the weights.
+  static constexpr float fused_limit = 1024;
+
+  float reference[2];
+  float sums[2];  ///< Of this thread's columns alone.
+  bool is_far;    ///< Some reference in the warp is beyond fused_limit.
+
+  MASKL_INLINE void reset() {
+    reference[0] = reference[1] = -infinity();
+    sums[0] = sums[1] = 0;
+    is_far = false;
+  }
+
+  /// Turns scores into weights. Returns whether, anywhere in the warp, earlier results must be scaled by `factors`.
+  template <i32 count>
+  MASKL_INLINE bool absorb(float (&scores)[count], float to_log2, float (&factors)[2]) {
+    const bool moved = follow_maxima(scores, to_log2, factors);
+    float shifts[2];
+#pragma unroll
+    for (i32 row = 0; row < 2; ++row) shifts[row] = reference[row] == -infinity() ? 0 : -reference[row] * to_log2;
+    if (is_far) subtract_far_references(scores, to_log2, shifts);
+#pragma unroll
+    for (i32 i = 0; i < count; ++i) scores[i] = fast_exp2(fmaf(scores[i], to_log2, shifts[row_of_accumulator(i)]));
+#pragma unroll
+    for (i32 i = 0; i < count; ++i) sums[row_of_accumulator(i)] += scores[i];
+    return moved;
+  }
+
+ private:
+  MASKL_INLINE bool row_is_far(i32 row, float to_log2) const {
+    return reference[row] != -infinity() && fabsf(reference[row]) * to_log2 > fused_limit;
+  }
+
+  template <i32 count>
+  MASKL_INLINE bool follow_maxima(const float (&scores)[count], float to_log2, float (&factors)[2]) {
+    float partial[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (i32 i = 4; i < count; ++i) partial[i % 4] = fmaxf(partial[i % 4], scores[i]);
+    const float maxima[2] = {fmaxf(partial[0], partial[1]), fmaxf(partial[2], partial[3])};
+    // While both are -inf the difference is NaN, which is not above.
+    const auto is_above = [&](float score, i32 row) { return (score - reference[row]) * to_log2 > headroom; };
+    if (!__any_sync(all_lanes, is_above(maxima[0], 0) | is_above(maxima[1], 1))) return false;
+#pragma unroll
+    for (i32 row = 0; row < 2; ++row) {
+      const float top = max_over_row(maxima[row]);
+      const bool moves = is_above(top, row);
+      factors[row] = moves ? fast_exp2((reference[row] - top) * to_log2) : 1;
+      if (moves) reference[row] = top;
+      sums[row] *= factors[row];
+    }
+    is_far = __any_sync(all_lanes, row_is_far(0, to_log2) | row_is_far(1, to_log2));
+    return true;
+  }
+
+  template <i32 count>
+  MASKL_INLINE void subtract_far_references(float (&scores)[count], float to_log2, float (&shifts)[2]) const {
+    float subtracted[2];
+#pragma unroll
+    for (i32 row = 0; row < 2; ++row) {
+      subtracted[row] = row_is_far(row, to_log2) ? reference[row] : 0;
+      if (row_is_far(row, to_log2)) shifts[row] = 0;
+    }
+#pragma unroll
+    for (i32 i = 0; i < count; ++i) scores[i] -= subtracted[row_of_accumulator(i)];
+  }
+};
+
+/// Weights as the A operand of the product with V: step k takes registers 4 * k to 4 * k + 3.
+template <class Element, i32 count>
+MASKL_INLINE void pack_weights(const float (&weights)[count], u32 (&packed)[count / 2]) {
+#pragma unroll
+  for (i32 i = 0; i < count / 2; ++i) packed[i] = pack<Element>(weights[2 * i], weights[2 * i + 1]);
+}
+
+}  // namespace maskl::device

@@ -1,0 +1,239 @@
+#include "cuda/emit/program.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <unordered_set>
+
+#include "cuda/emit/expression.hpp"
+#include "ir/exactness.hpp"
+
+namespace maskl::cuda {
+namespace {
+
+using ir::Id;
+using passes::Side;
+
+/// Past this many nodes, unrolling a program over a tile would cost more to compile than it saves.
+constexpr std::size_t large_program = 150;
+
+enum Stage : std::uint8_t { head_stage, query_stage, key_stage, pair_stage };
+
+struct StageText {
+  std::string_view type;
+  std::string_view name;
+  std::string_view parameters;
+};
+constexpr std::array<StageText, 3> stage_texts{{{"Head", "head", ""},
+                                                {"Query", "query", ", const Head& head, i32 q"},
+                                                {"Key", "key", ", const Head& head, i32 kv"}}};
+
+Stage stage_of(const ir::Node& node) {
+  switch (node.uses & (ir::uses_q | ir::uses_kv | ir::uses_score)) {
+    case 0: return head_stage;
+    case ir::uses_q: return query_stage;
+    case ir::uses_kv: return key_stage;
+    default: return pair_stage;
+  }
+}
+
+std::string function(std::string_view result, std::string_view name, std::string_view parameters,
+                     const std::string& statements, bool inlined = true) {
+  return fmt::format("static {} {} {}(const Data& d, const Context& c{}) {{\n{}}}\n",
+                     inlined ? "MASKL_INLINE" : "__device__ __noinline__", result, name, parameters, statements);
+}
+
+std::string structure(std::string_view name, const std::string& members) {
+  return fmt::format("struct {} {{{}{}}};\n", name, members.empty() ? "" : "\n", members);
+}
+
+class ProgramWriter {
+ public:
+  ProgramWriter(const ProgramData& data, const ProgramParts& parts)
+      : data_(data), parts_(parts), graph_(data.graph()), dialect_(graph_, exact_floats(), parts.coarse_tanh) {}
+
+  std::string write() {
+    std::string members = structure("Data", data_.declaration()) + stages();
+    if (parts_.tables) members += "\n" + count_tables() + summary(Side::Query) + summary(Side::Key);
+    if (parts_.bounds != nullptr) members += "\n" + bounds();
+    return structure(parts_.name, members);
+  }
+
+ private:
+  /// A table's values and a tile's bounds are exact throughout.
+  std::vector<bool> exact_floats() const {
+    std::vector<bool> exact = ir::reproducible_floats(graph_, {&data_.program().value, 1});
+    for (const Id id : graph_.post_order(data_.supporting_roots())) exact[ir::index_of(id)] = true;
+    return exact;
+  }
+
+  std::string stages() {
+    const Id root = data_.program().value;
+    const std::vector<Id> order = graph_.post_order({&root, 1});
+    std::unordered_set<Id> crossing{root};
+    for (const Id id : order) {
+      for (const Id operand : graph_[id].args) {
+        if (stage_of(graph_[operand]) != stage_of(graph_[id])) crossing.insert(operand);
+      }
+    }
+    std::size_t per_tile = 0;
+    for (const Id id : order) {
+      const Stage stage = stage_of(graph_[id]);
+      if (dialect_.is_free(id)) continue;
+      if (stage != pair_stage && crossing.contains(id)) handed_on_[stage].push_back(id);
+      per_tile += stage >= key_stage ? 1 : 0;
+    }
+
+    const ir::Node& value = graph_[root];
+    const bool is_score = value.type == ir::Type::Float;
+    const bool is_trivial = is_score ? value.op == ir::Op::Var : value.op == ir::Op::Const && value.imm != 0;
+    const bool is_large = per_tile > large_program;
+    std::string text = fmt::format("static constexpr bool {} = {};\nstatic constexpr bool is_large = {};\n",
+                                   is_score ? "is_identity" : "keeps_all", is_trivial, is_large);
+    for (const Stage stage : {head_stage, query_stage, key_stage})
+      text += "\n" + early_stage(stage, !(is_large && is_score));
+
+    Body body = body_after(pair_stage);
+    const std::string result = body.compute({&root, 1})[0];
+    return text + "\n" +
+           function(
+               dialect_.type_of(root), "pair",
+               fmt::format(", const Head& head, const Query& query, const Key& key{}", is_score ? ", float score" : ""),
+               fmt::format("{}return {};\n", body.statements(), result), !(is_large && is_score));
+  }
+
+  /// A body that is given what the stages that feed `stage` hand on.
+  Body body_after(Stage stage) {
+    Body body(dialect_);
+    for (const Stage earlier : {head_stage, query_stage, key_stage}) {
+      if (stage != pair_stage && (earlier != head_stage || stage == head_stage)) continue;
+      for (std::size_t i = 0; i < handed_on_[earlier].size(); ++i) {
+        body.given(handed_on_[earlier][i], fmt::format("{}.{}", stage_texts[earlier].name, field_name(earlier, i)));
+      }
+    }
+    return body;
+  }
+
+  std::string field_name(Stage stage, std::size_t i) const {
+    return graph_[handed_on_[stage][i]].op == ir::Op::Var ? "position" : fmt::format("v{}", i);
+  }
+
+  std::string early_stage(Stage stage, bool inlined) {
+    const std::vector<Id>& values = handed_on_[stage];
+    std::string fields;
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      fields += fmt::format("{} {};\n", dialect_.type_of(values[i]), field_name(stage, i));
+    }
+    Body body = body_after(stage);
+    const std::vector<std::string> results = body.compute(values);
+    const auto& [type, name, parameters] = stage_texts[stage];
+    return structure(type, fields) +
+           function(type, name, parameters,
+                    fmt::format("{}return {{{}}};\n", body.statements(), fmt::join(results, ", ")), inlined);
+  }
+
+  std::string count_tables() {
+    const std::vector<passes::CountTable>& tables = data_.program().counts;
+    std::string branches;
+    for (std::size_t i = 0; i < tables.size(); ++i) {
+      const std::vector<Id>& operands = graph_[tables[i].count].args;
+      Body body(dialect_);
+      const std::vector<std::string> texts = body.compute(std::span(operands).first(operands.size() - 1));
+      branches += fmt::format("if (table == {0}) {{\n{1}fill_counts(d.count{0}, c, {2}, {3});\n}}\n", i,
+                              body.statements(), dialect_.spell_row(tables[i].count, texts), texts.back());
+    }
+    return tables.empty() ? "" : function("void", "fill_count_table", ", i32 table", branches);
+  }
+
+  /// Its visit() also stores the token's entry in each table of that side.
+  std::string summary(Side side) {
+    std::vector<Id> roots;
+    std::vector<std::size_t> tables;
+    for (std::size_t i = 0; i < data_.program().tokens.size(); ++i) {
+      if (data_.program().tokens[i].side != side) continue;
+      roots.push_back(data_.program().tokens[i].value);
+      tables.push_back(i);
+    }
+    std::string fields;
+    std::string merges;
+    for (std::size_t i = 0; parts_.bounds != nullptr && i < parts_.bounds->summaries.size(); ++i) {
+      const passes::Summary& one = parts_.bounds->summaries[i];
+      if (one.side != side) continue;
+      roots.push_back(one.value);
+      fields += fmt::format("{} s{};\n", dialect_.type_of(one.value), i);
+      merges += merge_of(one, i);
+    }
+
+    Body body(dialect_);
+    const std::vector<std::string> results = body.compute(roots);
+    const std::string_view position = side == Side::Query ? "q" : "kv";
+    std::string statements = body.statements();
+    for (std::size_t i = 0; i < tables.size(); ++i) {
+      statements += fmt::format("token(d.token{0}, c, c.sequence.{1}, {1}) = {2};\n", tables[i], position, results[i]);
+    }
+    statements += fmt::format("return {{{}}};\n", fmt::join(std::span(results).subspan(tables.size()), ", "));
+    const std::string_view type = side == Side::Query ? "QuerySummary" : "KeySummary";
+    return structure(
+        type,
+        fmt::format("static constexpr bool is_empty = {};\n{}{}MASKL_INLINE void merge(const {}& other) {{\n{}}}\n",
+                    fields.empty(), fields, function(type, "visit", fmt::format(", i32 {}", position), statements),
+                    type, merges));
+  }
+
+  std::string merge_of(const passes::Summary& one, std::size_t i) const {
+    using Reduce = passes::Summary::Reduce;
+    if (one.reduce == Reduce::BitOr) return fmt::format("s{0} |= other.s{0};\n", i);
+    return fmt::format("s{0} = {1}{2}(s{0}, other.s{0});\n", i, graph_[one.value].type == ir::Type::Float ? "nan_" : "",
+                       one.reduce == Reduce::Min ? "min" : "max");
+  }
+
+  std::string bounds() {
+    Body body(dialect_);
+    const std::vector<std::string> results =
+        body.compute(std::array{parts_.bounds->may_keep, parts_.bounds->must_keep});
+    return function("Proof", "bounds",
+                    ", Interval queries, const QuerySummary& of_queries, Interval keys, const KeySummary& of_keys",
+                    fmt::format("{}return {{{}}};\n", body.statements(), fmt::join(results, ", ")));
+  }
+
+  const ProgramData& data_;
+  const ProgramParts& parts_;
+  const ir::Graph& graph_;
+  Dialect dialect_;
+  std::array<std::vector<Id>, 3> handed_on_;  ///< By stage: what later stages read.
+};
+
+std::string indented(std::string_view text) {
+  std::string result;
+  std::size_t depth = 0;
+  while (!text.empty()) {
+    const std::string_view line = text.substr(0, text.find('\n'));
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
+    if (line.starts_with('}')) --depth;
+    result.append(line.empty() ? 0 : 2 * depth, ' ').append(line).push_back('\n');
+    if (line.ends_with('{')) ++depth;
+  }
+  return result;
+}
+
+}  // namespace
+
+std::string emit_program(const ProgramData& data, const ProgramParts& parts) {
+  return ProgramWriter(data, parts).write();
+}
+
+std::string emit_entry(const std::string& name, int threads, std::span<const std::string> parameters,
+                       const std::string& call) {
+  return fmt::format(
+      "\nextern \"C\" __global__ void __launch_bounds__({}, 1)\n{}(const __grid_constant__ {}) {{\n{};\n}}\n", threads,
+      name, fmt::join(parameters, ", const __grid_constant__ "), call);
+}
+
+std::string emit_file(std::span<const std::string_view> includes, const std::string& declarations) {
+  return fmt::format(
+      "// Generated by MaskL.\n#include \"{}\"\n\nnamespace maskl::device {{\n\n{}\n}}  // namespace maskl::device\n",
+      fmt::join(includes, "\"\n#include \""), indented(declarations));
+}
+
+}  // namespace maskl::cuda

@@ -1,0 +1,94 @@
+#include "cuda/hopper/forward.hpp"
+
+#include <array>
+#include <mutex>
+#include <numeric>
+#include <unordered_map>
+
+#include "cuda/emit/program.hpp"
+#include "cuda/hopper/tensor_map.hpp"
+#include "cuda/operands.hpp"
+
+namespace maskl::cuda {
+
+const Gpu& attention_gpu(Device device) {
+  const Gpu& gpu = gpu_of(device);
+  if (gpu.capability != 90) {
+    fail(ErrorCode::unsupported, "attention needs a Hopper GPU (sm_90), and GPU {} is {} ({})", device.index, gpu.name,
+         gpu.arch());
+  }
+  return gpu;
+}
+
+std::string HopperForward::source(const ForwardConfig& config, const ProgramData& mask, const ProgramData& score) {
+  const std::string score_tables = TableKernels::entries(score, "Score", false);
+  std::vector<std::string_view> includes{"hopper/forward.cuh", "language/reads.cuh"};
+  if (!score_tables.empty()) includes.emplace_back("plan/tables.cuh");
+  const ProgramParts score_parts{
+      .name = "Score", .tables = !score_tables.empty(), .coarse_tanh = config.dtype == DType::bf16};
+  return config.extra +
+         emit_file(includes, config.declaration() + "\n" + emit_program(mask, {.name = "Mask"}) + "\n" +
+                                 emit_program(score, score_parts) + score_tables +
+                                 emit_entry("maskl_forward", config.threads(),
+                                            std::array<std::string, 3>{"ForwardArguments args", "Mask::Data mask",
+                                                                       "Score::Data score"},
+                                            "forward_kernel<Config, Mask, Score>(args, mask, score)"));
+}
+
+int HopperForward::counter_index(CUstream stream) {
+  if (is_capturing(stream)) return -1;
+  unsigned long long id = 0;
+  check(driver().StreamGetId(stream, &id), "use the stream");
+  thread_local std::pair<unsigned long long, int> latest{0, -1};
+  if (latest.second >= 0 && latest.first == id) return latest.second;
+
+  static std::mutex mutex;
+  static auto& indices = *new std::unordered_map<unsigned long long, int>;
+  const std::scoped_lock lock(mutex);
+  if (indices.size() == abi::stream_counters && !indices.contains(id)) return -1;
+  latest = *indices.try_emplace(id, static_cast<int>(indices.size())).first;
+  return latest.second;
+}
+
+HopperForward::HopperForward(const ForwardConfig& config, const ProgramData& mask, const ProgramData& score,
+                             const Gpu& gpu)
+    : config_(config),
+      gpu_(gpu),
+      module_(source(config, mask, score), gpu),
+      score_tables_(module_, score, false),
+      kernel_(module_.kernel("maskl_forward", config.shared_bytes())) {}
+
+void HopperForward::launch(const abi::Plan& plan, const runtime::Operands& operands, const Bindings& bindings,
+                           int counter_index, abi::u32* counter) const {
+  const abi::Batch& batch = plan.grid.batch;
+  const ForwardSchedule schedule = schedule_for(config_, plan.grid);
+  const abi::Pages pages = pages_of(operands);
+  const int box_keys = config_.paged ? std::gcd(pages.page_size, abi::tile_keys) : abi::tile_keys;
+  const auto key_map = [&](const runtime::Rows& tensor) {
+    // The copy engine cannot describe an empty tensor. Then every box lies outside the map, so any tensor will do.
+    const bool is_empty = tensor.outer_count == 0 || tensor.row_count == 0;
+    return is_empty ? tensor_map_of({operands.q.data, 1, 1}, {config_.head_dim, 1, box_keys})
+                    : tensor_map_of(tensor, {config_.head_dim, batch.kv_heads, box_keys});
+  };
+  const abi::ForwardArguments arguments{
+      .q = tensor_map_of(operands.q, {config_.head_dim, batch.heads, plan.grid.rows.size, schedule.heads_per_tile}),
+      .k = key_map(operands.k),
+      .v = key_map(operands.v),
+      .out = tensor_map_of(operands.out, {config_.head_dim, batch.heads, 16}),
+      .plan = plan,
+      .results = results_of(operands),
+      .pages = pages,
+      .scale = operands.scale,
+      .box_keys = box_keys,
+      .heads_per_tile = schedule.heads_per_tile,
+      .copies = schedule.copies,
+      .copies_per_run = schedule.copies_per_run,
+      .items = schedule.items,
+      .counter = counter_index < 0 ? counter : nullptr,
+      .counter_index = counter_index};
+  if (counter_index < 0) check(driver().MemsetD32Async(address_of(counter), 0, 1, bindings.stream), "clear a counter");
+  kernel_.launch({std::min<std::int64_t>(schedule.items, gpu_.multiprocessors), config_.threads()}, bindings.stream,
+                 {&arguments, bindings.mask, bindings.score});
+}
+
+}  // namespace maskl::cuda

@@ -1,0 +1,21 @@
+// Describes Q, K, V and the output to Hopper's copy engine.
+#pragma once
+
+#include "launch.h"
+#include "runtime/call.hpp"
+
+namespace maskl::cuda {
+
+struct MapShape {
+  int head_dim;
+  int heads;
+  int box_rows;
+  int box_heads = 1;
+
+  bool operator==(const MapShape&) const = default;
+};
+
+/// For two-byte elements, in boxes 64 wide with the 128-byte swizzle. The tensor has passed check_rows().
+abi::TensorMap tensor_map_of(const runtime::Rows& tensor, const MapShape& shape);
+
+}  // namespace maskl::cuda

@@ -1,0 +1,52 @@
+// What can be learnt without running anything: generated code, and what this machine has.
+#include "cuda/backend.hpp"
+#include "cuda/hopper/forward.hpp"
+#include "cuda/platform/nvrtc.hpp"
+
+namespace maskl::cuda {
+namespace {
+
+std::string source_of(const passes::Optimised& program, const experimental::EmitOptions& options) {
+  const ProgramData mask(program.graph, program.mask, &program.bounds);
+  if (options.kernel == "plan") return Planner::source(mask, program.bounds);
+  if (options.kernel != "forward") {
+    fail(ErrorCode::argument, "there is no kernel '{}': choose forward or plan", options.kernel);
+  }
+  if (options.arch != "sm_90a") fail(ErrorCode::unsupported, "the forward kernel needs sm_90a, not '{}'", options.arch);
+  const ProgramData score(program.graph, program.score, nullptr);
+  return HopperForward::source(ForwardConfig::choose(options.signature, score), mask, score);
+}
+
+template <class Describe>
+experimental::Finding find(Describe describe) {
+  try {
+    return {true, describe()};
+  } catch (const Error& error) {
+    return {false, error.what()};
+  }
+}
+
+}  // namespace
+
+std::string emit(const passes::Optimised& program, const experimental::EmitOptions& options) {
+  std::string source = source_of(program, options);
+  if (options.format == experimental::Format::ptx) return compile(source, options.arch).ptx;
+  if (options.format == experimental::Format::cubin) return *cached_cubin(source, options.arch);
+  return source;
+}
+
+experimental::Finding find_nvrtc() { return find(describe_nvrtc); }
+
+experimental::Finding find_driver() {
+  return find([] { return fmt::format("for CUDA {}.{}", driver().version / 1000, driver().version % 1000 / 10); });
+}
+
+experimental::Finding find_gpu() {
+  return find([] {
+    const Gpu& gpu = attention_gpu(Device::cuda());
+    describe_nvrtc();
+    return fmt::format("{} ({}, {} SMs)", gpu.name, gpu.arch(), gpu.multiprocessors);
+  });
+}
+
+}  // namespace maskl::cuda

@@ -1,0 +1,83 @@
+#include "cuda/planner.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "cuda/emit/program.hpp"
+
+namespace maskl::cuda {
+namespace {
+
+constexpr int table_threads = abi::span_tiles * abi::warp_size;
+constexpr int classify_warps = 4;
+constexpr int settle_warps = 8;
+constexpr int settle_blocks_per_multiprocessor = 4;
+
+std::string entry(const char* stage, const char* program, int threads, const char* argument = "plan") {
+  return emit_entry(fmt::format("maskl_{}", stage), threads,
+                    std::array<std::string, 2>{"Plan plan", fmt::format("{}::Data data", program)},
+                    fmt::format("{}_kernel<{}>({}, data)", stage, program, argument));
+}
+
+}  // namespace
+
+std::string TableKernels::entries(const ProgramData& data, const char* program, bool has_summaries) {
+  std::string text;
+  if (!data.program().counts.empty()) text += entry("count", program, table_threads, "plan.grid");
+  if (has_summaries || !data.program().tokens.empty()) text += entry("summarise", program, table_threads);
+  return text;
+}
+
+TableKernels::TableKernels(const Module& module, const ProgramData& data, bool has_summaries)
+    : count_tables_(static_cast<int>(data.program().counts.size())),
+      visits_tokens_(has_summaries || !data.program().tokens.empty()) {
+  if (count_tables_ > 0) count_ = module.kernel("maskl_count");
+  if (visits_tokens_) summarise_ = module.kernel("maskl_summarise");
+}
+
+void TableKernels::launch(const abi::Plan& plan, const void* data, CUstream stream) const {
+  const abi::Grid& grid = plan.grid;
+  const std::int64_t heads = grid.heads;
+  if (count_tables_ > 0) count_.launch({heads * grid.sequences, table_threads, count_tables_}, stream, {&plan, data});
+  if (visits_tokens_) {
+    summarise_.launch({heads * (grid.query_spans.slots + grid.key_spans.slots), table_threads}, stream, {&plan, data});
+  }
+}
+
+MaskTraits traits_of(const ProgramData& mask, const passes::TileBounds& bounds) {
+  const auto count = [&](passes::Side side) {
+    return static_cast<int>(std::ranges::count(bounds.summaries, side, &passes::Summary::side));
+  };
+  return {mask.uses(), count(passes::Side::Query), count(passes::Side::Key),
+          mask.graph()[mask.program().value].op == ir::Op::Const};
+}
+
+std::string Planner::source(const ProgramData& mask, const passes::TileBounds& bounds) {
+  constexpr std::array<std::string_view, 4> includes{"language/boxes.cuh", "plan/classify.cuh", "plan/settle.cuh",
+                                                     "plan/tables.cuh"};
+  return emit_file(includes, emit_program(mask, {.name = "Mask", .tables = true, .bounds = &bounds}) +
+                                 TableKernels::entries(mask, "Mask", !bounds.summaries.empty()) +
+                                 entry("classify", "Mask", classify_warps * abi::warp_size) +
+                                 entry("settle", "Mask", settle_warps * abi::warp_size));
+}
+
+Planner::Planner(const ProgramData& mask, const passes::TileBounds& bounds, const Gpu& gpu)
+    : gpu_(gpu),
+      module_(source(mask, bounds), gpu),
+      tables_(module_, mask, !bounds.summaries.empty()),
+      classify_(module_.kernel("maskl_classify")),
+      settle_(module_.kernel("maskl_settle")) {}
+
+void Planner::launch(const abi::Plan& plan, const void* mask_data, CUstream stream) const {
+  if (!tables_.visits_tokens())
+    check(driver().MemsetD32Async(address_of(plan.tried_count), 0, 2, stream), "clear a counter");
+  tables_.launch(plan, mask_data, stream);
+  const std::int64_t rows = std::int64_t{plan.grid.heads} * plan.grid.rows.slots;
+  classify_.launch({ceil_div(rows, classify_warps), classify_warps * abi::warp_size}, stream, {&plan, mask_data});
+  const std::int64_t most_strips = std::max(plan.capacity * ceil_div(plan.grid.rows.size, 16), rows);
+  const std::int64_t blocks = std::min<std::int64_t>(ceil_div(most_strips, settle_warps),
+                                                     gpu_.multiprocessors * settle_blocks_per_multiprocessor);
+  settle_.launch({blocks, settle_warps * abi::warp_size}, stream, {&plan, mask_data});
+}
+
+}  // namespace maskl::cuda

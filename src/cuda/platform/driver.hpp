@@ -1,0 +1,83 @@
+// The CUDA driver, loaded at first use.
+#pragma once
+
+#include <cuda.h>
+
+#include <string>
+
+#include "maskl/tensor.hpp"
+
+namespace maskl::cuda {
+
+// Each is looked up as CUDA 12.0 defined it, and has the same signature in cuda.h since then.
+#define MASKL_DRIVER_FUNCTIONS(X)                                                                             \
+  X(Init)                                                                                                     \
+  X(DriverGetVersion) X(GetErrorName) X(GetErrorString) X(DeviceGet) X(DeviceGetCount) X(DeviceGetName)       \
+      X(DeviceGetAttribute) X(DevicePrimaryCtxRetain) X(CtxGetDevice) X(CtxPushCurrent) X(CtxPopCurrent)      \
+          X(CtxSynchronize) X(LibraryLoadData) X(LibraryGetKernel) X(KernelGetFunction) X(KernelSetAttribute) \
+              X(LaunchKernelEx) X(MemAlloc) X(MemFree) X(MemPoolCreate) X(MemPoolSetAttribute)                \
+                  X(MemAllocFromPoolAsync) X(MemFreeAsync) X(MemsetD32Async) X(MemcpyHtoD) X(MemcpyDtoH)      \
+                      X(StreamSynchronize) X(StreamIsCapturing) X(StreamGetId) X(StreamWaitEvent)             \
+                          X(ThreadExchangeStreamCaptureMode) X(EventCreate) X(EventDestroy) X(EventRecord)    \
+                              X(EventElapsedTime) X(TensorMapEncodeTiled)
+
+struct Driver {
+#define MASKL_DECLARE(name) decltype(&cu##name) name;
+  MASKL_DRIVER_FUNCTIONS(MASKL_DECLARE)
+#undef MASKL_DECLARE
+  int version;  ///< 1000 * major + 10 * minor
+};
+
+/// Throws `unavailable`, saying what to install, when there is no driver or no GPU.
+const Driver& driver();
+
+[[noreturn]] void throw_driver_error(CUresult result, const char* action);
+
+/// `action` completes the sentence "CUDA could not ...".
+inline void check(CUresult result, const char* action) {
+  if (result != CUDA_SUCCESS) throw_driver_error(result, action);
+}
+
+inline CUstream stream_of(void* stream) { return static_cast<CUstream>(stream); }
+inline CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
+bool is_capturing(CUstream stream);
+
+struct Gpu {
+  CUdevice handle;
+  std::string name;
+  int capability;  ///< 10 * major + minor
+  int multiprocessors;
+  int l2_bytes;
+
+  /// NVRTC's name for this GPU's own instruction set.
+  std::string arch() const;
+};
+
+const Gpu& gpu_of(Device device);
+
+/// Makes a context of the GPU current: the caller's if it is on that GPU, and otherwise the primary one.
+class ContextScope {
+ public:
+  explicit ContextScope(const Gpu& gpu);
+  ~ContextScope();
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+
+ private:
+  bool pushed_ = false;
+};
+
+/// Lets this thread load code and make pools while some stream is being captured.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().ThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { driver().ThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+}  // namespace maskl::cuda

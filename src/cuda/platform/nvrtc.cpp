@@ -1,0 +1,179 @@
+#include "cuda/platform/nvrtc.hpp"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <mutex>
+#include <vector>
+
+#include "cache/cache.hpp"
+#include "core/counters.hpp"
+#include "core/embedded.hpp"
+#include "core/fail.hpp"
+#include "maskl/experimental.hpp"
+
+namespace maskl::cuda {
+namespace {
+
+using Program = struct OpaqueProgram*;
+constexpr int success = 0;
+
+struct Output {
+  int (*size)(Program, std::size_t*);
+  int (*copy)(Program, char*);
+
+  std::string of(Program program) const {
+    std::size_t bytes = 0;
+    if (size(program, &bytes) != success) return {};
+    std::string text(bytes, '\0');
+    copy(program, text.data());
+    return text;
+  }
+};
+
+struct Nvrtc {
+  int (*create)(Program*, const char*, const char*, int, const char* const*, const char* const*);
+  int (*compile)(Program, int, const char* const*);
+  int (*destroy)(Program*);
+  const char* (*error_text)(int);
+  Output log, ptx, cubin;
+  int major, minor;
+  std::filesystem::path path;
+};
+
+std::mutex directories_mutex;
+std::vector<std::string> added_directories;
+
+/// An empty folder stands for the loader's own search.
+std::vector<std::string> search_order() {
+  const auto variable = [](const char* name, const char* suffix) {
+    const char* value = std::getenv(name);
+    return value != nullptr && *value != '\0' ? std::string(value) + suffix : "";
+  };
+  std::vector<std::string> folders{variable("MASKL_NVRTC_DIR", "")};
+  {
+    const std::scoped_lock lock(directories_mutex);
+    folders.insert(folders.end(), added_directories.begin(), added_directories.end());
+  }
+  folders.emplace_back(MASKL_BUILT_IN_NVRTC_DIR);
+  std::erase(folders, "");
+  folders.insert(folders.end(), {"", variable("CUDA_HOME", "/lib64"), variable("CUDA_PATH", "/lib64"),
+                                 "/usr/local/cuda/lib64", "/opt/cuda/lib64"});
+  return folders;
+}
+
+void* open_library() {
+  for (const std::string& folder : search_order()) {
+    for (const char* soname : {"libnvrtc.so.13", "libnvrtc.so.12"}) {
+      void* library = dlopen((std::filesystem::path(folder) / soname).c_str(), RTLD_LAZY | RTLD_LOCAL);
+      if (library != nullptr) return library;
+    }
+  }
+  fail(ErrorCode::unavailable,
+       "NVRTC, which compiles GPU kernels, was not found (libnvrtc.so.13 or .12). Install the CUDA toolkit, or run "
+       "`pip install nvidia-cuda-nvrtc` and set MASKL_NVRTC_DIR to the folder that holds the library");
+}
+
+Nvrtc load_nvrtc() {
+  void* library = open_library();
+  const auto bind = [&]<class Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(dlsym(library, name));
+    if (function == nullptr) fail(ErrorCode::unavailable, "the NVRTC library that was found lacks {}", name);
+  };
+  Nvrtc api{};
+  int (*version)(int*, int*) = nullptr;
+  bind(version, "nvrtcVersion");
+  bind(api.create, "nvrtcCreateProgram");
+  bind(api.compile, "nvrtcCompileProgram");
+  bind(api.destroy, "nvrtcDestroyProgram");
+  bind(api.error_text, "nvrtcGetErrorString");
+  bind(api.log.size, "nvrtcGetProgramLogSize");
+  bind(api.log.copy, "nvrtcGetProgramLog");
+  bind(api.ptx.size, "nvrtcGetPTXSize");
+  bind(api.ptx.copy, "nvrtcGetPTX");
+  bind(api.cubin.size, "nvrtcGetCUBINSize");
+  bind(api.cubin.copy, "nvrtcGetCUBIN");
+  version(&api.major, &api.minor);
+
+  Dl_info where{};
+  if (dladdr(reinterpret_cast<void*>(version), &where) != 0) api.path = where.dli_fname;
+  // NVRTC opens this by name, which fails where its wheel has no run path, unless it is loaded already.
+  const auto builtins = api.path.parent_path() / fmt::format("libnvrtc-builtins.so.{}.{}", api.major, api.minor);
+  dlopen(builtins.c_str(), RTLD_LAZY | RTLD_LOCAL);
+  return api;
+}
+
+const Nvrtc& nvrtc() {
+  static const Nvrtc& api = *new Nvrtc(load_nvrtc());
+  return api;
+}
+
+std::vector<std::string> flags_for(const std::string& arch) {
+  std::vector<std::string> flags{"--gpu-architecture=" + arch, "--std=c++17", "--ptxas-options=-v"};
+  const int version = 100 * nvrtc().major + nvrtc().minor;
+  // Both keep NVRTC from changing the process: by setrlimit, and by starting CUDA for a cache of its own.
+  if (version >= 1204) flags.emplace_back("--modify-stack-limit=false");
+  if (version >= 1209) flags.emplace_back("--no-cache");
+  return flags;
+}
+
+const std::string& kernels_digest() {
+  static const std::string& digest = *[] {
+    cache::Key key;
+    for (const EmbeddedFile& file : embedded_kernels()) key.add(file.name, file.text);
+    return new std::string(key.digest());
+  }();
+  return digest;
+}
+
+std::string without_terminator(std::string text) {
+  if (!text.empty()) text.pop_back();
+  return text;
+}
+
+}  // namespace
+
+std::string describe_nvrtc() {
+  return fmt::format("NVRTC {}.{} ({})", nvrtc().major, nvrtc().minor, nvrtc().path.string());
+}
+
+Compiled compile(const std::string& source, const std::string& arch) {
+  const Nvrtc& api = nvrtc();
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const EmbeddedFile& file : embedded_kernels()) {
+    names.push_back(file.name);
+    texts.push_back(file.text.data());
+  }
+  const std::vector<std::string> flags = flags_for(arch);
+  std::vector<const char*> options;
+  options.reserve(flags.size());
+  for (const std::string& flag : flags) options.push_back(flag.c_str());
+
+  Program program = nullptr;
+  int status =
+      api.create(&program, source.c_str(), "maskl.cu", static_cast<int>(names.size()), texts.data(), names.data());
+  if (status != success) fail(ErrorCode::compiler, "NVRTC could not start: {}", api.error_text(status));
+  const std::unique_ptr<Program, decltype(api.destroy)> owner(&program, api.destroy);
+  ++counted::compilations;
+  status = api.compile(program, static_cast<int>(options.size()), options.data());
+  std::string log = without_terminator(api.log.of(program));
+  if (status != success) fail(ErrorCode::compiler, "NVRTC failed for {}: {}\n{}", arch, api.error_text(status), log);
+  return {without_terminator(api.ptx.of(program)), api.cubin.of(program), std::move(log)};
+}
+
+std::shared_ptr<const std::string> cached_cubin(const std::string& source, const std::string& arch) {
+  cache::Key key;
+  key.add("source", source).add("kernels", kernels_digest());
+  key.add("nvrtc", fmt::format("{}.{}", nvrtc().major, nvrtc().minor));
+  for (const std::string& flag : flags_for(arch)) key.add("flag", flag);
+  return cache::get_or_build(key, [&] { return compile(source, arch).cubin; });
+}
+
+}  // namespace maskl::cuda
+
+void maskl::experimental::add_nvrtc_directory(const std::string& directory) {
+  const std::scoped_lock lock(cuda::directories_mutex);
+  cuda::added_directories.push_back(directory);
+}

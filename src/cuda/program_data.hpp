@@ -1,0 +1,50 @@
+// The kernel argument that carries a program's parameters and tables: its generated declaration, and its bytes.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "cuda/carver.hpp"
+#include "launch.h"
+#include "passes/pipeline.hpp"
+#include "runtime/call.hpp"
+
+namespace maskl::cuda {
+
+/// The sequences and heads for which a value can differ: 1 of either where it cannot.
+struct Planes {
+  int sequences = 1;
+  int heads = 1;
+
+  static Planes of(const abi::Batch& batch, ir::Uses uses);
+};
+
+/// Every field is a multiple of 8 bytes, so the struct is a list of words.
+class ProgramData {
+ public:
+  /// `bounds` is null for a score.
+  ProgramData(const ir::Graph& graph, const passes::Hoisted& program, const passes::TileBounds* bounds);
+
+  const ir::Graph& graph() const { return graph_; }
+  const passes::Hoisted& program() const { return program_; }
+  /// The expressions that fill the tables, and for a mask the bounds and their summaries.
+  const std::vector<ir::Id>& supporting_roots() const { return supporting_; }
+  /// Of the program and everything that supports it.
+  ir::Uses uses() const { return uses_; }
+
+  std::string declaration() const;
+
+  /// Takes the tables from `memory`, and writes the struct to `words`.
+  void pack(const runtime::Problem& problem, Carver& memory, std::vector<std::uint64_t>& words) const;
+
+ private:
+  const ir::Graph& graph_;
+  const passes::Hoisted& program_;
+  std::vector<ir::Id> supporting_;
+  std::vector<std::size_t> parameters_;
+  ir::Uses uses_ = 0;
+};
+
+}  // namespace maskl::cuda
