@@ -125,7 +125,7 @@ class Printer {
     return {fmt::format("{} {} {}", operand(left, left_level), symbol, operand(right, infix.operands)), infix.level};
   }
 
-  Text infix_text(const Node& node, const Infix& infix) {
+  Text infix_text(const Node& node, Infix infix) {
     if (infix.level == Level::Comparison) return comparison_text(node, infix);
     const Id left = node.args[0];
     const Id right = node.args[1];
@@ -134,6 +134,11 @@ class Printer {
     std::string right_text = node.op == Op::BitXor ? xor_operand(right) : operand(right, infix.operands);
     // The language refuses a literal zero divisor.
     if ((node.op == Op::FloorDiv || node.op == Op::Mod) && right_text == "0") right_text = "int(0)";
+    const bool subtracts = node.op == Op::Add && graph_[right].op == Op::Const && right_text.starts_with('-');
+    if (subtracts && graph_[right].imm != least_int) {
+      right_text.erase(0, 1);
+      infix.symbol = "-";
+    }
     return {fmt::format("{} {} {}", operand(left, continues ? infix.level : infix.operands), infix.symbol, right_text),
             infix.level};
   }

@@ -9,7 +9,7 @@
 
 namespace maskl::passes {
 
-/// One line for each rewrite: "rule-name: before -> after".
+/// One line for each of the first thousand rewrites: "rule-name: before -> after".
 using Trace = std::vector<std::string>;
 
 /// Adds the simplified roots to the graph and returns them, in order. Accepts every operator. Simplifying a result
