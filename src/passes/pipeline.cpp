@@ -1,6 +1,7 @@
 #include "passes/pipeline.hpp"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <utility>
 
@@ -8,11 +9,18 @@
 #include "passes/hoist.hpp"
 #include "passes/narrow.hpp"
 #include "passes/prover/bounds.hpp"
+#include "passes/simplify.hpp"
 
 namespace maskl::passes {
 namespace {
 
 using ir::Op;
+
+void simplify_both(ir::Program& program) {
+  const std::vector<ir::Id> roots = simplify(program.graph, std::array{program.mask, program.score});
+  program.mask = roots[0];
+  program.score = roots[1];
+}
 
 bool is_minus_infinity(Expr x) {
   return x.op() == Op::Const && ir::float_of(x.node()) == -std::numeric_limits<float>::infinity();
@@ -53,7 +61,8 @@ Hoisted hoist(Expr root, Hoist what) {
 
 Optimised optimise(const ir::Program& program, const PipelineOptions& options) {
   ir::Program simple = program;
-  if (options.fold_score_into_mask) fold_score_into_mask(simple);
+  simplify_both(simple);
+  if (options.fold_score_into_mask && fold_score_into_mask(simple)) simplify_both(simple);
 
   Optimised result;
   result.graph = std::move(simple.graph);

@@ -89,6 +89,19 @@ TEST_CASE("a score's outermost -inf moves into the mask unless the plan would ne
   CHECK_FALSE(moves({.score = "where(q >= kv, score, -inf)"}, {}, false));
 }
 
+TEST_CASE("two spellings of a mask give the same code and bounds, whatever the score", "[pipeline]") {
+  const auto structure_of = [](const Source& source, const Params& params) {
+    const Compiled compiled(source, params);
+    const passes::Optimised& program = compiled.optimised;
+    std::vector<std::uint64_t> hashes{program.graph[program.mask.value].hash,
+                                      program.graph[program.bounds.may_keep].hash};
+    for (const passes::Summary& summary : program.bounds.summaries) hashes.push_back(program.graph[summary.value].hash);
+    return hashes;
+  };
+  CHECK(structure_of({.mask = "q >= kv && doc[q] == doc[kv]"}, {{"doc", ints(1)}}) ==
+        structure_of({.mask = "(doc[kv] == doc[q]) & causal", .score = "a * score"}, {{"a", 2.0}, {"doc", ints(1)}}));
+}
+
 TEST_CASE("masks over positions alone need no summaries", "[prover]") {
   const Compiled compiled({.mask = "window(w) && kv >= start[b] && abs(q % 128 - kv % 128) < 7"},
                           {{"w", 9}, {"start", ints(1)}});
