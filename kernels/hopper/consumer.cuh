@@ -25,50 +25,46 @@ class Consumer {
         head_in_tile_(warp * warp_rows / args.plan.grid.rows.size),
         first_row_(warp * warp_rows % args.plan.grid.rows.size) {}
 
+  /// The first round multiplies values that do not exist, and the last one keys that do not. Both results are dropped.
+  /// That costs less than a microsecond, and keeps one copy of the loop's body, which halves the time to compile it.
   MASKL_INLINE void run() {
-    u32 flags = next_tile(0);
-    if ((flags & Tile::stop) != 0) return;
     if (Config::takes_turns && warpgroup() == Config::warpgroups - 1) pass_turn();
-
-    PairBits bits = open_tile(0, flags);
-    take_turn();
-    multiply_keys(0);
-    pass_turn();
-    wait_for_products<0>();
-    softmax_.reset();
-    float factors[2];
-    weigh(0, flags, bits, factors);
-    pack_weights<Element>(scores_, weights_);
-
     bool weights_are_first = true;
-    u32 number = 1;
-    for (flags = next_tile(1); (flags & Tile::stop) == 0; ++number) {
+    u32 flags = next_tile(0);
+    for (u32 number = 0;; ++number) {
       const bool is_first = (flags & Tile::first) != 0;
-      bits = open_tile(number, flags);
+      const bool stops = (flags & Tile::stop) != 0;
+      const PairBits bits = open_tile(number, flags);
       take_turn();
       multiply_keys(number);
+      if (number > 0) shared_.v_loaded.wait(number - 1);
       multiply_values(number - 1, !weights_are_first);
       pass_turn();
 
       const OnlineSoftmax finished = softmax_;
       if (is_first) softmax_.reset();
       wait_for_products<1>();
-      const bool moved = weigh(number, flags, bits, factors);
-      // Waiting for the next tile here also keeps ptxas from lifting the wait below above the exponentials.
-      flags = next_tile(number + 1);
-      finish_values(number - 1);
-
-      if (is_first) {
-        store_item(shared_.tile(number - 1).item, finished);
-      } else if (moved) {
-        scale_rows(out_, factors);
+      pin(scores_);
+      float factors[2];
+      bool moved = false;
+      if (!stops) {
+        moved = weigh(number, flags, bits, factors);
+        // Waiting for the next tile here also keeps ptxas from lifting the wait below above the exponentials.
+        flags = next_tile(number + 1);
       }
+      wait_for_products<0>();
+      pin(out_);
+      if (number > 0) shared_.v_loaded.release(number - 1);
+
+      if (!is_first) {
+        if (moved) scale_rows(out_, factors);
+      } else if (number > 0) {
+        store_item(shared_.tile(number - 1).item, finished);
+      }
+      if (stops) break;
       pack_weights<Element>(scores_, weights_);
       weights_are_first = is_first;
     }
-    multiply_values(number - 1, !weights_are_first);
-    finish_values(number - 1);
-    store_item(shared_.tile(number - 1).item, softmax_);
     if (Config::takes_turns && warpgroup() == 0) take_turn();
     wait_for_store_sources();
   }
@@ -96,7 +92,7 @@ class Consumer {
   /// Does what must come before a tile's product, while the scores' registers are still free.
   MASKL_INLINE PairBits open_tile(u32 number, u32 flags) {
     PairBits bits{all_lanes, all_lanes};
-    if ((flags & (Tile::first | Tile::evaluate)) == 0) return bits;
+    if ((flags & (Tile::first | Tile::evaluate)) == 0 || (flags & Tile::stop) != 0) return bits;
     const Tile& tile = shared_.tile(number);
     if ((flags & Tile::first) != 0) open_item(__shfl_sync(all_lanes, tile.item, 0));
     if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
@@ -152,7 +148,6 @@ class Consumer {
 
   MASKL_INLINE void multiply_values(u32 number, bool adds) {
     const SharedMatrix<tile_keys> values(shared_address(shared_.v[number % Config::kv_stages]));
-    shared_.v_loaded.wait(number);
     begin_products();
 #pragma unroll
     for (i32 step = 0; step < key_steps; ++step) {
@@ -161,18 +156,11 @@ class Consumer {
     commit_products();
   }
 
-  MASKL_INLINE void finish_values(u32 number) {
-    wait_for_products<0>();
-    pin(out_);
-    shared_.v_loaded.release(number);
-  }
-
   /// Without a score, a positive scale is folded into the exponent. These are a score's worth in logits.
   MASKL_INLINE float score_unit() const { return Score::is_identity && args_.scale > 0 ? args_.scale : 1; }
 
   /// Turns a tile's finished products into weights, and frees what they read. See OnlineSoftmax::absorb.
   MASKL_INLINE bool weigh(u32 number, u32 flags, PairBits bits, float (&factors)[2]) {
-    pin(scores_);
     if ((flags & (Config::q_in_registers ? Tile::first : Tile::last)) != 0) shared_.q_loaded.release(item_);
     if constexpr (!Score::is_identity) {
       apply_score(shared_.tile(number));
@@ -273,7 +261,7 @@ class Consumer {
   const i32 head_in_tile_;
   const i32 first_row_;  ///< This warp's, among the item's queries.
 
-  u32 item_;
+  u32 item_ = 0;
   typename Score::Head score_head_;
   typename Score::Query score_queries_[2];
   OnlineSoftmax softmax_;

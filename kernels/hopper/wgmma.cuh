@@ -43,12 +43,12 @@ MASKL_INLINE void wait_for_products() {
 template <i32 count>
 MASKL_INLINE void pin(float (&registers)[count]) {
 #pragma unroll
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+  for (i32 i = 0; i < count; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 template <i32 count>
 MASKL_INLINE void pin(u32 (&registers)[count]) {
 #pragma unroll
-  for (u32& value : registers) asm volatile("" : "+r"(value)::"memory");
+  for (i32 i = 0; i < count; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 // clang-format off

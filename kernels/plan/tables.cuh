@@ -60,7 +60,7 @@ MASKL_INLINE Summary merged_over_warp(Summary summary) {
       u32 bits[words];
       memcpy(bits, &summary, sizeof(summary));
 #pragma unroll
-      for (u32& word : bits) word = __shfl_xor_sync(all_lanes, word, step);
+      for (i32 i = 0; i < words; ++i) bits[i] = __shfl_xor_sync(all_lanes, bits[i], step);
       Summary other;
       memcpy(&other, bits, sizeof(other));
       summary.merge(other);

@@ -1,7 +1,5 @@
 // Builds a plan at any block size, and reads its tiles back.
-#include <mutex>
-#include <optional>
-
+#include "core/lazy.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/planner.hpp"
 
@@ -50,9 +48,7 @@ class DeviceBlockMasker final : public runtime::BlockMasker {
 
  private:
   const Planner& planner() const {
-    const std::scoped_lock lock(mutex_);
-    if (!planner_) planner_.emplace(mask_, program_.bounds, gpu_);
-    return *planner_;
+    return planner_.get([&] { return std::make_unique<Planner>(mask_, program_.bounds, gpu_); });
   }
 
   BlockMask read_back(const abi::Plan& plan, Stream stream) const {
@@ -82,8 +78,7 @@ class DeviceBlockMasker final : public runtime::BlockMasker {
   ProgramData mask_;
   Device device_;
   const Gpu& gpu_;
-  mutable std::mutex mutex_;
-  mutable std::optional<Planner> planner_;
+  Lazy<Planner> planner_;
 };
 
 }  // namespace

@@ -1,8 +1,7 @@
 // One program's kernels on one GPU: what goes into a plan and a workspace, and what runs from them.
-#include <atomic>
 #include <future>
-#include <mutex>
 
+#include "core/lazy.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/hopper/forward.hpp"
 #include "cuda/operands.hpp"
@@ -80,17 +79,13 @@ class DeviceKernels final : public runtime::Kernels {
   };
 
   const Loaded& loaded() const {
-    if (const Loaded* ready = ready_.load(std::memory_order_acquire)) return *ready;
-    const std::scoped_lock lock(mutex_);
-    if (!loaded_) {
+    return loaded_.get([&] {
       // The modules compile side by side. Loading stays on this thread, whose context is current.
       auto planner = std::async(std::launch::async, cached_cubin, Planner::source(mask_, program_.bounds), gpu_.arch());
       const HopperForward forward(config_, mask_, score_, gpu_);
       planner.get();
-      loaded_.emplace(Loaded{{mask_, program_.bounds, gpu_}, forward});
-      ready_.store(&*loaded_, std::memory_order_release);
-    }
-    return *loaded_;
+      return std::make_unique<Loaded>(Loaded{{mask_, program_.bounds, gpu_}, forward});
+    });
   }
 
   /// Also fills mask_words.
@@ -109,10 +104,7 @@ class DeviceKernels final : public runtime::Kernels {
   ProgramData score_;
   MaskTraits traits_;
   ForwardConfig config_;
-
-  mutable std::mutex mutex_;
-  mutable std::optional<Loaded> loaded_;
-  mutable std::atomic<const Loaded*> ready_ = nullptr;
+  Lazy<Loaded> loaded_;
 };
 
 }  // namespace
