@@ -206,14 +206,10 @@ class Consumer {
     Corner at =
         corner_of(args_.plan.grid.batch.q, item.sequence.q, item.b, item.first_head + head_in_tile_, first_query);
     const float sink = value_for(results.sinks, at.head);
-    float factors[2];
+    RowResult finished[2];
 #pragma unroll
     for (i32 row = 0; row < 2; ++row) {
-      const RowResult result = finish_row(softmax.reference[row] * score_unit(), sum_over_row(softmax.sums[row]), sink);
-      factors[row] = result.factor;
-      if (results.lse.data != nullptr && lane_index() % 4 == 0 && row_in_warp(row) < rows) {
-        *row_of<float>(results.lse, at.outer, at.head, at.row + row_in_warp(row)) = result.lse;
-      }
+      finished[row] = finish_row(softmax.reference[row] * score_unit(), sum_over_row(softmax.sums[row]), sink);
     }
 
     const char* staging = shared_.out[warp_];
@@ -222,7 +218,8 @@ class Consumer {
 #pragma unroll
     for (i32 step = 0; step < depth_steps; ++step) {
       const auto pair = [&](i32 i) {
-        return pack<Element>(out_[8 * step + 2 * i] * factors[i % 2], out_[8 * step + 2 * i + 1] * factors[i % 2]);
+        const float factor = finished[i % 2].factor;
+        return pack<Element>(out_[8 * step + 2 * i] * factor, out_[8 * step + 2 * i + 1] * factor);
       };
       const u32 offset = swizzled<warp_rows>(lane_index() % warp_rows, 2 * step + lane_index() / warp_rows);
       store_matrices(shared_address(staging) + offset, pair(0), pair(1), pair(2), pair(3));
@@ -238,6 +235,12 @@ class Consumer {
         store_box(args_.out, at, shared_address(staging) + slab * warp_rows * slab_row_bytes, TUNE_O_EVICT);
       }
       commit_stores();
+    }
+    // After the fence, which would wait for it. Of the four lanes that share two rows, the first two write one each.
+    const i32 which = lane_index() % 4;
+    if (results.lse.data != nullptr && which < 2 && row_in_warp(which) < rows) {
+      *row_of<float>(results.lse, at.outer, at.head, at.row + row_in_warp(which)) =
+          which == 0 ? finished[0].lse : finished[1].lse;
     }
     __syncwarp();
   }
