@@ -1,0 +1,36 @@
+# The target maskl_python assembles the whole package, ready to import, in <build>/python/maskl.
+option(MASKL_PYTHON "Build the Python package, which needs Python's headers and nanobind" OFF)
+if(NOT MASKL_PYTHON)
+  return()
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+set(package ${PROJECT_BINARY_DIR}/python/maskl)
+
+# The project's warnings are not for nanobind's own sources.
+get_directory_property(project_options COMPILE_OPTIONS)
+set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE arguments.cpp arrays.cpp module.cpp)
+target_compile_options(_native PRIVATE ${project_options})
+target_link_libraries(_native PRIVATE maskl)
+set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} BUILD_WITH_INSTALL_RPATH ON
+                                         INSTALL_RPATH $ORIGIN/lib)
+
+file(GLOB sources CONFIGURE_DEPENDS maskl/*.py maskl/*.pyi maskl/py.typed)
+add_custom_command(
+  OUTPUT assembled
+  COMMAND ${CMAKE_COMMAND} -E make_directory ${package}/lib ${package}/bin
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${sources} ${package}
+  COMMAND ${CMAKE_STRIP} -o ${package}/lib/$<TARGET_SONAME_FILE_NAME:maskl> $<TARGET_FILE:maskl>
+  COMMAND ${CMAKE_STRIP} -o ${package}/bin/masklc $<TARGET_FILE:masklc>
+  COMMAND ${CMAKE_COMMAND} -E touch assembled
+  DEPENDS ${sources} maskl masklc
+  VERBATIM)
+add_custom_target(maskl_python ALL DEPENDS assembled _native)
+
+install(DIRECTORY ${package} DESTINATION . USE_SOURCE_PERMISSIONS COMPONENT python EXCLUDE_FROM_ALL
+        PATTERN __pycache__ EXCLUDE)

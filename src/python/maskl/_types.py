@@ -1,0 +1,52 @@
+"""The types of a call's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+    Tensor: TypeAlias = torch.Tensor | np.ndarray[Any, Any]
+else:
+    Tensor = Any
+
+Array = TypeVar("Array", bound=Tensor)
+Value: TypeAlias = bool | int | float | np.generic | Tensor
+Params: TypeAlias = Mapping[str, Value]
+BlockSize: TypeAlias = int | tuple[int, int]
+
+
+class Options(TypedDict, total=False):
+    """The keywords that calls and plans share. None stands for the default."""
+
+    scale: float | None
+    """1 / sqrt(dim) unless given."""
+    q_offset: int | Tensor | Literal["end"] | None
+    """The position of the first query, for all sequences or each. "end" lines up the last query and the last key."""
+    kv_offset: int | Tensor | None
+    cu_seqlens_q: Tensor | None
+    """int32 [batch + 1], for a packed q of [tokens, heads, dim]."""
+    cu_seqlens_kv: Tensor | None
+    q_lens: Tensor | None
+    """int32 [batch]: how many of each sequence's rows are in use."""
+    kv_lens: Tensor | None
+    max_q_len: int | None
+    """An upper bound on one sequence's length, which keeps plans small. A longer sequence is cut to it."""
+    max_kv_len: int | None
+    page_table: Tensor | None
+    """int32 [batch, pages per sequence], for k and v of [pages, kv_heads, page size, dim]. Needs kv_lens."""
+    k_scale: float | Tensor | None
+    """What float8_e4m3fn keys are multiplied by: a number, or float32 with one value or one per key head."""
+    v_scale: float | Tensor | None
+    sinks: Tensor | None
+    """float32 [heads]: one more logit in each row's softmax, which carries no value."""
+    batch_invariant: bool | None
+    """Makes each sequence's result bitwise independent of the rest of its batch."""
+    check_reads: bool | None
+    """Fails on the first parameter read that is out of range and affects a result. Slow."""
+    threads: int | None
+    """CPU threads; every core unless given."""

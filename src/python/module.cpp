@@ -1,0 +1,181 @@
+// maskl._native: the library as the maskl package calls it. Whatever can compile or compute runs without the GIL.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+
+#include <cstring>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "arguments.hpp"
+#include "arrays.hpp"
+#include "maskl/experimental.hpp"
+#include "maskl/maskl.hpp"
+
+namespace maskl::python {
+namespace {
+
+template <typename Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
+/// Takes a call's scratch memory from q's framework. The blocks go back after the call, when the GIL is held again;
+/// torch's allocator orders their reuse after the work on the current stream.
+class FrameworkAllocator final : public Allocator {
+ public:
+  FrameworkAllocator(nb::handle allocate, nb::handle q) : allocate_(allocate), q_(q) {}
+
+  void* allocate(std::size_t bytes, Device device, Stream /*stream*/) override {
+    const nb::gil_scoped_acquire held;
+    blocks_.push_back(allocate_(q_, bytes + workspace_alignment));
+    return workspace_of(blocks_.back(), device).data;
+  }
+  void release(void* /*data*/, std::size_t /*bytes*/, Device /*device*/, Stream /*stream*/) noexcept override {}
+
+ private:
+  nb::handle allocate_, q_;
+  std::vector<nb::object> blocks_;
+};
+
+/// A plan, with the shapes that update() needs again.
+struct ShapedPlan {
+  Plan plan;
+  Tensor q, k, v;
+};
+
+/// A call's Python arguments: (q, k, v, params, options, stream).
+Call call_from(const nb::tuple& given) {
+  const Tensor q = tensor_of(given[0], "q");
+  const Tensor k = tensor_of(given[1], "k");
+  return call_of(q, k, tensor_of(given[2], "v"), given[3], nb::cast<nb::dict>(given[4]),
+                 nb::cast<std::uintptr_t>(given[5]));
+}
+
+void forward(const Attention& attention, const nb::tuple& given, const ShapedPlan* plan, nb::handle out, nb::handle lse,
+             nb::handle workspace, nb::handle allocate) {
+  Call call = call_from(given);
+  Outputs outputs{.out = tensor_of(out, "out", Use::write)};
+  if (!lse.is_none()) outputs.lse = tensor_of(lse, "lse", Use::write);
+  if (workspace.is_none()) {
+    call.options.allocator = std::make_shared<FrameworkAllocator>(allocate, given[0]);
+  } else {
+    call.options.workspace = workspace_of(workspace, call.inputs.q.device);
+  }
+  const nb::gil_scoped_release released;
+  if (plan != nullptr) {
+    attention.forward(plan->plan, call.inputs, outputs, call.options);
+  } else {
+    attention.forward(call.inputs, outputs, call.options);
+  }
+}
+
+ShapedPlan plan(const Attention& attention, const nb::tuple& given, nb::handle workspace) {
+  Call call = call_from(given);
+  const Inputs& inputs = call.inputs;
+  call.options.workspace = workspace_of(workspace, inputs.q.device);
+  return {without_gil([&] { return attention.plan(inputs, call.options); }), inputs.q, inputs.k, inputs.v};
+}
+
+void update(ShapedPlan& shaped, nb::handle params, const nb::dict& options, std::uintptr_t stream) {
+  const Call call = call_of(shaped.q, shaped.k, shaped.v, params, options, stream);
+  without_gil([&] { shaped.plan.update(call.inputs, call.options); });
+}
+
+void prepare(const Attention& attention, const nb::tuple& given) {
+  const Call call = call_from(given);
+  without_gil([&] { attention.prepare(signature_of(call.inputs)); });
+}
+
+template <auto size>
+std::size_t bytes_for(const Attention& attention, const nb::tuple& given) {
+  const Call call = call_from(given);
+  return without_gil([&] { return (attention.*size)(call.inputs, call.options); }) + workspace_alignment;
+}
+
+nb::tuple to_python(const BlockMask& mask) {
+  return nb::make_tuple(nb::bytearray(mask.blocks.data(), mask.blocks.size()),
+                        nb::make_tuple(mask.batch, mask.heads, mask.rows, mask.columns));
+}
+
+nb::tuple block_mask(const Attention& attention, const nb::tuple& given, std::int64_t rows, std::int64_t columns) {
+  const Call call = call_from(given);
+  const BlockMaskOptions options{.block_rows = rows,
+                                 .block_columns = columns,
+                                 .stream = call.options.stream,
+                                 .check_reads = call.options.check_reads,
+                                 .threads = call.options.threads};
+  return to_python(without_gil([&] { return attention.block_mask(call.inputs, options); }));
+}
+
+nb::tuple planned_block_mask(const ShapedPlan& shaped, std::int64_t rows, std::int64_t columns, std::uintptr_t stream) {
+  const BlockMaskOptions options{
+      .block_rows = rows, .block_columns = columns, .stream = reinterpret_cast<Stream>(stream)};
+  return to_python(without_gil([&] { return shaped.plan.block_mask(options); }));
+}
+
+Attention compile_source(std::string mask, std::string score, nb::handle constants) {
+  const Source source{std::move(mask), std::move(score), params_of(constants, Device::cpu())};
+  return without_gil([&] { return compile(source); });
+}
+
+nb::list parameters(const Attention& attention) {
+  nb::list result;
+  for (const Parameter& each : attention.parameters()) result.append(nb::make_tuple(each.type.name, each.in_mask));
+  return result;
+}
+
+nb::tuple simplified(const Attention& attention) {
+  const experimental::Description description = without_gil([&] { return experimental::describe(attention); });
+  return nb::make_tuple(description.mask, description.score);
+}
+
+void raise_in_python(const Error& error) {
+  // A message can quote a line of the source that was cut inside a character.
+  const auto length = static_cast<Py_ssize_t>(std::strlen(error.what()));
+  const nb::object message = nb::steal(PyUnicode_DecodeUTF8(error.what(), length, "replace"));
+  nb::object span = nb::none();
+  if (error.span()) span = nb::make_tuple(error.span()->in_score, error.span()->begin, error.span()->end);
+  const nb::object raised =
+      nb::module_::import_("maskl._error").attr("from_native")(message, static_cast<int>(error.code()), span);
+  PyErr_SetObject(raised.type().ptr(), raised.ptr());
+}
+
+void define(nb::module_& module) {
+  using namespace nb::literals;
+
+  // Cached programs live until the interpreter exits.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      raise_in_python(error);
+    }
+  });
+
+  nb::class_<ShapedPlan>(module, "Plan").def("update", update).def("block_mask", planned_block_mask);
+  nb::class_<Attention>(module, "Attention")
+      .def("forward", forward, "call"_a, "plan"_a.none(), "out"_a, "lse"_a.none(), "workspace"_a.none(), "allocate"_a)
+      .def("plan", plan)
+      .def("prepare", prepare)
+      .def("plan_bytes", bytes_for<&Attention::plan_bytes>)
+      .def("workspace_bytes", bytes_for<&Attention::workspace_bytes>)
+      .def("block_mask", block_mask)
+      .def("parameters", parameters)
+      .def("simplified", simplified);
+
+  module.def("compile", compile_source);
+  module.def("version", version);
+  module.def("add_nvrtc_directory", experimental::add_nvrtc_directory);
+  module.def("counters", [] {
+    const experimental::Counters counters = experimental::counters();
+    return nb::make_tuple(counters.compilations, counters.disk_hits);
+  });
+}
+
+}  // namespace
+}  // namespace maskl::python
+
+NB_MODULE(_native, module) { maskl::python::define(module); }  // NOLINT(performance-unnecessary-value-param)
