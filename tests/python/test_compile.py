@@ -1,0 +1,118 @@
+"""torch.compile and torch.export. On the CPU, Inductor would spend many seconds in the C++ compiler."""
+
+import maskl
+import pytest
+import torch
+from maskl.flash import flash_attn_func
+from maskl.flex import and_masks, create_block_mask, flex_attention
+from support import assert_attention, causal, on_gpu, qkv, raises
+from torch._dynamo.testing import CompileCounterWithBackend
+
+
+@pytest.fixture
+def backend(device):
+    torch._dynamo.reset()
+    return CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
+
+
+def window(w):
+    return lambda b, h, q, kv: (q >= kv) & (q - kv < w)
+
+
+def test_one_graph_serves_every_length_and_number(device, backend):
+    @torch.compile(fullgraph=True, backend=backend, dynamic=True)
+    def attend(q, k, v, w):
+        return maskl.attention(q, k, v, "window(w)", params={"w": w}, q_offset="end", return_lse=True)
+
+    for q_len, kv_len, w in [(70, 200, 30), (33, 90, 8)]:
+        q, k, v = qkv(device, q_len, kv_len)
+        result = attend(q, k, v, w)
+        assert result[0].stride() == q.stride()
+        assert_attention(result, q, k, v, window(w), q_offset=kv_len - q_len)
+    assert backend.frame_count == 1
+
+
+def test_plans_pass_into_a_graph_and_are_checked_there(device, backend):
+    q, k, v = qkv(device)
+    attention = maskl.compile("window(w)")
+    attend = torch.compile(
+        lambda w, plan: attention(q, k, v, params={"w": w}, plan=plan), fullgraph=True, backend=backend
+    )
+    for size in (30, 8):
+        w = torch.tensor(size, device=device)
+        plan = attention.plan(q, k, v, params={"w": w})
+        assert_attention(attend(w, plan), q, k, v, window(size))
+    assert backend.frame_count == 1
+    with raises("argument", "changed in place"):
+        attend(w.add_(1), plan)
+
+
+def test_a_graph_can_compile_plan_and_write_to_out(device, backend):
+    @torch.compile(fullgraph=True, backend=backend)
+    def attend(q, k, v, out):
+        attention = maskl.compile("window(w)", constants={"w": 9})
+        attention(q, k, v, plan=attention.plan(q, k, v), out=out, scale=0.1, batch_invariant=True)
+
+    q, k, v = qkv(device)
+    attend(q, k, v, out := torch.empty_like(q))
+    assert_attention(out, q, k, v, window(9), scale=0.1)
+
+
+def test_compiled_forward_works_with_gradients_and_backward_raises(device, backend):
+    x = qkv(device)[0].transpose(1, 2).requires_grad_()
+    out = torch.compile(lambda x: flash_attn_func(x, x, x, causal=True), fullgraph=True, backend=backend)(x)
+    assert_attention(out.transpose(1, 2), *[x.transpose(1, 2)] * 3, causal)
+    with raises("unsupported", "no backward pass"):
+        out.sum().backward()
+
+
+def test_flex_is_traced_inside_a_graph(device, backend):
+    q, k, v = qkv(device, heads=2)
+    attend = torch.compile(flex_attention, fullgraph=True, backend=backend)
+    create = torch.compile(create_block_mask, fullgraph=True, backend=backend)
+
+    def mods(doc, slope, w):
+        keep = and_masks(window(w), lambda b, h, q, kv: doc[b, q] == doc[b, kv])
+        return keep, lambda s, b, h, q, kv: 9 * torch.tanh(s / 9) - slope[h] * (q - kv).abs()
+
+    for w in (150, 40, 41):
+        keep, score = mods((torch.rand(2, 200, device=device) < 0.02).cumsum(1), torch.rand(2, device=device) / 8, w)
+        assert_attention(attend(q, k, v, score, create(keep, 2, None, 200, 200, device)), q, k, v, keep, score)
+
+
+@on_gpu
+def test_torchs_own_cuda_graphs_follow_new_plans(device, backend):
+    q, k, v = qkv(device)
+    attention = maskl.compile("window(w)")
+
+    @torch.compile(fullgraph=True, mode="reduce-overhead")
+    def attend(q, w, plan):
+        return attention(q, k, v, params={"w": w}, plan=plan)
+
+    for size in (30, 8, 100, 55):
+        w = torch.tensor(size, device=device)
+        assert_attention(attend(q, w, attention.plan(q, k, v, params={"w": w})), q, k, v, window(size))
+
+
+def test_a_module_can_be_exported():
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return maskl.attention(q, k, v, "causal")
+
+    exported = torch.export.export(Layer(), tuple(qkv("cpu"))).module()
+    q, k, v = qkv("cpu")
+    assert_attention(exported(q, k, v), q, k, v, causal)
+
+
+def test_torch_compile_keeps_the_order_of_operands():
+    n, table = torch.tensor(3), torch.arange(36).view(6, 6)
+
+    def score(s, b, h, q, kv):
+        arithmetic = (q - n) + (n - kv) * (q / n) + n / kv + q // n + n // kv + q % n + n % kv + s**n + n**s
+        bits = (q << n) + (n << kv) + (q >> n) + (n >> kv) + (n & q)
+        order = (n < kv) & (n >= q)
+        return arithmetic + bits + order + table[q][kv] + table[n, kv] + n.where(order, q) + q.where(order, n)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda x: (x + 1, maskl.trace(score, "cpu").text), fullgraph=True, backend="eager")
+    assert compiled(n)[1] == maskl.trace(score, "cpu").text

@@ -1,0 +1,122 @@
+import inspect
+
+import pytest
+import torch
+from maskl.flex import AuxRequest, BlockMask, create_block_mask, flex_attention
+from support import assert_attention, causal, no_new_kernels, on_gpu, qkv, raises
+from torch.nn.attention import flex_attention as theirs
+
+
+def documents(doc, window):
+    return lambda b, h, q, kv: (q >= kv) & (doc[b, q] == doc[b, kv]) & (q - kv < window)
+
+
+def document_ids(device, length=200):
+    return (torch.rand(2, length, device=device) < 0.01).cumsum(1)
+
+
+@pytest.mark.parametrize("function", [flex_attention, create_block_mask])
+def test_signatures_are_torchs(function):
+    ours, original = (inspect.signature(each).parameters for each in (function, getattr(theirs, function.__name__)))
+    assert [(p.name, p.default, p.kind) for p in ours.values()] == [
+        (p.name, p.default, p.kind) for p in original.values()
+    ]
+
+
+def test_a_mask_and_a_score_match_the_reference_and_other_closures_reuse_the_kernel(device):
+    def check(window, cap):
+        q, k, v = qkv(device)
+        keep, score = documents(document_ids(device), window), lambda s, b, h, q, kv: cap * torch.tanh(s / cap)
+        blocks = create_block_mask(keep, 2, None, 200, 200, device)
+        out, aux = flex_attention(q, k, v, score, blocks, 0.1, enable_gqa=True, return_aux=AuxRequest(lse=True))
+        assert_attention((out, aux.lse), q, k, v, keep, score, scale=0.1)
+
+    check(150, 20.0)
+    with no_new_kernels():
+        check(31, 7.0)
+
+
+def test_one_batch_of_keys_serves_every_query(device):
+    q, k, v = qkv(device, 50, 200, heads=2)
+    assert_attention(flex_attention(q, k[:1], v[:1], return_lse=True), q, k[:1], v[:1])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_calls_follow_changes_to_captured_tensors(device, mode):
+    with mode():
+        q, k, v = qkv(device, heads=2)
+        doc = document_ids(device)
+        blocks = create_block_mask(documents(doc, 150), 2, None, 200, 200, device)
+        for _ in range(2):
+            assert_attention(flex_attention(q, k, v, block_mask=blocks), q, k, v, blocks.mask_mod)
+            doc.copy_(document_ids(device))
+
+
+def test_layers_share_one_plan():
+    blocks = create_block_mask(documents(document_ids("cpu"), 150), 2, None, 200, 200, "cpu")
+    plans = []
+    for _ in range(2):
+        flex_attention(*qkv("cpu", heads=2), block_mask=blocks)
+        plans += [plan for _, plan in blocks._plans._plans.values()]
+    assert len(plans) == 2 and plans[0] is plans[1]
+
+
+def test_a_decoding_loop_slices_the_mask_and_replaces_its_mask_mod(device):
+    q, k, v = qkv(device, 1, 300, heads=2)
+    whole = create_block_mask(causal, None, None, 300, 300, device)
+    for position in (5, 128, 299):
+        at = torch.tensor([position], device=device)
+        step = whole[:, :, at // whole.BLOCK_SIZE[0]]
+        step.seq_lengths = (1, 300)
+        with raises("argument", "sliced BlockMask"):
+            flex_attention(q, k, v, block_mask=step)
+        step.mask_mod = lambda b, h, q, kv, at=at: whole.mask_mod(b, h, q + at[0], kv)
+        assert_attention(flex_attention(q, k, v, block_mask=step), q, k, v, causal, q_offset=position)
+    assert step.shape == (1, 1, 1, 300) and step.to_dense().tolist() == [[[[1, 1, 1]]]]
+
+
+@pytest.mark.parametrize("block_size", [128, (32, 64)])
+def test_the_generator_gives_torchs_own_block_lists(device, block_size):
+    arguments = (documents(document_ids(device, 330), 300), 2, 3, 330, 330, device, block_size)
+    ours, original = create_block_mask(*arguments).to_torch(), theirs.create_block_mask(*arguments)
+    assert type(ours) is theirs.BlockMask and ours.full_kv_num_blocks.shape[:2] == (2, 3)
+    for got, expected in zip(ours.as_tuple(), original.as_tuple(), strict=True):
+        assert torch.equal(got, expected) if isinstance(got, torch.Tensor) else got == expected
+    assert create_block_mask(*arguments).sparsity() == original.sparsity()
+
+
+def test_torchs_block_mask_is_taken_with_what_its_lists_say(device):
+    q, k, v = qkv(device, 128, heads=2)
+    counts, indices = (torch.tensor([[each]], dtype=torch.int32, device=device) for each in ([1, 1], [[0, 1], [1, 0]]))
+    diagonal = BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=64, mask_mod=causal)
+    out = flex_attention(q, k, v, block_mask=diagonal)
+    assert_attention(out, q, k, v, lambda b, h, q, kv: (q >= kv) & (q // 64 == kv // 64))
+    generated = theirs.create_block_mask(causal, None, None, 128, 128, device, 32)
+    assert_attention(flex_attention(q, k, v, block_mask=generated), q, k, v, causal)
+
+
+@on_gpu
+def test_a_captured_call_follows_captured_tensors(device):
+    q, k, v = qkv(device, heads=2)
+    doc = document_ids(device)
+    blocks = create_block_mask(documents(doc, 150), 2, None, 200, 200, device)
+    flex_attention(q, k, v, block_mask=blocks)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = flex_attention(q, k, v, block_mask=blocks)
+    doc.copy_(document_ids(device))
+    graph.replay()
+    assert_attention(out, q, k, v, blocks.mask_mod)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ({"enable_gqa": False}, "argument", "enable_gqa"),
+        ({"kernel_options": {"BLOCK_M": 64}}, "unsupported", "kernel_options"),
+        ({"return_aux": AuxRequest(max_scores=True)}, "unsupported", "max_scores"),
+        ({"block_mask": create_block_mask(causal, 1, 1, 9, 9, "cpu")}, "argument", r"\(9, 9\).*\(8, 8\)"),
+    ],
+)
+def test_no_argument_is_ignored(arguments, code, message):
+    with raises(code, message):
+        flex_attention(*qkv("cpu", 8), **{"enable_gqa": True, **arguments})

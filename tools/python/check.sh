@@ -1,0 +1,30 @@
+#!/bin/bash
+# Builds the Python package, checks its types and runs its tests, in a virtual environment under .deps/python.
+#   tools/python/check.sh [BUILD_DIR]
+#   tools/python/check.sh --install     only makes the environment
+source "$(dirname "$0")/../scripts/common.sh"
+
+venv=$PWD/.deps/python
+requirements=tools/python/requirements.txt
+
+if ! cmp -s $requirements "$venv/installed.txt"; then
+  need python3-venv python3-dev ca-certificates
+  say "Installing $requirements (about 3 GB, nearly all of it torch) into $venv"
+  python3 -m venv "$venv"
+  # uv fetches and unpacks in parallel, several times faster than pip.
+  "$venv/bin/python" -m pip install --quiet uv
+  "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --requirement $requirements
+  cp $requirements "$venv/installed.txt"
+fi
+[[ ${1:-} == --install ]] && exit
+
+build=${1:-$build}
+MASKL_BUILD_DIR=$build tools/build.sh -DMASKL_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python" maskl_python
+
+say "mypy and pytest"
+"$venv/bin/mypy" &
+mypy=$!
+status=0
+PYTHONPATH=$(realpath "$build")/python "$venv/bin/python" -m pytest -q tests/python || status=$?
+wait $mypy
+exit $status
