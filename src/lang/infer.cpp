@@ -25,7 +25,7 @@ struct Guess {
   ParameterSet bool_if = 0;   ///< It may be a bool if these are.
   bool bitwise = false;       ///< It came from ~ & | or ^, so as a condition it needs those bools.
   bool literal = false;
-  bool element = false;  ///< It is a bound parameter or one of its elements.
+  bool truthy = false;  ///< As an int, it may be a condition.
   /// Until it is used, a parameter may be given more indices.
   std::optional<std::size_t> parameter{};
   int indices = 0;
@@ -94,7 +94,7 @@ class Inference {
 
   Guess named(Meaning meaning) const {
     if (meaning.kind == Meaning::Kind::Constant)
-      return {.type = type_of_constant(names_.constants[meaning.index].value), .element = true};
+      return {.type = type_of_constant(names_.constants[meaning.index].value), .truthy = true};
     return {.parameter = meaning.index};
   }
 
@@ -110,10 +110,10 @@ class Inference {
     if (!guess.parameter) return guess;
     ParamType& type = names_.parameters[*guess.parameter].type;
     const ParameterSet self = set_of(*guess.parameter);
-    if ((names_.unbound & self) == 0) return {.type = ir::type_of(type.dtype), .element = true};
+    if ((names_.unbound & self) == 0) return {.type = ir::type_of(type.dtype), .truthy = true};
     if ((ranked_ & self) == 0) type.rank = std::min(guess.indices + (as_row ? 1 : 0), Tensor::max_rank);
     ranked_ |= self;
-    return {.float_if = self, .scales = self, .bool_if = self};
+    return {.float_if = self, .scales = self, .bool_if = self, .truthy = true};
   }
 
   void as_int(const Guess& guess) {
@@ -150,7 +150,7 @@ class Inference {
 
   /// The value that holds any of them.
   Guess joined(Guesses values) {
-    Guess result{.type = Type::Bool, .literal = true};
+    Guess result{.type = Type::Bool, .literal = true, .truthy = true};
     for (const Guess& value : values) {
       result.type = std::max(result.type, value.type);
       result.float_if |= value.float_if;
@@ -158,6 +158,7 @@ class Inference {
       result.bool_if |= value.bool_if;
       result.bitwise |= value.bitwise;
       result.literal &= value.literal;
+      result.truthy &= value.truthy || value.type == Type::Bool;
     }
     return result.type == Type::Float ? floats(values) : result;
   }
@@ -165,6 +166,7 @@ class Inference {
   Guess arithmetic(Guesses values, bool multiplies = false) {
     Guess result = joined(values);
     result.type = std::max(result.type, Type::Int);
+    result.truthy = false;
     numeric_ |= std::exchange(result.bool_if, 0);
     const auto is_position = [](const Guess& x) { return x.type == Type::Int && !x.literal && x.scales == 0; };
     if (!multiplies && std::ranges::any_of(values, is_position)) result.scales = 0;
@@ -184,13 +186,11 @@ class Inference {
 
   Guess bitwise(Guesses values) {
     if (std::ranges::any_of(values, [](const Guess& x) { return x.type == Type::Bool; })) return logical(values);
-    const Guess all = joined(values);
-    never_float_ |= all.float_if;
-    // Beside a known int, a bool would make the operator logical, and that int may be no condition.
-    for (const Guess& value : values) {
-      if (value.bool_if == 0 && !value.element) return ints(never_bools(values));
-    }
-    return {.bool_if = all.bool_if, .bitwise = true, .element = all.bool_if == 0};
+    Guess result = joined(values);
+    never_float_ |= result.float_if;
+    // A bool would make the operator logical, which needs every operand to be a condition.
+    if (!result.truthy) never_bool_ |= std::exchange(result.bool_if, 0);
+    return {.bool_if = result.bool_if, .bitwise = true, .truthy = values.size() == 2 || result.bool_if != 0};
   }
 
   Guess choice(const Guess& condition, const Guess& x, const Guess& y) {

@@ -1,0 +1,1 @@
+maskl_test(simplify maskl_passes maskl_lang maskl_random_program)
