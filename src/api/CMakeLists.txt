@@ -1,7 +1,3 @@
-if(NOT TARGET maskl_cuda OR NOT TARGET maskl_lang)
-  return()
-endif()
-
 maskl_layer(api maskl_lang maskl_passes maskl_runtime maskl_cache maskl_cuda maskl_cpu)
 set_source_files_properties(attention.cpp PROPERTIES COMPILE_DEFINITIONS MASKL_VERSION="${PROJECT_VERSION}")
 

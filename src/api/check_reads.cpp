@@ -81,8 +81,9 @@ void check_reads(const Call& call, Need need, Stream stream) {
   const runtime::Problem problem = host.problem();
   ir::Interpreter interpreter(program.graph, std::array{program.mask, score}, problem.arguments, {.check_reads = true});
   const runtime::Planes planes(problem.batch, uses);
-  for (std::int64_t plane = 0; plane < planes.sequences * planes.heads; ++plane) {
-    ir::Point at = runtime::first_point(problem.batch, plane / planes.heads, plane % planes.heads);
+  for (std::int64_t plane = 0; plane < planes.count(); ++plane) {
+    const auto [b, h] = planes[plane];
+    ir::Point at = runtime::first_point(problem.batch, b, h);
     for (at.q = at.q_offset; at.q < at.q_offset + at.q_len; ++at.q) {
       for (at.kv = at.kv_offset; at.kv < at.kv_offset + at.kv_len; ++at.kv) {
         const bool is_kept = interpreter.run(at).integer != 0;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "ir/interpreter.hpp"
 #include "runtime/call.hpp"
@@ -44,6 +45,14 @@ struct Planes {
   Planes(const abi::Batch& batch, ir::Uses uses)
       : sequences(same_for_all_sequences(batch, (uses & ir::uses_b) != 0) ? 1 : batch.sequences),
         heads((uses & ir::uses_h) != 0 ? batch.heads : 1) {}
+
+  std::int64_t count() const { return sequences * heads; }
+  /// The plane that serves any sequence and head of the batch.
+  std::int64_t index_of(std::int64_t b, std::int64_t h) const {
+    return (sequences == 1 ? 0 : b) * heads + (heads == 1 ? 0 : h);
+  }
+  /// A sequence and a head that a plane serves.
+  std::pair<std::int64_t, std::int64_t> operator[](std::int64_t plane) const { return {plane / heads, plane % heads}; }
 };
 
 /// A block mask in which every block is empty.

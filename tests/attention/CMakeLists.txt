@@ -1,7 +1,3 @@
-if(NOT TARGET maskl)
-  return()
-endif()
-
 # One set of behavioural tests, linked into one program for each device.
 add_library(attention_harness STATIC harness/arena.cpp harness/judge.cpp)
 target_compile_options(attention_harness PRIVATE -O2)

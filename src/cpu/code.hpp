@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "cpu/codegen/module.hpp"
+#include "cpu/jit.hpp"
+
+namespace maskl::cpu {
+
+/// The compiled functions of an optimised program.
+struct Code {
+  explicit Code(const passes::Optimised& program);
+
+  MachineCode machine_code;
+  MaskFunction* mask;
+  ScoreFunction* score;  ///< Null if scores stay as they are.
+  BoundsFunction* bounds;
+  std::vector<TokenFunction*> mask_tokens;
+  std::vector<TokenFunction*> score_tokens;
+  std::vector<TokenFunction*> summaries;
+};
+
+}  // namespace maskl::cpu

@@ -1,0 +1,84 @@
+// A vector of MASKL_VECTOR_FLOATS floats, and functions of it. Each instruction set compiles its own private copy.
+#pragma once
+
+#include <cstdint>
+
+#ifndef MASKL_VECTOR_FLOATS
+#define MASKL_VECTOR_FLOATS 4
+#endif
+
+namespace maskl::cpu {
+namespace {
+
+inline constexpr int width = MASKL_VECTOR_FLOATS;
+using Floats = float __attribute__((vector_size(width * sizeof(float))));
+using Ints = std::int32_t __attribute__((vector_size(width * sizeof(float))));
+using Bits = std::uint32_t __attribute__((vector_size(width * sizeof(float))));
+
+inline constexpr float infinity = __builtin_inff();
+inline constexpr float log2_of_e = 1.44269504F;
+
+inline Floats load(const float* address) {
+  Floats value;
+  __builtin_memcpy(&value, address, sizeof value);
+  return value;
+}
+
+inline void store(float* address, Floats value) { __builtin_memcpy(address, &value, sizeof value); }
+
+inline Floats splat(float value) { return value - Floats{}; }
+
+inline float sum_of(Floats value) {
+  for (int half = width / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) value[lane] += value[lane + half];
+  }
+  return value[0];
+}
+
+/// Adding this rounds a small float to an integer, and leaves that integer in the low bits of the sum.
+inline constexpr float rounding_shift = 0x1.8p23F;
+
+/// 2^n, given n + rounding_shift for n in -126..127.
+inline Floats power_of_two(Floats shifted) {
+  return __builtin_bit_cast(Floats, (__builtin_bit_cast(Bits, shifted) + 127U) << 23);
+}
+
+/// 2^x for x in -1/2..1/2, by a minimax fit that is exact at 0. The relative error is below 2e-7.
+inline Floats exp2_near_zero(Floats x) {
+  return ((((0.00132647271F * x + 0.00967151265F) * x + 0.0555073374F) * x + 0.240222421F) * x + 0.693146978F) * x +
+         1.0F;
+}
+
+/// e^x for x <= 0 or NaN. Weights too small to count become 0, which also keeps slow subnormals out of the products.
+inline Floats weight_of(Floats x) {
+  const Floats exponent = x * log2_of_e;
+  const Floats shifted = exponent + rounding_shift;
+  const Floats weight = exp2_near_zero(exponent - (shifted - rounding_shift)) * power_of_two(shifted);
+  return exponent < -100.0F ? Floats{} : weight;
+}
+
+/// 2^x for any x.
+inline Floats exp2_of(Floats x) {
+  x = x < -200.0F ? splat(-200) : (x > 200.0F ? splat(200) : x);
+  // Two factors reach the subnormals and infinity, which one could not.
+  const Floats first = x * 0.5F + rounding_shift;
+  const Floats rest = x - (first - rounding_shift);
+  const Floats second = rest + rounding_shift;
+  return exp2_near_zero(rest - (second - rounding_shift)) * power_of_two(first) * power_of_two(second);
+}
+
+inline Floats tanh_of(Floats x) {
+  const Floats size = x < 0.0F ? -x : x;
+  const Floats decay = weight_of(-2.0F * size);
+  const Floats far = (1.0F - decay) / (1.0F + decay);
+  // That difference cancels near 0, where the series converges quickly.
+  const Floats square = x * x;
+  const Floats series =
+      ((((-1382.0F / 155925 * square + 62.0F / 2835) * square - 17.0F / 315) * square + 2.0F / 15) * square -
+       1.0F / 3) *
+      square;
+  return size < 0.4F ? x + x * series : (x < 0.0F ? -far : far);
+}
+
+}  // namespace
+}  // namespace maskl::cpu
