@@ -110,7 +110,7 @@ class Resolver {
   [[noreturn]] void refuse_unbound(const Tree& tree, const FreeName& name) const {
     std::vector<std::string_view> known;
     for (const auto& [bound, binding] : bindings_) known.push_back(bound);
-    std::ranges::stable_partition(known, [&](std::string_view bound) { return !used_.contains(bound); });
+    std::stable_partition(known.begin(), known.end(), [&](std::string_view bound) { return !used_.contains(bound); });
     for (const Reserved& reserved : reserved_names()) known.push_back(reserved.name);
     for (const Tree* home : {&tree, &prelude()}) {
       for (const Definition& definition : home->definitions) known.push_back(definition.name);

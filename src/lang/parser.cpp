@@ -1,4 +1,4 @@
-// Precedence climbing over grammar/maskl.ebnf. Only nesting recurses, and the limit on it bounds the stack.
+// Parses grammar/maskl.ebnf. Only nesting recurses, and the limit on it bounds the stack.
 #include <algorithm>
 #include <array>
 #include <limits>
@@ -121,9 +121,10 @@ class Parser {
     return found != table.end() && found->level >= loosest ? &*found : nullptr;
   }
 
-  /// Adds an expression that holds `symbol` and ends with the last token taken.
-  Ref add(Kind kind, const Token& symbol, std::span<const Ref> operands = {},
-          std::span<const Relation> relations = {}) {
+  /// Adds an expression that holds `symbol` and ends with the last token taken. Inlining it would swell the
+  /// frames that nesting repeats.
+  [[gnu::noinline]] Ref add(Kind kind, const Token& symbol, std::span<const Ref> operands = {},
+                            std::span<const Relation> relations = {}) {
     Expr expr{kind,
               {symbol.extent.begin, tokens_[at_ - 1].extent.end},
               symbol.extent,
@@ -183,21 +184,32 @@ class Parser {
     return last;
   }
 
+  /// Operators wait on a stack until one that binds no tighter follows.
   Ref binary(Level loosest) {
-    Ref left = unary(loosest);
-    while (const Operator* infix = peek_operator(infix_operators, loosest)) {
+    struct Waiting {
+      const Operator* infix;
+      const Token* symbol;
+      Ref left;
+    };
+    std::vector<Waiting> waiting;
+    Ref last = unary(loosest);
+    while (true) {
+      const Operator* infix = peek_operator(infix_operators, loosest);
+      for (; !waiting.empty() && (infix == nullptr || waiting.back().infix->level >= infix->level);
+           waiting.pop_back()) {
+        last = add(waiting.back().infix->kind, *waiting.back().symbol, std::array{waiting.back().left, last});
+      }
+      if (infix == nullptr) return last;
       if (infix->level == Level::Comparison) {
-        left = comparison(left);
+        last = comparison(last);
       } else {
-        const Token& symbol = take();
-        left = add(infix->kind, symbol, std::array{left, binary(tighter(infix->level))});
+        waiting.push_back({infix, &take(), last});
+        last = unary(tighter(infix->level));
       }
     }
-    return left;
   }
 
-  /// Kept out of binary(), whose frame is on the stack once for each level of precedence.
-  [[gnu::noinline]] Ref comparison(Ref first) {
+  Ref comparison(Ref first) {
     const Token& symbol = peek();
     std::vector<Ref> operands{first};
     std::vector<Relation> relations;
