@@ -61,6 +61,7 @@ bool is_invisible(char32_t point) {
 char32_t plain_form(char32_t point) {
   if (point == 0xa0 || (point >= 0x2000 && point <= 0x200a) || point == 0x202f || point == 0x3000) return ' ';
   if (point == '\r' || point == '\f' || point == 0x2028 || point == 0x2029) return '\n';
+  if (point >= 0xff01 && point <= 0xff5e) return point - 0xfee0;  // full-width forms of ASCII
   return point == 0x2212 ? '-' : point;
 }
 
