@@ -1,0 +1,2 @@
+add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check.sh ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})
+set_tests_properties(install PROPERTIES DISABLED $<NOT:$<BOOL:${MASKL_CPU}>>)
