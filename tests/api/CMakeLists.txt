@@ -1,0 +1,1 @@
+maskl_test(api maskl::maskl)

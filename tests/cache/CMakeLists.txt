@@ -1,0 +1,1 @@
+maskl_test(cache maskl_cache)
