@@ -68,6 +68,7 @@ def masks(length: int) -> dict[str, tuple[str, Bindings]]:
         "next scale": ("level[q] == level[kv] || causal", {"level": run_ids(scales[scales < length], length)}),
         "multimodal": (MULTIMODAL, {"doc": doc, "real": at >= 900, "image": image}),
         "block layout": ("layout[q // 16, kv // 256]", {"layout": layout}),
+        "fine layout": ("layout[q // 16, kv // 256]", {"layout": random.random(layout.shape) < 0.01}),
         "neighbourhood": ("abs(q // 128 - kv // 128) <= 6 && abs(q % 128 - kv % 128) <= 6", {}),
         "block diffusion": (BLOCK_DIFFUSION, {"n": length // 2, "size": 32}),
         "listed blocks": ("kv // 64 in top[q // 64]", {"top": random.integers(0, blocks, (blocks, 16))}),

@@ -77,6 +77,7 @@ TEST_CASE("int bounds hold where arithmetic wraps or divides by zero", "[prover]
                             "min(x, y)",
                             "max(x, y)",
                             "hash(x, y)",
+                            "hash(x // u, y >> 62) % 3 - 1",
                             "x - y + x",
                             "(x - y) * u - y",
                             "int(x + y < x + 1)",

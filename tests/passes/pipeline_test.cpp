@@ -115,7 +115,7 @@ TEST_CASE("the prover names the part of a mask that defeats it", "[prover]") {
   CHECK(names(remarks_on("causal && hash(q, kv) % 8 == 0"), "hash(q, kv)"));
   CHECK(names(remarks_on("causal || tree[q, kv] > 0", {{"tree", ints(2)}}), "'tree[q, kv]' reads its own element"));
   CHECK(names(remarks_on("sin(q - kv) > 0"), "sin("));
-  CHECK(names(remarks_on("t[q >> 7, kv >> 7] > 0", {{"t", ints(2, DType::f32)}}), "reads floats"));
+  CHECK(names(remarks_on("t[q >> 2, kv >> 2] > 0", {{"t", ints(2, DType::f32)}}), "reads floats"));
   CHECK(remarks_on("hash(q) % 2 == 0 && sin(kv) > 0").empty());
 }
 

@@ -64,6 +64,7 @@ TEST_CASE("masks over positions leave few tiles undecided", "[prover]") {
   check_precision("causal && q - kv <= q % n", {{"n", 1000}});
   check_precision("causal && (q - kv) // n % 2 == 0", {{"n", 1000}});
   check_precision("(q ^ kv) < 1024");
+  check_precision("window(256) || hash(q // 32, kv // n) % 100 == 0", {{"n", 64}});
   check_precision("(q - kv) ** 2 < r * r", {{"r", 600}});
   check_precision("abs(q // 128 - kv // 128) <= 6 && abs(q % 128 - kv % 128) <= 6");
   check_precision("abs(q // n - kv // n) <= 3 && abs(q % n - kv % n) <= 40", {{"n", 300}});

@@ -11,6 +11,7 @@
 
 #include "ir/print.hpp"
 #include "passes/dependence.hpp"
+#include "passes/prover/block_trial.hpp"
 #include "passes/prover/guards.hpp"
 #include "passes/prover/interval.hpp"
 #include "passes/prover/separate.hpp"
@@ -25,6 +26,7 @@ using ir::Var;
 
 /// Each operator's bounds take some ten more, all of which must be compiled.
 constexpr std::size_t max_bounded_operators = 1000;
+constexpr std::size_t max_block_trials = 4;
 constexpr int max_remarks_of_a_kind = 3;
 constexpr std::size_t max_quoted_length = 80;
 
@@ -68,7 +70,7 @@ bool reads_an_element_per_pair(Expr x) {
 std::string_view why_opaque(Expr x) {
   switch (x.op()) {
     case Op::Mix:
-      return "is a hash of both q and kv, so it is known only on tiles over which its arguments are constant";
+      return "is a hash of both q and kv, which can be proved only over blocks, as in hash(q // 64, kv // 64)";
     case Op::Load: return "reads floats at an index that depends on both q and kv; a bool or int table can be proved";
     case Op::In: return "searches a row of floats; a row of ints can be proved";
     default: return "is not known to be monotone, and depends on both q and kv";
@@ -112,7 +114,7 @@ class Prover {
         intervals_.emplace(x.id(), anything_like(x));
       } else {
         inner.push_back(x);
-        needed.insert(x.node().args.begin(), x.node().args.end());
+        for (const Expr input : choose_inputs(x)) needed.insert(input.id());
       }
     }
     std::ranges::reverse(inner);
@@ -138,7 +140,20 @@ class Prover {
     return extremes;
   }
 
+  /// The nodes from whose intervals bound_inner makes that of x.
+  std::vector<Expr> choose_inputs(Expr x) {
+    if (x.type() != Type::Bool || block_trials_.size() == max_block_trials) return x.operands();
+    const std::optional<BlockIndices> indices = block_indices_of(x);
+    if (!indices) return x.operands();
+    block_trials_.emplace(x.id(), *indices);
+    return {indices->query, indices->key};
+  }
+
   Interval bound_inner(Expr x) {
+    if (const auto trial = block_trials_.find(x.id()); trial != block_trials_.end()) {
+      const BlockIndices& indices = trial->second;
+      return try_each_block(x, indices, intervals_.at(indices.query.id()), intervals_.at(indices.key.id()));
+    }
     std::vector<Interval> operands;
     for (const Expr operand : x.operands()) operands.push_back(intervals_.at(operand.id()));
     std::optional<Interval> interval = bound_operator(x, operands);
@@ -181,6 +196,7 @@ class Prover {
   TileBounds result_;
   Summaries summaries_{result_.summaries};
   std::unordered_set<ir::Id> tight_;
+  std::unordered_map<ir::Id, BlockIndices> block_trials_;
   std::unordered_map<ir::Id, Interval> intervals_;
 };
 
