@@ -153,13 +153,14 @@ TEST_CASE("table and box reads are kept, and their operands simplified", "[simpl
 TEST_CASE("long programs simplify without recursion, in few nodes, to a form that stays", "[simplify]") {
   const auto repeated = [](int count, const std::string& before, const std::string& after = "") {
     std::string text;
-    for (int i = 0; i < count; ++i) text += before + std::to_string(i) + after;
+    for (int i = 0; i < count; ++i) text.append(before).append(std::to_string(i)).append(after);
     return text;
   };
   const std::string sum = repeated(3000, "+t[", "]");
+  const std::string cancelling = "q" + sum + "-(kv" + sum + ")<0";
   for (const std::string& mask :
-       {"q" + sum + "-(kv" + sum + ")<0", "!(causal" + repeated(5000, "||t[q]==") + ")",
-        "q" + repeated(7000, "+", "-kv") + "<0", repeated(3500, "q==", "?t[kv]:") + "false"}) {
+       {cancelling, "!(causal" + repeated(5000, "||t[q]==") + ")", "q" + repeated(7000, "+", "-kv") + "<0",
+        repeated(3500, "q==", "?t[kv]:") + "false"}) {
     Simplified result({.mask = mask});
     CHECK(result.program.graph.size() < 10 * mask.size());
     CHECK(result.trace.size() <= 1001);
