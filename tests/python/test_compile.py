@@ -72,7 +72,7 @@ def test_flex_is_traced_inside_a_graph(device, backend):
     create = torch.compile(create_block_mask, fullgraph=True, backend=backend)
 
     def mods(doc, slope, w):
-        keep = and_masks(window(w), lambda b, h, q, kv: doc[b, q] == doc[b, kv])
+        keep = and_masks(window(w), lambda b, h, q, kv: ~(doc[b, q] != doc[b, kv]))
         return keep, lambda s, b, h, q, kv: 9 * torch.tanh(s / 9) - slope[h] * (q - kv).abs()
 
     for w in (150, 40, 41):

@@ -24,7 +24,17 @@ def doubled_many_times(b, h, q, kv):
     return x > 40
 
 
+def in_place(b, h, q, kv):
+    distance = q - kv
+    distance.abs_()
+    distance //= 2
+    keep = distance < 3
+    keep &= FLAG[kv]
+    return keep
+
+
 MASKS = {
+    "in place": in_place,
     "true division": lambda b, h, q, kv: (q / 4 >= kv / 3) ^ (7 / (kv + 1) > ONE / (q + 1) + THIRD),
     "floors": lambda b, h, q, kv: ((q - kv) // -5 == (kv - q) % -3) | (17 // (q + 1) > 50 % (kv + 1)),
     "truncation": lambda b, h, q, kv: torch.div(q - kv, 5, rounding_mode="trunc") >= (kv - q).fmod(4),
@@ -81,6 +91,10 @@ def test_a_traced_score_matches_torch(name):
     assert_attention(out, q, k, v, None, lambda s, *indices: SCORES[name](s, *indices) + torch.zeros_like(s))
 
 
+def test_a_row_can_be_indexed_again():
+    assert maskl.trace(lambda b, h, q, kv: DOC[b][q]).text == maskl.trace(lambda b, h, q, kv: DOC[b, q]).text
+
+
 def test_captured_values_become_parameters_and_written_numbers_do_not():
     def closure(doc, window):
         return lambda b, h, q, kv: (doc[q // 2] == doc[kv // 2]) & (q - kv < window)
@@ -99,6 +113,7 @@ def test_captured_values_become_parameters_and_written_numbers_do_not():
         (lambda b, h, q, kv: [1, 2][b] > q, "Python number"),
         (lambda b, h, q, kv: math.sqrt(q) > 1, "Python number"),
         (lambda b, h, q, kv: DOC[b] == q, "whole tensor"),
+        (lambda b, h, q, kv: DOC[b].shape[0] > q, "shape"),
         (lambda b, h, q, kv: DOC[:, q] > 0, "slice"),
         (lambda b, h, q, kv: REAL[q > 0] > 0, "index of dtype torch.bool"),
         (lambda b, h, q, kv: FLAG[q] - FLAG[kv], "sub of torch.bool"),

@@ -1,6 +1,6 @@
 #!/bin/bash
-# Installs MaskL as a user would, from a wheel and then from git (the last commit), each into a new virtual environment
-# outside the checkout, and runs the README's Python example and masklc there. It takes several minutes.
+# Installs MaskL as a user would, from a wheel and then from git (both of the last commit), each into a new virtual
+# environment outside the checkout, and runs the README's Python example and masklc there. It takes several minutes.
 #   tools/python/check_install.sh
 source "$(dirname "$0")/../scripts/common.sh"
 
@@ -13,6 +13,7 @@ awk '/^```/ { inside = /python/; next } inside' "$checkout/README.md" >example.p
 # With ccache, the second build reuses the first one's objects, although pip gives each its own temporary folders.
 if command -v ccache >/dev/null; then
   export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$work CCACHE_NOHASHDIR=1
+  export TMPDIR=$work SKBUILD_BUILD_DIR=build
 fi
 
 new_environment() {
@@ -30,7 +31,9 @@ try() {
 
 say "Building a wheel"
 new_environment wheel
-wheel/bin/pip wheel --quiet --no-deps --wheel-dir dist "git+file://$checkout"
+git clone --quiet "$checkout" source
+wheel/bin/pip wheel --quiet --no-deps --wheel-dir dist ./source
+rm -rf source
 ls -l dist
 wheel/bin/pip install --quiet dist/*.whl
 try wheel

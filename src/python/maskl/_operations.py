@@ -207,7 +207,7 @@ for _name in ("exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "s
     OPERATIONS[_name] = _converting(_name + "({0})", FLOAT, FLOAT)
 
 # Python's operators, by the names of their special methods.
-BINARY_OPERATORS = {
+_BINARY_OPERATORS = {
     "add": "add",
     "sub": "sub",
     "mul": "mul",
@@ -221,8 +221,8 @@ BINARY_OPERATORS = {
     "lshift": "bitwise_left_shift",
     "rshift": "bitwise_right_shift",
 }
-OTHER_OPERATORS = {"neg": "neg", "pos": "clone", "abs": "abs", "invert": "bitwise_not", "getitem": "getitem"}
-OTHER_OPERATORS.update({name: name for name in ("eq", "ne", "lt", "le", "gt", "ge")})
+_OTHER_OPERATORS = {"neg": "neg", "pos": "clone", "abs": "abs", "invert": "bitwise_not", "getitem": "getitem"}
+_OTHER_OPERATORS.update({name: name for name in ("eq", "ne", "lt", "le", "gt", "ge")})
 
 _SYNONYMS = {
     "sub": ("subtract",),
@@ -245,7 +245,7 @@ _SYNONYMS = {
 }
 for _name, _others in _SYNONYMS.items():
     OPERATIONS.update(dict.fromkeys(_others, OPERATIONS[_name]))
-for _special, _name in (BINARY_OPERATORS | OTHER_OPERATORS).items():
+for _special, _name in (_BINARY_OPERATORS | _OTHER_OPERATORS).items():
     OPERATIONS[f"__{_special}__"] = OPERATIONS[_name]
 
 
@@ -253,8 +253,12 @@ def _reflected(operation: Operation) -> Operation:
     return lambda rec, right, left: operation(rec, left, right)
 
 
-for _special, _name in BINARY_OPERATORS.items():
+for _special, _name in _BINARY_OPERATORS.items():
     OPERATIONS[f"__r{_special}__"] = _reflected(OPERATIONS[_name])
 OPERATIONS["__rdiv__"] = OPERATIONS["__rtruediv__"]
 for _special in ("and", "or", "xor"):  # as in `keep |= ...`, where keep starts as a real tensor
     OPERATIONS[f"__i{_special}__"] = OPERATIONS[f"__{_special}__"]
+
+# What `x += y` and `x.add_(y)` are called, and the operation whose result they store.
+IN_PLACE = {f"{name}_": name for name in OPERATIONS if not name.startswith("_")}
+IN_PLACE.update({f"__i{special}__": name for special, name in _BINARY_OPERATORS.items()})

@@ -2,14 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from maskl._error import Error
-from maskl._operations import BINARY_OPERATORS, OPERATIONS, OTHER_OPERATORS
+from maskl._operations import IN_PLACE, OPERATIONS
 from maskl._terms import BOOL, FLOAT, INT, Recorder, Term, cannot_trace
 
 
@@ -20,86 +19,91 @@ class Traced(NamedTuple):
     params: dict[str, Any]
 
 
-class _StandIn(Term):
-    """Behaves like a tensor with one element."""
-
-    def __init__(self, recorder: Recorder, term: Term) -> None:
-        super().__init__(term.text, term.dtype, term.needs, term.axes)
-        self.recorder = recorder
-        self.device = recorder.device
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "_StandIn":
-        kwargs = dict(kwargs or {})
-        if "input" in kwargs and not args:
-            args = (kwargs.pop("input"),)
-        if function is torch.Tensor.where:
-            args = (args[1], args[0], *args[2:])
-        return _stand_ins_among(args, kwargs)[0].apply(function.__name__, args, kwargs)
-
-    def apply(self, name: str, args: Any, kwargs: dict[str, Any]) -> "_StandIn":
-        if name not in OPERATIONS:
-            raise cannot_trace(f"the operation {name}")
-        if "other" in kwargs and name != "where":
-            args = (*args, kwargs.pop("other"))
-        try:
-            return _StandIn(self.recorder, OPERATIONS[name](self.recorder, *args, **kwargs))
-        except (TypeError, IndexError) as problem:
-            raise cannot_trace(f"{name} with these arguments") from problem
-
-    def where(self, condition: Any, other: Any) -> "_StandIn":
-        return self.apply("where", (condition, self, other), {})
-
-    def __getattr__(self, name: str) -> Callable[..., "_StandIn"]:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        if name not in OPERATIONS:
-            raise cannot_trace(f"Tensor.{name}")
-        return lambda *args, **kwargs: self.apply(name, (self, *args), kwargs)
-
-    def __bool__(self) -> NoReturn:
-        raise cannot_trace(
-            "a Python condition (if, and, or, not, min, max or a chain of comparisons) on a traced value; "
-            "use torch.where, &, |, ~, torch.minimum and torch.maximum"
-        )
-
-    def __index__(self) -> NoReturn:
-        raise cannot_trace("a Python number made from a traced value; use torch's functions, and index tensors")
-
-    def __iter__(self) -> NoReturn:
-        raise cannot_trace("a loop over a traced value")
-
-    def __contains__(self, value: Any) -> NoReturn:
-        raise cannot_trace("the operator in; use torch.isin")
+_ATTRIBUTES = ("dtype", "device", "is_cuda")
+_AS_NUMBER = "a Python number made from a traced value; use torch's functions, and index tensors"
+_ADVICE = {
+    "__bool__": "a Python condition (if, and, or, not, min, max or a chain of comparisons) on a traced value; "
+    "use torch.where, &, |, ~, torch.minimum and torch.maximum",
+    "__contains__": "the operator in; use torch.isin",
+    "__index__": _AS_NUMBER,
+    "__int__": _AS_NUMBER,
+    "__float__": _AS_NUMBER,
+}
 
 
-def _operator(name: str) -> Callable[..., _StandIn]:
-    return lambda self, *others: self.apply(name, (self, *others), {})
+class _Tracing(TorchFunctionMode):
+    """Turns each operation on a stand-in into a term, and lets the others run.
 
+    Stand-ins are plain tensors with no axes, since torch.compile handles no other object as completely.
+    """
 
-for _name in [*BINARY_OPERATORS, *OTHER_OPERATORS, *(f"r{name}" for name in BINARY_OPERATORS)]:
-    setattr(_StandIn, f"__{_name}__", _operator(f"__{_name}__"))
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._stand_ins: list[torch.Tensor] = []
+        self._terms: list[Term] = []
 
+    def stand_in(self, term: Term) -> torch.Tensor:
+        self._stand_ins.append(torch.empty((), dtype=term.dtype, device=self._recorder.device))
+        self._terms.append(term)
+        return self._stand_ins[-1]
 
-def _stand_ins_among(args: Any, kwargs: Any) -> list[_StandIn]:
-    given = [*args, *(kwargs or {}).values()]
-    flat = [each for value in given for each in (value if isinstance(value, (tuple, list)) else (value,))]
-    return [value for value in flat if isinstance(value, _StandIn)]
+    def term_for(self, value: Any) -> Any:
+        """The value, with terms in place of its stand-ins."""
+        if isinstance(value, (tuple, list)):
+            return tuple([self.term_for(each) for each in value])
+        place = self._place_of(value)
+        return value if place is None else self._terms[place]
 
-
-class _SearchingIndices(TorchFunctionMode):
-    """Left to itself, torch.compile misses the stand-ins in `table[b, q]`."""
+    def _place_of(self, value: Any) -> int | None:
+        if isinstance(value, torch.Tensor) and value.ndim == 0:
+            for place in range(len(self._stand_ins) - 1, -1, -1):
+                if self._stand_ins[place] is value:
+                    return place
+        return None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _stand_ins_among(args, kwargs):
-            return _StandIn.__torch_function__(function, types, args, kwargs)
-        return function(*args, **(kwargs or {}))
+        name, kwargs = function.__name__, kwargs or {}
+        operands, keywords = self.term_for(args), {key: self.term_for(value) for key, value in kwargs.items()}
+        if name == "__get__":
+            name = function.__self__.__name__
+        if name in _ATTRIBUTES or not _has_term((*operands, *keywords.values())):
+            return function(*args, **kwargs)
+        if function is torch.Tensor.where:
+            operands = (operands[1], operands[0], *operands[2:])
+
+        place = self._place_of(args[0]) if name in IN_PLACE else None
+        if place is None:
+            return self.stand_in(_apply(self._recorder, name, operands, keywords))
+        result = _apply(self._recorder, IN_PLACE[name], operands, keywords)
+        self._terms[place] = self._recorder.cast(result, self._terms[place].dtype)
+        return args[0]
+
+
+def _has_term(value: Any) -> bool:
+    return any(_has_term(each) for each in value) if isinstance(value, tuple) else isinstance(value, Term)
+
+
+def _apply(recorder: Recorder, name: str, operands: tuple[Any, ...], keywords: dict[str, Any]) -> Term:
+    if name not in OPERATIONS:
+        raise cannot_trace(_ADVICE.get(name, f"the operation {name}"))
+    if "input" in keywords and not operands:
+        operands = (keywords.pop("input"),)
+    if "other" in keywords and name != "where":
+        operands = (*operands, keywords.pop("other"))
+    try:
+        return OPERATIONS[name](recorder, *operands, **keywords)
+    except (TypeError, IndexError) as problem:
+        raise cannot_trace(f"{name} with these arguments") from problem
 
 
 def _record(function: Callable[..., Any], recorder: Recorder, *leading: Term) -> Term:
+    tracing = _Tracing(recorder)
     terms = [*leading, *[Term(name, INT, {}) for name in ("b", "h", "q", "kv")]]
-    with _SearchingIndices() if torch.compiler.is_compiling() else nullcontext():
-        return recorder.scalar(function(*[_StandIn(recorder, term) for term in terms]))
+    arguments = [tracing.stand_in(term) for term in terms]
+    with tracing:
+        result = function(*arguments)
+    return recorder.scalar(tracing.term_for(result))
 
 
 def _finished(term: Term) -> Traced:
