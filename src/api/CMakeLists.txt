@@ -10,6 +10,6 @@ target_include_directories(maskl PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/
 target_compile_features(maskl PUBLIC cxx_std_20)
 # The library is never unloaded, because its worker threads and GPU modules outlive every call.
 target_link_options(maskl PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
-                                  LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
+                                  LINKER:--exclude-libs,ALL LINKER:--as-needed LINKER:-z,nodelete)
 set_target_properties(maskl PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
                                        LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -1,13 +1,12 @@
 #include "api/call.hpp"
 
 #include <algorithm>
-#include <new>
 #include <utility>
 
 #include "api/checks.hpp"
 #include "api/layout.hpp"
 #include "api/memory.hpp"
-#include "core/fail.hpp"
+#include "core/out_of_memory.hpp"
 #include "runtime/host.hpp"
 
 namespace maskl::api {
@@ -117,16 +116,13 @@ BlockMask block_mask_of(const Call& call, const BlockMaskOptions& options) {
   const std::int64_t columns = std::min<std::int64_t>(options.block_columns, abi::position_limit);
   const abi::Batch& batch = call.batch;
   if (options.check_reads) check_reads(call, Need::Mask, options.stream);
-  try {
-    if (has_queries(batch) && batch.kv.max_len > 0) {
-      return call.variant->block_masker().block_mask(call.problem(), rows, columns, queue);
-    }
+  if (!has_queries(batch) || batch.kv.max_len == 0) {
     return {batch.sequences, batch.heads, runtime::ceil_div(batch.q.max_len, rows),
             runtime::ceil_div(batch.kv.max_len, columns)};
-  } catch (const std::bad_alloc&) {
-    fail(ErrorCode::out_of_memory, "no memory for the blocks of {} x {} pairs at {} x {} each; try larger blocks",
-         batch.q.max_len, batch.kv.max_len, rows, columns);
   }
+  return reporting_out_of_memory("a block mask this fine; try larger blocks", [&] {
+    return call.variant->block_masker().block_mask(call.problem(), rows, columns, queue);
+  });
 }
 
 }  // namespace maskl::api

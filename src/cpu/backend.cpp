@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/fail.hpp"
 #include "core/lazy.hpp"
+#include "core/out_of_memory.hpp"
 #include "cpu/forward.hpp"
 #include "cpu/threads.hpp"
 
@@ -26,7 +26,7 @@ class Kernels final : public runtime::Kernels {
   void plan(const Problem& problem, void* memory, const Queue& queue) const override {
     TilePlan plan(program_, problem);
     plan.place(memory);
-    plan.fill(code(), queue.threads);
+    reporting_out_of_memory("planning", [&] { plan.fill(code(), queue.threads); });
   }
 
   void forward(const Problem& problem, const void* memory, const runtime::Operands& operands, runtime::Scratch& scratch,
@@ -36,7 +36,8 @@ class Kernels final : public runtime::Kernels {
     Tables tables = score_tables(problem);
     tables.place(scratch.take(tables.bytes()));
     tables.fill(code().score_tokens, queue.threads);
-    run_forward({code(), *usable_maths().front(), signature_, problem.batch, plan, tables, operands}, queue.threads);
+    const Forward call{code(), *usable_maths().front(), signature_, problem.batch, plan, tables, operands};
+    reporting_out_of_memory("the forward pass", [&] { run_forward(call, queue.threads); });
   }
 
  private:

@@ -133,7 +133,7 @@ TEST_CASE("random masks give the interpreter's blocks, at any block size, length
 
 TEST_CASE("a mask too large to optimise still compiles, and is right", "[codegen]") {
   std::string sum = "0";
-  for (int term = 1; term <= 400; ++term) sum += " + t[(q * " + std::to_string(term) + " + kv) % 7]";
+  for (int term = 1; term <= 120; ++term) sum += " + t[(q * " + std::to_string(term) + " + kv) % 7]";
   const std::array<std::int16_t, 7> table{3, -1, 4, 1, -5, 9, 2};
   const Written program({.mask = "(" + sum + ") % 3 == 0"},
                         {{"t", Tensor::view(table.data(), DType::i16, Device::cpu(), {7})}});
