@@ -1,7 +1,5 @@
 // Random programs: whatever the passes claim, the interpreter and brute force confirm.
-#include <bit>
 #include <cmath>
-#include <cstdlib>
 #include <random>
 
 #include "batch.h"
@@ -14,32 +12,6 @@ namespace maskl::test {
 namespace {
 
 constexpr std::int64_t length = 40;
-
-/// MASKL_TEST_SEEDS asks for a longer search.
-std::uint64_t seed_count(std::uint64_t usual) {
-  const char* asked = std::getenv("MASKL_TEST_SEEDS");
-  return asked != nullptr ? std::strtoull(asked, nullptr, 10) : usual;
-}
-
-int depth_of(std::uint64_t seed) { return 2 + static_cast<int>(seed % 4); }
-
-std::int64_t below(std::mt19937_64& random, std::int64_t limit) {
-  return static_cast<std::int64_t>(random() % static_cast<std::uint64_t>(limit));
-}
-
-/// Mostly near 0, where the tensors are; sometimes negative, or at the limit on positions.
-ir::Point random_sequence(std::mt19937_64& random) {
-  const std::array<std::int64_t, 8> offsets{0, 0, 0, 0, 3, -17, -abi::position_limit, abi::position_limit - length};
-  return {.b = below(random, 2),
-          .h = below(random, 2),
-          .q_offset = offsets[random() % offsets.size()],
-          .kv_offset = offsets[random() % offsets.size()],
-          .q_start = below(random, 3),
-          .kv_start = below(random, 3),
-          .q_len = length,
-          .kv_len = length,
-          .num_heads = 2};
-}
 
 Tile random_tile(std::mt19937_64& random, const ir::Point& sequence) {
   const std::array<std::int64_t, 8> sizes{1, 1, 2, 2, 3, 4, 8, 21};
@@ -69,10 +41,6 @@ class RangeCheck {
   std::vector<std::pair<ir::Id, ir::Range>> ranges_;
 };
 
-bool same_bits(double x, double y) {
-  return (std::isnan(x) && std::isnan(y)) || std::bit_cast<std::uint64_t>(x) == std::bit_cast<std::uint64_t>(y);
-}
-
 }  // namespace
 
 TEST_CASE("tile bounds never contradict brute force, and their values stay within their ranges", "[prover]") {
@@ -87,7 +55,7 @@ TEST_CASE("tile bounds never contradict brute force, and their values stay withi
 
     std::mt19937_64 random(seed);
     for (int round = 0; round < 2; ++round) {
-      const ir::Point sequence = random_sequence(random);
+      const ir::Point sequence = random_sequence(random, length);
       TileJudge judge(compiled, sequence);
       for (int i = 0; i < 20; ++i, ++tiles) {
         const Tile tile = random_tile(random, sequence);
@@ -123,10 +91,7 @@ TEST_CASE("hoisting and narrowing keep the interpreter's result, and every value
 
     std::mt19937_64 random(seed);
     for (int i = 0; i < 40; ++i) {
-      ir::Point pair = random_sequence(random);
-      pair.q = pair.q_offset + below(random, length);
-      pair.kv = pair.kv_offset + below(random, length);
-      pair.score = static_cast<double>(below(random, 33) - 16) / 4;
+      const ir::Point pair = random_pair(random, length);
       // A masked pair and one that scores -inf mean the same.
       const double expected = written.run(pair).integer != 0 ? written[compiled.written.score].real : -HUGE_VAL;
       const double scored = score.run(pair).real;

@@ -5,20 +5,12 @@
 #include <utility>
 
 #include "core/fail.hpp"
-#include "lang/lang.hpp"
 
 namespace maskl::test {
 namespace {
 
 using ir::Datum;
 using ir::Op;
-
-ParamType type_of(const Param& param) {
-  const auto& held = param.value.held;
-  if (const auto* tensor = std::get_if<Tensor>(&held)) return {param.name, tensor->dtype, tensor->rank, true};
-  if (std::holds_alternative<bool>(held)) return {param.name, DType::boolean};
-  return {param.name, std::holds_alternative<float>(held) ? DType::f32 : DType::i64};
-}
 
 /// Answers Prefix with the table's Count, whose position is made q so that a Point can carry it.
 ir::TableReader count_reader(const Compiled& compiled, const passes::Hoisted& hoisted) {
@@ -41,16 +33,7 @@ ir::TableReader count_reader(const Compiled& compiled, const passes::Hoisted& ho
 }  // namespace
 
 Compiled::Compiled(const Source& source, Params bindings, const passes::PipelineOptions& options)
-    : params(std::move(bindings)) {
-  std::ranges::sort(params, {}, &Param::name);
-  std::vector<ParamType> types;
-  for (const Param& param : params) {
-    types.push_back(type_of(param));
-    arguments.push_back(&param.value);
-  }
-  written = lang::Parsed(source).lower(types, lang::Purpose::Call).program;
-  optimised = passes::optimise(written, options);
-}
+    : Written(source, std::move(bindings)), optimised(passes::optimise(written, options)) {}
 
 std::ptrdiff_t count_of(Op op, const ir::Graph& graph, std::span<const ir::Id> roots) {
   return std::ranges::count_if(graph.post_order(roots), [&](ir::Id id) { return graph[id].op == op; });

@@ -10,18 +10,14 @@
 
 #include "ir/interpreter.hpp"
 #include "passes/pipeline.hpp"
+#include "support/written.hpp"
 
 namespace maskl::test {
 
 /// Texts lowered for their bindings, and then optimised.
-struct Compiled {
+struct Compiled : Written {
   Compiled(const Source& source, Params bindings, const passes::PipelineOptions& options = {});
-  Compiled(const Compiled&) = delete;
-  Compiled& operator=(const Compiled&) = delete;
 
-  Params params;
-  std::vector<const Value*> arguments;
-  ir::Program written;
   passes::Optimised optimised;
 };
 
