@@ -62,6 +62,19 @@ MASKL_INLINE u32 pack(float low, float high) {
   return both;
 }
 
+/// The two e4m3 values in the low half of `bytes`, as the halves of a register. Both types hold them exactly.
+template <class Element>
+MASKL_INLINE u32 widen(u32 bytes) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<unsigned short>(bytes)));
+  if constexpr (is_same<Element, F16>) return halves;
+  float low, high;
+  asm("{ .reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+      : "=f"(low), "=f"(high)
+      : "r"(halves));
+  return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+}
+
 MASKL_INLINE float value_for(const PerHead& values, i32 head) {
   return values.data != nullptr ? values.data[head * values.stride] : values.value;
 }
@@ -80,6 +93,36 @@ MASKL_INLINE i32 warp_prefix_sum(i32 value) {
     if (lane_index() >= step) value += below;
   }
   return value;
+}
+
+constexpr i32 full_block_threads = warp_size * warp_size;
+
+/// Across a block of full_block_threads: `carried` plus the earlier warps' totals. All the totals are added to
+/// `carried`.
+MASKL_INLINE i32 sum_before_warp(i32 warp_total, i32& carried) {
+  __shared__ i32 warp_totals[warp_size];
+  const i32 warp = warp_index();
+  if (lane_index() == 0) warp_totals[warp] = warp_total;
+  __syncthreads();
+  const i32 sums = warp_prefix_sum(warp_totals[lane_index()]);
+  __syncthreads();
+  const i32 before = carried + __shfl_sync(all_lanes, sums, warp) - warp_total;
+  carried += __shfl_sync(all_lanes, sums, warp_size - 1);
+  return before;
+}
+
+/// From sm_90, a kernel that is launched to overlap the previous one can start once that one allows it, and must wait
+/// before it touches what that one writes.
+MASKL_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+MASKL_INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 /// The sequence and head for which generated code is evaluated.

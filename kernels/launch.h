@@ -71,7 +71,8 @@ struct Plan {
   u32* bits;         ///< [capacity][rows.size][words_per_query], or null.
   i32 capacity;
   i32 section_rows;  ///< Sections are counted from the last row, which in a causal mask is the heaviest.
-  i32 min_queries;   ///< Shorter sequences belong to another kernel.
+  i32 min_queries;   ///< Sequences with fewer queries, or more than the most, belong to another kernel.
+  i32 max_queries;
 };
 
 /// Per-token values or running counts that a program reads.
@@ -137,6 +138,7 @@ struct ForwardArguments {
   Plan plan;
   Results results;
   Pages pages;
+  PerHead k_scale, v_scale;
   float scale;
   i32 box_keys;        ///< Keys that one copy moves: a tile, or less if pages cut it.
   i32 heads_per_tile;  ///< Query heads of one key head that share a tile's rows.
@@ -145,6 +147,41 @@ struct ForwardArguments {
   u32 items;
   u32* counter;  ///< Zero on entry and on exit. If null, the module's counter of this index:
   i32 counter_index;
+};
+
+struct alignas(8) DecodeTile {
+  i32 b;
+  i32 key_and_full;  ///< The tile's first key, plus 1 if every row keeps all its keys.
+};
+
+/// The kept tiles of the sequences that are decoded.
+struct DecodeList {
+  DecodeTile* tiles;
+  i32* tiles_before;  ///< [sequences + 1]
+};
+
+constexpr i32 decode_warps = 4;
+constexpr i32 most_combining_warps = 16;
+
+/// The sum of a partial result's weights, which are relative to the logit `top`.
+struct alignas(8) PartialWeight {
+  float top;
+  float total;
+};
+
+struct DecodeArguments {
+  Batch batch;
+  DecodeList list;
+  Strided q, k, v;
+  Results results;
+  Pages pages;
+  PerHead k_scale, v_scale;
+  float scale;
+  i32 parts;  ///< Of the list, or with batch_invariant of each sequence.
+  bool batch_invariant;
+  i32 partials_per_segment;        ///< For each key head.
+  PartialWeight* partial_weights;  ///< [segment][key head][partial]
+  float* partial_values;           ///< [segment][key head][partial][dim]
 };
 
 }  // namespace maskl::abi

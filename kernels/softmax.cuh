@@ -27,6 +27,12 @@ MASKL_INLINE void scale_rows(float (&values)[count], const float (&factors)[2]) 
   for (i32 i = 0; i < count; ++i) values[i] *= factors[row_of_accumulator(i)];
 }
 
+/// What one unit of the accumulators is worth in logits. Without a score, a positive scale is folded into the exponent.
+template <class Score>
+MASKL_INLINE float unit_of_scores(float scale) {
+  return Score::is_identity && scale > 0 ? scale : 1;
+}
+
 MASKL_INLINE float max_over_row(float value) {
   value = fmaxf(value, __shfl_xor_sync(all_lanes, value, 1));
   return fmaxf(value, __shfl_xor_sync(all_lanes, value, 2));

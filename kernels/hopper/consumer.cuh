@@ -108,6 +108,7 @@ class Consumer {
 
   MASKL_INLINE void open_item(u32 number) {
     item_ = number;
+    if constexpr (Shared::is_fp8) scale_ = scale_of(shared_.item(number));
     if constexpr (!Score::is_identity) {
       const Item& item = shared_.item(number);
       const Context c = context_for(item);
@@ -156,16 +157,17 @@ class Consumer {
     commit_products();
   }
 
-  /// Without a score, a positive scale is folded into the exponent. These are a score's worth in logits.
-  MASKL_INLINE float score_unit() const { return Score::is_identity && args_.scale > 0 ? args_.scale : 1; }
+  MASKL_INLINE float scale_of(const Item& item) const {
+    return Shared::is_fp8 ? args_.scale * value_for(args_.k_scale, item.kv_head) : args_.scale;
+  }
 
   /// Turns a tile's finished products into weights, and frees what they read. See OnlineSoftmax::absorb.
   MASKL_INLINE bool weigh(u32 number, u32 flags, PairBits bits, float (&factors)[2]) {
     if ((flags & (Config::q_in_registers ? Tile::first : Tile::last)) != 0) shared_.q_loaded.release(item_);
     if constexpr (!Score::is_identity) {
       apply_score(shared_.tile(number));
-    } else if (!(args_.scale > 0)) {
-      scale_rows(scores_, {args_.scale, args_.scale});
+    } else if (!(scale_ > 0)) {
+      scale_rows(scores_, {scale_, scale_});
     }
     if ((flags & (Tile::has_bits | Tile::evaluate | Tile::ragged)) != 0) {
       if ((flags & Tile::has_bits) != 0) {
@@ -180,7 +182,7 @@ class Consumer {
       __syncwarp();
     }
     shared_.k_loaded.release(number);
-    return softmax_.absorb(scores_, score_unit() * log2_e, factors);
+    return softmax_.absorb(scores_, unit_of_scores<Score>(scale_) * log2_e, factors);
   }
 
   MASKL_INLINE void apply_score(const Tile& tile) {
@@ -192,7 +194,7 @@ class Consumer {
 #pragma unroll
       for (i32 row = 0; row < 2; ++row) {
         float& score = scores_[4 * (bit / 2) + 2 * row + bit % 2];
-        score = Score::pair(score_, c, score_head_, score_queries_[row], key, score * args_.scale);
+        score = Score::pair(score_, c, score_head_, score_queries_[row], key, score * scale_);
       }
     }
   }
@@ -209,7 +211,9 @@ class Consumer {
     RowResult finished[2];
 #pragma unroll
     for (i32 row = 0; row < 2; ++row) {
-      finished[row] = finish_row(softmax.reference[row] * score_unit(), sum_over_row(softmax.sums[row]), sink);
+      finished[row] = finish_row(softmax.reference[row] * unit_of_scores<Score>(scale_of(item)),
+                                 sum_over_row(softmax.sums[row]), sink);
+      if constexpr (Shared::is_fp8) finished[row].factor *= value_for(args_.v_scale, item.kv_head);
     }
 
     const char* staging = shared_.out[warp_];
@@ -265,6 +269,7 @@ class Consumer {
   const i32 first_row_;  ///< This warp's, among the item's queries.
 
   u32 item_ = 0;
+  float scale_ = args_.scale;
   typename Score::Head score_head_;
   typename Score::Query score_queries_[2];
   OnlineSoftmax softmax_;

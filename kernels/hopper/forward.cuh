@@ -14,6 +14,7 @@
 #include "hopper/consumer.cuh"
 #include "hopper/loader.cuh"
 #include "hopper/scheduler.cuh"
+#include "hopper/widener.cuh"
 
 namespace maskl::device {
 
@@ -35,6 +36,9 @@ MASKL_INLINE void forward_kernel(const ForwardArguments& args, const typename Ma
     shrink_registers<producer_registers>();
     if (warp == 0) Scheduler<Config>(args, shared).run();
     if (warp == 1) Loader<Config>(args, shared).run();
+    if constexpr (Storage<Config>::is_fp8) {
+      if (warp >= 2) run_widener(shared, warp == 2);
+    }
   } else {
     grow_registers<consumer_registers>();
     Consumer<Config, Mask, Score>(args, mask, score, shared, warp - warpgroup_warps).run();

@@ -9,6 +9,9 @@ namespace maskl::device {
 template <class Config>
 class Loader {
   using Shared = Storage<Config>;
+  /// An e4m3 tile is one slab, which lands in the buffer's last.
+  static constexpr i32 key_slabs = Shared::is_fp8 ? 1 : Shared::slabs;
+  static constexpr u32 key_bytes = key_slabs * tile_keys * slab_row_bytes;
 
  public:
   MASKL_INLINE Loader(const ForwardArguments& args, Shared& shared) : args_(args), shared_(shared) {}
@@ -19,19 +22,25 @@ class Loader {
       const Tile tile = shared_.tile(number);
       const bool stops = tile.is(Tile::stop);
       Barrier& k_filled = shared_.k_loaded.acquire(number);
+      Barrier& k_landed = Shared::is_fp8 ? shared_.k_landed[number % Config::kv_stages] : k_filled;
       __syncwarp();
       shared_.described.release(number);
       if (stops) {
-        if (elected()) k_filled.arrive();
+        if (elected()) k_landed.arrive();
       } else {
-        load_keys(tile, number, k_filled);
+        load_keys(tile, number, k_landed);
       }
       // A single Q buffer is freed only by the previous tile's product, which V must not wait for.
       constexpr bool q_waits = Config::q_stages == 1 && !Config::q_in_registers;
       if (!q_waits && tile.is(Tile::first) && !stops) load_queries(tile.item);
       if (number > 0) load_values(number - 1);
       if (q_waits && tile.is(Tile::first) && !stops) load_queries(tile.item);
-      if (stops) return;
+      if (!stops) continue;
+      if constexpr (Shared::is_fp8) {
+        shared_.v_loaded.acquire(number);
+        if (elected()) shared_.v_landed[number % Config::kv_stages].arrive();
+      }
+      return;
     }
   }
 
@@ -42,14 +51,15 @@ class Loader {
     const Item& item = shared_.item(number);
     filled.arrive_expecting(Shared::query_bytes);
     const Corner at = corner_of(args_.plan.grid.batch.q, item.sequence.q, item.b, item.first_head, item.first_query);
-    load_slabs<Shared::rows>(shared_address(shared_.q[number % Config::q_stages]), args_.q, at, filled, TUNE_Q_EVICT);
+    load_slabs<Shared::rows, Shared::slabs>(shared_address(shared_.q[number % Config::q_stages]), args_.q, at, filled,
+                                            TUNE_Q_EVICT);
   }
 
   MASKL_INLINE void load_keys(const Tile& tile, u32 number, Barrier& filled) {
     const u32 stage = number % Config::kv_stages;
     if (elected()) {
       const u32 bit_bytes = tile.is(Tile::has_bits) ? args_.plan.grid.rows.size * words_per_query * sizeof(u32) : 0;
-      filled.arrive_expecting(Shared::key_bytes + bit_bytes);
+      filled.arrive_expecting(key_bytes + bit_bytes);
       if (bit_bytes != 0) {
         const char* bits = reinterpret_cast<const char*>(args_.plan.bits) + static_cast<u64>(tile.slot) * bit_bytes;
         load_bytes(shared_address(shared_.bits[stage]), bits, bit_bytes, filled);
@@ -65,11 +75,13 @@ class Loader {
     const Axis& axis = args_.plan.grid.batch.kv;
     char* buffer = shared_.v[number % Config::kv_stages];
     const i32 keys = shared_.item(tile.item).sequence.kv.len - tile.first_key;
-    const bool has_tail = tile.is(Tile::ragged) && keys > 0 && (axis.starts != nullptr || axis.used != nullptr);
+    const bool has_tail =
+        !Shared::is_fp8 && tile.is(Tile::ragged) && keys > 0 && (axis.starts != nullptr || axis.used != nullptr);
 
     Barrier& filled = shared_.v_loaded.acquire(number);
-    Barrier& landed = has_tail ? shared_.v_landed : filled;
-    if (elected()) landed.arrive_expecting(Shared::key_bytes);
+    Barrier& landed =
+        Shared::is_fp8 ? shared_.v_landed[number % Config::kv_stages] : (has_tail ? shared_.v_landed[0] : filled);
+    if (elected()) landed.arrive_expecting(key_bytes);
     load_tile(tile, args_.v, buffer, landed);
     if (!has_tail) return;
     landed.wait(tails_++ % 2);
@@ -86,6 +98,7 @@ class Loader {
   /// Boxes that hold no key of the sequence are aimed outside the tensor, as a page out of range is.
   MASKL_INLINE void load_tile(const Tile& tile, const TensorMap& map, char* buffer, Barrier& done) const {
     const Item& item = shared_.item(tile.item);
+    const u32 to = shared_address(buffer) + Shared::key_bytes - key_bytes;
     if constexpr (Config::paged) {
       const Pages& pages = args_.pages;
       __syncwarp();
@@ -96,20 +109,20 @@ class Loader {
         Corner at{0, static_cast<i32>(key - page * pages.page_size), item.kv_head, -1};
         if (key < item.sequence.kv.len)
           at.outer = pages.data[item.b * pages.sequence_stride + page * pages.page_stride];
-        load_slabs<tile_keys>(shared_address(buffer) + row * slab_row_bytes, map, at, done, TUNE_KV_EVICT);
+        load_slabs<tile_keys, key_slabs>(to + row * slab_row_bytes, map, at, done, TUNE_KV_EVICT);
       }
       __syncwarp();
     } else if (elected()) {
       Corner at = corner_of(args_.plan.grid.batch.kv, item.sequence.kv, item.b, item.kv_head, tile.first_key);
       if (tile.first_key >= item.sequence.kv.len) at.outer = -1;
-      load_slabs<tile_keys>(shared_address(buffer), map, at, done, TUNE_KV_EVICT);
+      load_slabs<tile_keys, key_slabs>(to, map, at, done, TUNE_KV_EVICT);
     }
   }
 
-  template <i32 rows>
+  template <i32 rows, i32 slabs>
   static MASKL_INLINE void load_slabs(u32 to, const TensorMap& map, Corner at, Barrier& done, Eviction eviction) {
 #pragma unroll
-    for (i32 slab = 0; slab < Shared::slabs; ++slab) {
+    for (i32 slab = 0; slab < slabs; ++slab) {
       at.column = slab * slab_columns;
       load_box(to + slab * rows * slab_row_bytes, map, at, done, eviction);
     }

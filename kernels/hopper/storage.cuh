@@ -37,6 +37,7 @@ template <class Config>
 struct alignas(1024) Storage {
   static constexpr i32 rows = Config::warpgroups * warpgroup_rows;
   static constexpr i32 slabs = Config::head_dim / slab_columns;
+  static constexpr bool is_fp8 = is_same<typename Config::Stored, E4M3>;
   static constexpr u32 query_bytes = rows * slabs * slab_row_bytes;
   static constexpr u32 key_bytes = tile_keys * slabs * slab_row_bytes;
   /// How far the scheduler runs ahead of the loader. More would hide more latency, but claim work too early.
@@ -57,7 +58,10 @@ struct alignas(1024) Storage {
   Pipeline<Config::q_stages> q_loaded;   ///< Loader to consumers, once an item.
   Pipeline<Config::kv_stages> k_loaded;  ///< Loader to consumers, once a tile; it also publishes the Tile.
   Pipeline<Config::kv_stages> v_loaded;
-  Barrier v_landed;  ///< Copy engine to loader, for a ragged tile whose tail the loader must clear.
+  /// Copy engine to whoever finishes a tile before consumers see it: the wideners of e4m3, or else the loader, which
+  /// uses the first barrier to clear the tail of a ragged V.
+  Barrier k_landed[Config::kv_stages];
+  Barrier v_landed[Config::kv_stages];
 
   MASKL_INLINE void init() {
     constexpr i32 consumer_warps = Config::warpgroups * warpgroup_warps;
@@ -65,7 +69,10 @@ struct alignas(1024) Storage {
     q_loaded.init(consumer_warps);
     k_loaded.init(consumer_warps);
     v_loaded.init(consumer_warps);
-    v_landed.init(1);
+    for (u32 stage = 0; stage < Config::kv_stages; ++stage) {
+      k_landed[stage].init(1);
+      v_landed[stage].init(1);
+    }
     fence_for_async_units();
   }
 

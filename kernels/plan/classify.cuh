@@ -81,12 +81,15 @@ template <class Mask>
 MASKL_INLINE void classify_kernel(const Plan& plan, const typename Mask::Data& data) {
   const Grid& grid = plan.grid;
   const i32 id = static_cast<i32>(blockIdx.x * (blockDim.x / warp_size)) + warp_index();
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   if (id >= grid.heads * grid.rows.slots) return;
   const Piece piece = piece_at(grid, grid.batch.q, grid.rows, id % grid.rows.slots);
   const Sequence sequence = sequence_of(grid.batch, piece.b);
   TileRow row{sequence, piece.b, -1, id, 0, 0};
   i32 weight = -1;
-  if (is_inside(sequence.q, grid.rows.size, piece.index) && sequence.q.len >= plan.min_queries) {
+  const bool is_mine = sequence.q.len >= plan.min_queries && sequence.q.len <= plan.max_queries;
+  if (is_mine && is_inside(sequence.q, grid.rows.size, piece.index)) {
     row.first_query = piece.index * grid.rows.size;
     weight = classify_row<Mask>(plan, data, context_of(grid.batch, piece.b, id / grid.rows.slots, sequence), row);
   }

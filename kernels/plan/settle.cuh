@@ -73,6 +73,8 @@ MASKL_INLINE void settle_kernel(const Plan& plan, const typename Mask::Data& dat
   const i32 warps = static_cast<i32>(gridDim.x * (blockDim.x / warp_size));
   const i32 warp = warp_index() * static_cast<i32>(gridDim.x) + static_cast<i32>(blockIdx.x);
   const i32 rows = plan.grid.heads * plan.grid.rows.slots;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   const u64 tried = *plan.tried_count;
   if (plan.schedule != nullptr) {
     // From the last warp down, since the first ones are the likeliest to have strips.

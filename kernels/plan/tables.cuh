@@ -6,20 +6,19 @@
 
 namespace maskl::device {
 
-/// Both kernels run one warp for each tile of a span.
-constexpr i32 table_threads = span_tiles * warp_size;
+static_assert(full_block_threads == span_tiles * warp_size, "one warp for each tile of a span");
 
 /// A block writes the running count of `value` along `row`. A row that is out of range counts nothing.
 template <class Element, class Value>
 MASKL_INLINE void fill_counts(const Table<i32>& table, const Context& c, const Row<Element>& row, Value value) {
   if ((c.b != 0 && table.sequence_stride == 0) || (c.h != 0 && table.head_stride == 0)) return;
   constexpr i32 rounds = 8;
-  __shared__ i32 warp_totals[span_tiles];
+
   i32* counts = table_row(table, c);
   const i32 warp = warp_index();
   const u32 len = static_cast<u32>(table.len);
   i32 carried = 0;
-  for (u32 base = 0; base < len; base += table_threads * rounds) {
+  for (u32 base = 0; base < len; base += full_block_threads * rounds) {
     const u32 first = base + warp * warp_size * rounds + lane_index();
     u32 matches[rounds];
     i32 total = 0;
@@ -29,12 +28,7 @@ MASKL_INLINE void fill_counts(const Table<i32>& table, const Context& c, const R
       matches[round] = __ballot_sync(all_lanes, i < row.len && row[i] == value);
       total += __popc(matches[round]);
     }
-    if (lane_index() == 0) warp_totals[warp] = total;
-    __syncthreads();
-    const i32 totals = warp_prefix_sum(warp_totals[lane_index()]);
-    __syncthreads();
-    i32 before = carried + __shfl_sync(all_lanes, totals, warp) - total;
-    carried += __shfl_sync(all_lanes, totals, warp_size - 1);
+    i32 before = sum_before_warp(total, carried);
 #pragma unroll
     for (i32 round = 0; round < rounds; ++round) {
       const u32 i = first + round * warp_size;
@@ -105,6 +99,7 @@ MASKL_INLINE void summarise_span(const Plan& plan, const Data& data, i32 span) {
 /// One block for each span of queries, then one for each span of keys.
 template <class Program>
 MASKL_INLINE void summarise_kernel(const Plan& plan, const typename Program::Data& data) {
+  let_next_kernel_start();
   // Clearing this for the next kernel saves a launch.
   if (blockIdx.x == 0 && threadIdx.x == 0 && plan.tried_count != nullptr) *plan.tried_count = 0;
   const i32 query_blocks = plan.grid.heads * plan.grid.query_spans.slots;

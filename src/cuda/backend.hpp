@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "maskl/experimental.hpp"
 #include "passes/pipeline.hpp"
@@ -15,6 +16,9 @@ namespace maskl::cuda {
 /// The signature's value_dim and kv_dtype are filled in. One that no kernel serves is an `unsupported` error.
 std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const Signature& signature);
 std::unique_ptr<runtime::BlockMasker> make_block_masker(passes::Optimised program, Device device);
+
+/// The source of every module that make_kernels() can need for this signature, whose device is ignored.
+std::vector<std::string> module_sources(const passes::Optimised& program, const Signature& signature);
 
 /// For the formats cuda, ptx and cubin.
 std::string emit(const passes::Optimised& program, const experimental::EmitOptions& options);

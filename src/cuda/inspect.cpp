@@ -1,6 +1,8 @@
 // What can be learnt without running anything: generated code, and what this machine has.
 #include "cuda/backend.hpp"
+#include "cuda/decode/decoder.hpp"
 #include "cuda/hopper/forward.hpp"
+#include "cuda/planner.hpp"
 #include "cuda/platform/nvrtc.hpp"
 
 namespace maskl::cuda {
@@ -9,12 +11,14 @@ namespace {
 std::string source_of(const passes::Optimised& program, const experimental::EmitOptions& options) {
   const ProgramData mask(program.graph, program.mask, &program.bounds);
   if (options.kernel == "plan") return Planner::source(mask, program.bounds);
-  if (options.kernel != "forward") {
-    fail(ErrorCode::argument, "there is no kernel '{}': choose forward or plan", options.kernel);
+  if (options.kernel != "forward" && options.kernel != "decode") {
+    fail(ErrorCode::argument, "there is no kernel '{}': choose forward, decode or plan", options.kernel);
   }
-  if (options.arch != "sm_90a") fail(ErrorCode::unsupported, "the forward kernel needs sm_90a, not '{}'", options.arch);
+  if (options.arch != "sm_90a") fail(ErrorCode::unsupported, "attention kernels need sm_90a, not '{}'", options.arch);
   const ProgramData score(program.graph, program.score, nullptr);
-  return HopperForward::source(ForwardConfig::choose(options.signature, score), mask, score);
+  const Formats formats = Formats::of(options.signature);
+  return options.kernel == "decode" ? Decoder::source(formats, mask, score)
+                                    : HopperForward::source(ForwardConfig::choose(formats, score), mask, score);
 }
 
 template <class Describe>

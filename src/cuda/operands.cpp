@@ -28,12 +28,11 @@ void check_rows(const char* name, const runtime::Rows& rows, std::int64_t heads,
 
 }  // namespace
 
-void check_operands(const runtime::Operands& operands, const abi::Batch& batch, const Signature& signature) {
-  const DType kv_dtype = signature.kv_dtype.value_or(signature.dtype);
-  check_rows("q", operands.q, batch.heads, signature.dtype);
-  check_rows("k", operands.k, batch.kv_heads, kv_dtype);
-  check_rows("v", operands.v, batch.kv_heads, kv_dtype);
-  check_rows("out", operands.out, batch.heads, signature.dtype);
+void check_operands(const runtime::Operands& operands, const abi::Batch& batch, const Formats& formats) {
+  check_rows("q", operands.q, batch.heads, formats.dtype);
+  check_rows("k", operands.k, batch.kv_heads, formats.kv_dtype);
+  check_rows("v", operands.v, batch.kv_heads, formats.kv_dtype);
+  check_rows("out", operands.out, batch.heads, formats.dtype);
 }
 
 }  // namespace maskl::cuda

@@ -49,6 +49,7 @@ abi::Plan lay_out_plan(const abi::Batch& batch, const MaskTraits& mask, TileShap
   const std::int64_t room = std::max(least_bit_bytes / (bit_words * 4), slots_per_row * rows);
   plan.capacity = mask.is_constant ? 0 : static_cast<abi::i32>(std::min(tiles, room));
 
+  plan.max_queries = batch.q.max_len;
   plan.tried_count = memory.take<abi::u64>({1});
   plan.query_summaries =
       memory.take<abi::i64>({grid.heads, grid.query_spans.slots, abi::span_tiles, mask.query_summaries});

@@ -8,22 +8,6 @@
 namespace maskl::cuda {
 namespace {
 
-std::string_view stored_type(DType dtype) {
-  switch (dtype) {
-    case DType::boolean: return "Flag";
-    case DType::u8: return "unsigned char";
-    case DType::i8: return "signed char";
-    case DType::i16: return "short";
-    case DType::i32: return "i32";
-    case DType::i64: return "i64";
-    case DType::f16: return "F16";
-    case DType::bf16: return "BF16";
-    case DType::f32: return "float";
-    case DType::f64: return "double";
-    default: fail(ErrorCode::unsupported, "a parameter cannot have dtype {}", name_of(dtype));
-  }
-}
-
 std::string field_type(const ParamType& type) {
   if (type.rank > 0) return fmt::format("TensorParam<{}, {}>", stored_type(type.dtype), type.rank);
   if (type.is_tensor) return fmt::format("const {}*", stored_type(type.dtype));
@@ -57,6 +41,23 @@ void pack_table(Planes planes, std::int64_t len, std::int64_t entry_bytes, Carve
 }
 
 }  // namespace
+
+std::string_view stored_type(DType dtype) {
+  switch (dtype) {
+    case DType::boolean: return "Flag";
+    case DType::u8: return "unsigned char";
+    case DType::i8: return "signed char";
+    case DType::i16: return "short";
+    case DType::i32: return "i32";
+    case DType::i64: return "i64";
+    case DType::f16: return "F16";
+    case DType::bf16: return "BF16";
+    case DType::f32: return "float";
+    case DType::f64: return "double";
+    case DType::e4m3: return "E4M3";
+  }
+  return {};
+}
 
 Planes Planes::of(const abi::Batch& batch, ir::Uses uses) {
   const bool shared = runtime::same_for_all_sequences(batch, (uses & ir::uses_b) != 0);

@@ -13,6 +13,9 @@
 
 namespace maskl::cuda {
 
+/// The type of an element, as device code names it.
+std::string_view stored_type(DType dtype);
+
 /// The sequences and heads for which a value can differ: 1 of either where it cannot.
 struct Planes {
   int sequences = 1;

@@ -91,6 +91,7 @@ class ProgramWriter {
     const bool is_large = per_tile > large_program;
     std::string text = fmt::format("static constexpr bool {} = {};\nstatic constexpr bool is_large = {};\n",
                                    is_score ? "is_identity" : "keeps_all", is_trivial, is_large);
+    text += fmt::format("static constexpr bool uses_head = {};\n", (value.uses & ir::uses_h) != 0);
     for (const Stage stage : {head_stage, query_stage, key_stage})
       text += "\n" + early_stage(stage, !(is_large && is_score));
 
@@ -224,10 +225,10 @@ std::string emit_program(const ProgramData& data, const ProgramParts& parts) {
 }
 
 std::string emit_entry(const std::string& name, int threads, std::span<const std::string> parameters,
-                       const std::string& call) {
+                       const std::string& call, int blocks_per_multiprocessor) {
   return fmt::format(
-      "\nextern \"C\" __global__ void __launch_bounds__({}, 1)\n{}(const __grid_constant__ {}) {{\n{};\n}}\n", threads,
-      name, fmt::join(parameters, ", const __grid_constant__ "), call);
+      "\nextern \"C\" __global__ void __launch_bounds__({}, {})\n{}(const __grid_constant__ {}) {{\n{};\n}}\n", threads,
+      blocks_per_multiprocessor, name, fmt::join(parameters, ", const __grid_constant__ "), call);
 }
 
 std::string emit_file(std::span<const std::string_view> includes, const std::string& declarations) {

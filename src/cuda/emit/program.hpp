@@ -22,7 +22,7 @@ std::string emit_program(const ProgramData& data, const ProgramParts& parts);
 
 /// `extern "C" __global__ void NAME(...)` around one call. Each parameter is "Type name".
 std::string emit_entry(const std::string& name, int threads, std::span<const std::string> parameters,
-                       const std::string& call);
+                       const std::string& call, int blocks_per_multiprocessor = 1);
 
 /// Puts the includes ahead of generated declarations, and indents those.
 std::string emit_file(std::span<const std::string_view> includes, const std::string& declarations);

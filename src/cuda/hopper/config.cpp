@@ -6,21 +6,10 @@
 
 namespace maskl::cuda {
 
-ForwardConfig ForwardConfig::choose(const Signature& signature, const ProgramData& score) {
-  if (signature.dtype != DType::bf16 && signature.dtype != DType::f16) {
-    fail(ErrorCode::unsupported, "attention on a GPU takes bf16 or f16, not {}", name_of(signature.dtype));
-  }
-  if (signature.kv_dtype != signature.dtype) fail(ErrorCode::unsupported, "kv dtype");
-  if ((signature.head_dim != 64 && signature.head_dim != 128) || signature.value_dim != signature.head_dim) {
-    fail(ErrorCode::unsupported,
-         "attention on a GPU takes a head dim of 64 or 128, the same for keys and values, not {} and {}",
-         signature.head_dim, signature.value_dim);
-  }
+ForwardConfig ForwardConfig::choose(const Formats& formats, const ProgramData& score) {
   const bool has_score = score.graph()[score.program().value].op != ir::Op::Var;
-  const bool is_narrow = signature.head_dim == 64;
-  ForwardConfig config{.dtype = signature.dtype,
-                       .head_dim = signature.head_dim,
-                       .paged = signature.paged,
+  const bool is_narrow = formats.head_dim == 64;
+  ForwardConfig config{.formats = formats,
                        .warpgroups = is_narrow && !has_score ? 3 : 2,
                        .q_in_registers = is_narrow == has_score,
                        .q_stages = is_narrow ? 2 : 1,
@@ -56,26 +45,20 @@ ForwardConfig ForwardConfig::choose(const Signature& signature, const ProgramDat
 
 int ForwardConfig::shared_bytes() const {
   constexpr int rings_and_barriers = 2048;
-  const int row_bytes = 2 * head_dim;
+  const int row_bytes = 2 * formats.head_dim;
   const int stage_bytes = 2 * abi::tile_keys * row_bytes + tile_rows() * abi::words_per_query * 4;
   return (q_stages + 1) * tile_rows() * row_bytes + kv_stages * stage_bytes + rings_and_barriers;
 }
 
 std::string ForwardConfig::declaration() const {
   return fmt::format(
-      "struct Config {{\n"
-      "using Element = {};\n"
-      "static constexpr i32 head_dim = {};\n"
-      "static constexpr bool paged = {};\n"
       "static constexpr i32 warpgroups = {};\n"
       "static constexpr bool q_in_registers = {};\n"
       "static constexpr u32 q_stages = {};\n"
       "static constexpr u32 kv_stages = {};\n"
       "static constexpr bool takes_turns = {};\n"
-      "static constexpr u32 shared_bytes = {};\n"
-      "}};\n",
-      dtype == DType::bf16 ? "BF16" : "F16", head_dim, paged, warpgroups, q_in_registers, q_stages, kv_stages,
-      takes_turns, shared_bytes());
+      "static constexpr u32 shared_bytes = {};\n",
+      warpgroups, q_in_registers, q_stages, kv_stages, takes_turns, shared_bytes());
 }
 
 /// Heads that share a tile give it fewer queries, so it follows a mask's edges more closely. The plan's rows multiply.
@@ -105,7 +88,7 @@ ForwardSchedule schedule_for(const ForwardConfig& config, const abi::Grid& grid)
   }
 
   // A section's rows are reordered freely, so they should read no more keys of one head than L2 holds.
-  const std::int64_t cached_keys = config.l2_bytes / (4 * config.head_dim);
+  const std::int64_t cached_keys = config.l2_bytes / (4 * config.formats.head_dim);
   const std::int64_t sections = ceil_div(grid.rows.slots, std::max<std::int64_t>(cached_keys / grid.rows.size, 1));
   const std::int64_t section_rows = ceil_div(grid.rows.slots, sections);
   const std::int64_t all_keys =

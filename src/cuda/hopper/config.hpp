@@ -4,15 +4,14 @@
 #include <cstdint>
 #include <string>
 
+#include "cuda/attention_module.hpp"
 #include "cuda/plan_layout.hpp"
 
 namespace maskl::cuda {
 
 /// What is compiled in. kernels/hopper calls it Config.
 struct ForwardConfig {
-  DType dtype;
-  int head_dim;
-  bool paged;
+  Formats formats;
   int warpgroups;  ///< That compute, 64 rows each.
   bool q_in_registers;
   int q_stages;
@@ -22,8 +21,7 @@ struct ForwardConfig {
   std::int64_t l2_bytes;
   std::string extra;
 
-  /// A signature that no kernel serves is an `unsupported` error.
-  static ForwardConfig choose(const Signature& signature, const ProgramData& score);
+  static ForwardConfig choose(const Formats& formats, const ProgramData& score);
 
   int tile_rows() const { return 64 * warpgroups; }
   int threads() const { return 128 * (warpgroups + 1); }

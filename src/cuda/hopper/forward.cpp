@@ -1,38 +1,21 @@
 #include "cuda/hopper/forward.hpp"
 
-#include <array>
 #include <mutex>
 #include <numeric>
 #include <unordered_map>
 
-#include "cuda/emit/program.hpp"
 #include "cuda/hopper/tensor_map.hpp"
 #include "cuda/operands.hpp"
 
 namespace maskl::cuda {
 
-const Gpu& attention_gpu(Device device) {
-  const Gpu& gpu = gpu_of(device);
-  if (gpu.capability != 90) {
-    fail(ErrorCode::unsupported, "attention needs a Hopper GPU (sm_90), and GPU {} is {} ({})", device.index, gpu.name,
-         gpu.arch());
-  }
-  return gpu;
-}
-
 std::string HopperForward::source(const ForwardConfig& config, const ProgramData& mask, const ProgramData& score) {
-  const std::string score_tables = TableKernels::entries(score, "Score", false);
-  std::vector<std::string_view> includes{"hopper/forward.cuh", "language/reads.cuh"};
-  if (!score_tables.empty()) includes.emplace_back("plan/tables.cuh");
-  const ProgramParts score_parts{
-      .name = "Score", .tables = !score_tables.empty(), .coarse_tanh = config.dtype == DType::bf16};
   return config.extra +
-         emit_file(includes, config.declaration() + "\n" + emit_program(mask, {.name = "Mask"}) + "\n" +
-                                 emit_program(score, score_parts) + score_tables +
-                                 emit_entry("maskl_forward", config.threads(),
-                                            std::array<std::string, 3>{"ForwardArguments args", "Mask::Data mask",
-                                                                       "Score::Data score"},
-                                            "forward_kernel<Config, Mask, Score>(args, mask, score)"));
+         attention_source({.formats = config.formats,
+                           .includes = {"hopper/forward.cuh"},
+                           .config = config.declaration(),
+                           .entries = attention_entry("forward", "ForwardArguments", config.threads(), 1)},
+                          mask, score);
 }
 
 int HopperForward::counter_index(CUstream stream) {
@@ -50,34 +33,33 @@ int HopperForward::counter_index(CUstream stream) {
   return latest.second;
 }
 
-HopperForward::HopperForward(const ForwardConfig& config, const ProgramData& mask, const ProgramData& score,
-                             const Gpu& gpu)
-    : config_(config),
-      gpu_(gpu),
-      module_(source(config, mask, score), gpu),
-      score_tables_(module_, score, false),
-      kernel_(module_.kernel("maskl_forward", config.shared_bytes())) {}
+HopperForward::HopperForward(ForwardConfig config, const Module& module, const Gpu& gpu)
+    : config_(std::move(config)), gpu_(gpu), kernel_(module.kernel("maskl_forward", config_.shared_bytes())) {}
 
 void HopperForward::launch(const abi::Plan& plan, const runtime::Operands& operands, const Bindings& bindings,
                            int counter_index, abi::u32* counter) const {
   const abi::Batch& batch = plan.grid.batch;
+  const Formats& formats = config_.formats;
   const ForwardSchedule schedule = schedule_for(config_, plan.grid);
   const abi::Pages pages = pages_of(operands);
-  const int box_keys = config_.paged ? std::gcd(pages.page_size, abi::tile_keys) : abi::tile_keys;
+  const int box_keys = formats.paged ? std::gcd(pages.page_size, abi::tile_keys) : abi::tile_keys;
+  const auto element_bytes = static_cast<int>(size_of(formats.kv_dtype));
   const auto key_map = [&](const runtime::Rows& tensor) {
     // The copy engine cannot describe an empty tensor. Then every box lies outside the map, so any tensor will do.
     const bool is_empty = tensor.outer_count == 0 || tensor.row_count == 0;
-    return is_empty ? tensor_map_of({operands.q.data, 1, 1}, {config_.head_dim, 1, box_keys})
-                    : tensor_map_of(tensor, {config_.head_dim, batch.kv_heads, box_keys});
+    return is_empty ? tensor_map_of({operands.q.data, 1, 1}, {formats.head_dim, 1, box_keys, 1, element_bytes})
+                    : tensor_map_of(tensor, {formats.head_dim, batch.kv_heads, box_keys, 1, element_bytes});
   };
   const abi::ForwardArguments arguments{
-      .q = tensor_map_of(operands.q, {config_.head_dim, batch.heads, plan.grid.rows.size, schedule.heads_per_tile}),
+      .q = tensor_map_of(operands.q, {formats.head_dim, batch.heads, plan.grid.rows.size, schedule.heads_per_tile}),
       .k = key_map(operands.k),
       .v = key_map(operands.v),
-      .out = tensor_map_of(operands.out, {config_.head_dim, batch.heads, 16}),
+      .out = tensor_map_of(operands.out, {formats.head_dim, batch.heads, 16}),
       .plan = plan,
       .results = results_of(operands),
       .pages = pages,
+      .k_scale = per_head(operands.k_scale),
+      .v_scale = per_head(operands.v_scale),
       .scale = operands.scale,
       .box_keys = box_keys,
       .heads_per_tile = schedule.heads_per_tile,

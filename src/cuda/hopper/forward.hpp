@@ -4,19 +4,8 @@
 #include <string>
 
 #include "cuda/hopper/config.hpp"
-#include "cuda/planner.hpp"
 
 namespace maskl::cuda {
-
-/// A GPU that no attention kernel serves is an `unsupported` error.
-const Gpu& attention_gpu(Device device);
-
-/// What an attention kernel is launched with, besides the caller's tensors.
-struct Bindings {
-  const void* mask;
-  const void* score;
-  CUstream stream;
-};
 
 class HopperForward {
  public:
@@ -26,10 +15,7 @@ class HopperForward {
   /// launch may be replayed on any stream.
   static int counter_index(CUstream stream);
 
-  /// Compiles and loads. A context of the GPU must be current.
-  HopperForward(const ForwardConfig& config, const ProgramData& mask, const ProgramData& score, const Gpu& gpu);
-
-  const TableKernels& score_tables() const { return score_tables_; }
+  HopperForward(ForwardConfig config, const Module& module, const Gpu& gpu);
 
   /// `counter` is used, and cleared first, when `counter_index` is -1.
   void launch(const abi::Plan& plan, const runtime::Operands& operands, const Bindings& bindings, int counter_index,
@@ -38,8 +24,7 @@ class HopperForward {
  private:
   ForwardConfig config_;
   const Gpu& gpu_;
-  Module module_;
-  TableKernels score_tables_;
+
   Kernel kernel_;
 };
 

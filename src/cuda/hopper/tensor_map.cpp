@@ -8,7 +8,7 @@
 namespace maskl::cuda {
 
 abi::TensorMap tensor_map_of(const runtime::Rows& tensor, const MapShape& shape) {
-  constexpr std::int64_t element_bytes = 2;
+  const std::int64_t element_bytes = shape.element_bytes;
   const std::array<std::int64_t, 3> sizes{tensor.row_count, shape.heads, tensor.outer_count};
   const std::array<std::int64_t, 3> strides{tensor.row_stride, tensor.head_stride, tensor.outer_stride};
   std::array<cuuint64_t, 4> extents{static_cast<cuuint64_t>(shape.head_dim)};
@@ -20,16 +20,17 @@ abi::TensorMap tensor_map_of(const runtime::Rows& tensor, const MapShape& shape)
     byte_strides[axis] = (sizes[axis] == 1 ? shape.head_dim : strides[axis]) * element_bytes;
     span_bytes += (extents[axis + 1] - 1) * byte_strides[axis];
   }
-  const std::array<cuuint32_t, 4> box{64, static_cast<cuuint32_t>(shape.box_rows),
+  const std::array<cuuint32_t, 4> box{element_bytes == 1 ? 128U : 64U, static_cast<cuuint32_t>(shape.box_rows),
                                       static_cast<cuuint32_t>(shape.box_heads), 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
 
   CUtensorMap encoded;
-  check(driver().TensorMapEncodeTiled(&encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, extents.size(), tensor.data,
-                                      extents.data(), byte_strides.data(), box.data(), steps.data(),
-                                      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describe a tensor to the copy engine");
+  check(
+      driver().TensorMapEncodeTiled(
+          &encoded, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, extents.size(),
+          tensor.data, extents.data(), byte_strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+          CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "describe a tensor to the copy engine");
   abi::TensorMap map;
   static_assert(sizeof(map) == sizeof(encoded));
   std::memcpy(&map, &encoded, sizeof(map));

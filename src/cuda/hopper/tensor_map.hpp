@@ -11,11 +11,10 @@ struct MapShape {
   int heads;
   int box_rows;
   int box_heads = 1;
-
-  bool operator==(const MapShape&) const = default;
+  int element_bytes = 2;
 };
 
-/// For two-byte elements, in boxes 64 wide with the 128-byte swizzle. The tensor has passed check_rows().
+/// In boxes 128 bytes wide, with the 128-byte swizzle. The tensor has passed check_operands().
 abi::TensorMap tensor_map_of(const runtime::Rows& tensor, const MapShape& shape);
 
 }  // namespace maskl::cuda

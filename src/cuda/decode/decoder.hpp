@@ -1,0 +1,34 @@
+// The kernels for sequences of a few queries: their source, their memory, and their launch.
+#pragma once
+
+#include <string>
+
+#include "cuda/attention_module.hpp"
+#include "cuda/carver.hpp"
+#include "launch.h"
+
+namespace maskl::cuda {
+
+class Decoder {
+ public:
+  /// The module also holds the kernels that fill the score's tables.
+  static std::string source(const Formats& formats, const ProgramData& mask, const ProgramData& score);
+
+  /// The decoder's part of a plan.
+  static abi::DecodeList lay_out_list(const abi::Batch& batch, Carver& plan);
+  /// Arguments that say how the work is split, with partial results in `workspace`. launch() fills in the rest.
+  static abi::DecodeArguments split(const Formats& formats, const Gpu& gpu, const runtime::Problem& problem,
+                                    Carver& workspace);
+
+  Decoder(const Formats& formats, const Module& module);
+
+  /// Follows the planner's launch for `tiles`.
+  void list_tiles(const abi::Plan& tiles, const abi::DecodeList& list, CUstream stream) const;
+  void launch(abi::DecodeArguments arguments, const abi::DecodeList& list, const runtime::Operands& operands,
+              const Bindings& bindings) const;
+
+ private:
+  Kernel list_, decode_, combine_;
+};
+
+}  // namespace maskl::cuda
