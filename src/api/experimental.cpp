@@ -71,8 +71,8 @@ Description describe(const Attention& attention, const std::vector<ParamType>& t
 }
 
 std::string emit(const Attention& attention, const EmitOptions& options) {
-  if (options.kernel != "forward" && options.kernel != "plan") {
-    fail(ErrorCode::argument, "the kernel to emit must be 'forward' or 'plan'; got '{}'", options.kernel);
+  if (options.kernel != "forward" && options.kernel != "decode" && options.kernel != "plan") {
+    fail(ErrorCode::argument, "the kernel to emit must be 'forward', 'decode' or 'plan'; got '{}'", options.kernel);
   }
   const passes::Optimised program = passes::optimise(inspect(attention, options.signature.params));
   if (options.format == Format::ir) return Listing(program).text();
