@@ -21,6 +21,6 @@ add_subdirectory(tools)
 if(MASKL_TESTS)
   add_subdirectory(tests)
 endif()
-if(TARGET maskl AND NOT SKBUILD)  # the wheel has a layout of its own
+if(NOT SKBUILD)  # the wheel has a layout of its own
   include(Install)
 endif()

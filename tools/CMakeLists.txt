@@ -1,4 +1,2 @@
-if(TARGET maskl)
-  add_subdirectory(masklc)
-  add_subdirectory(examples)
-endif()
+add_subdirectory(masklc)
+add_subdirectory(examples)

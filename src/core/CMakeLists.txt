@@ -1,3 +1,3 @@
-maskl_layer(core fmt::fmt-header-only Threads::Threads)
+maskl_layer(core maskl_fmt Threads::Threads)
 target_include_directories(maskl_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src
                                              ${PROJECT_SOURCE_DIR}/kernels)

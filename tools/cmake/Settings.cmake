@@ -20,3 +20,12 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(fmt 9 REQUIRED)
+
+# Header-only fmt is compiled anew in each file that formats, which triples the time of a typical one.
+if(fmt_VERSION_MAJOR EQUAL 9)
+  add_library(maskl_fmt STATIC ${CMAKE_CURRENT_LIST_DIR}/fmt_library.cpp)
+  target_include_directories(maskl_fmt SYSTEM PUBLIC $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>)
+else()
+  add_library(maskl_fmt INTERFACE)
+  target_link_libraries(maskl_fmt INTERFACE fmt::fmt-header-only)
+endif()
