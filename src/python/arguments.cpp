@@ -41,6 +41,7 @@ struct Argument {
       refuse("a number, a torch tensor or a NumPy array");
     }
     const nb::object number = value.attr("item")();
+    if (!PyLong_Check(number.ptr()) && !PyFloat_Check(number.ptr())) refuse("a bool, an int or a float");
     return Argument{name, number, device}.number_or_tensor();
   }
 

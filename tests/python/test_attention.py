@@ -190,6 +190,7 @@ def test_an_error_in_the_text_has_a_code_and_a_span_and_survives_pickling():
         ({"mask": "kv < n"}, "binding", "'n'"),
         ({"mask": "kv < n", "params": {"n": "3"}}, "argument", "n must be a number"),
         ({"mask": "kv < n", "params": {"n": 2**70}}, "argument", "64 bits"),
+        ({"mask": "kv < n", "params": {"n": np.longdouble(3)}}, "argument", "n must be a bool"),
         ({"params": [1]}, "argument", "params must be a dict"),
         ({"q_offset": "start"}, "argument", "q_offset must be an int"),
         ({"q_offset": 1.5}, "argument", "q_offset must be an int"),

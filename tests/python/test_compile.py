@@ -80,6 +80,19 @@ def test_flex_is_traced_inside_a_graph(device, backend):
         assert_attention(attend(q, k, v, score, create(keep, 2, None, 200, 200, device)), q, k, v, keep, score)
 
 
+def test_after_a_graph_break_the_function_is_traced_as_in_eager_mode():
+    def score(s, b, h, q, kv):
+        near = s - (q - kv).abs() / 8
+        torch._dynamo.graph_break()
+        return near * 2
+
+    q, k, v = qkv("cpu", 20, heads=2)
+    attend = torch.compile(flex_attention, backend="eager")
+    assert_attention(attend(q, k, v, score), q, k, v, None, score)
+    with raises("unsupported", "atan"):
+        attend(q, k, v, lambda s, b, h, q, kv: s.atan())
+
+
 @on_gpu
 def test_torchs_own_cuda_graphs_follow_new_plans(device, backend):
     q, k, v = qkv(device)
@@ -97,11 +110,13 @@ def test_torchs_own_cuda_graphs_follow_new_plans(device, backend):
 def test_a_module_can_be_exported():
     class Layer(torch.nn.Module):
         def forward(self, q, k, v):
-            return maskl.attention(q, k, v, "causal")
+            blocks = create_block_mask(causal, None, None, 200, 200, "cpu")
+            return maskl.attention(q, k, v, "causal"), flex_attention(q, k, v, block_mask=blocks, enable_gqa=True)
 
     exported = torch.export.export(Layer(), tuple(qkv("cpu"))).module()
     q, k, v = qkv("cpu")
-    assert_attention(exported(q, k, v), q, k, v, causal)
+    for out in exported(q, k, v):
+        assert_attention(out, q, k, v, causal)
 
 
 def test_torch_compile_keeps_the_order_of_operands():

@@ -41,6 +41,14 @@ def test_one_batch_of_keys_serves_every_query(device):
     assert_attention(flex_attention(q, k[:1], v[:1], return_lse=True), q, k[:1], v[:1])
 
 
+def test_autocast_brings_the_inputs_to_its_dtype(device):
+    q, k, v = qkv(device, heads=2, dtype=torch.bfloat16)
+    with torch.autocast(device, torch.bfloat16):
+        out = flex_attention(q.float(), k.float(), v)
+    assert out.dtype == torch.bfloat16
+    assert_attention(out, q, k, v)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_calls_follow_changes_to_captured_tensors(device, mode):
     with mode():

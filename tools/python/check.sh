@@ -22,6 +22,7 @@ build=${1:-$build}
 MASKL_BUILD_DIR=$build tools/build.sh -DMASKL_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python" maskl_python
 
 say "mypy and pytest"
+unset PYTHONDONTWRITEBYTECODE  # uv installs no bytecode, and several tests import torch anew
 "$venv/bin/mypy" &
 mypy=$!
 status=0

@@ -24,6 +24,8 @@ class PlanCache:
     def attend(
         self, attention: Attention, qkv: tuple[torch.Tensor, ...], params: dict[str, Any], **options: Any
     ) -> Any:
+        if torch.is_autocast_enabled(qkv[0].device.type):  # as torch's own attention functions do
+            qkv = tuple([each.to(torch.get_autocast_dtype(each.device.type)) for each in qkv])
         q, k, v = [with_contiguous_rows(each) for each in qkv]
         return_lse = options.pop("return_lse", False)
         plan = None

@@ -16,6 +16,7 @@ from maskl._error import Error
 FLOAT = torch.float32
 INT = torch.int64
 BOOL = torch.bool
+MOST_AXES = 6
 
 # The lowest value and the number of values of each int that is narrower than MaskL's.
 _NARROW = {torch.uint8: (0, 2**8), torch.int8: (-(2**7), 2**8), torch.int16: (-(2**15), 2**16)}
@@ -74,7 +75,7 @@ class Recorder:
 
     def scalar(self, value: Any) -> Term:
         """One value for each pair, from a term, a Python number or a captured tensor with one element."""
-        if isinstance(value, torch.Tensor) and value.ndim > 0 and value.numel() == 1:
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
             return self.index(value, (Term("0", INT, {}),) * value.ndim)
         term = self.term(value)
         if term.axes:
@@ -91,7 +92,7 @@ class Recorder:
         if isinstance(value, (int, float, torch.SymInt)):
             return self._number(value)
         if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
-            return self.term(value.item())
+            return self.term(torch.as_tensor(value) if torch.compiler.is_compiling() else value.item())
         raise cannot_trace(f"a value of type {type(value).__name__}; use numbers and torch tensors")
 
     def index(self, table: Any, indices: Any) -> Term:
@@ -143,6 +144,8 @@ class Recorder:
         return f"{self._prefix}{self._parameters - 1}"
 
     def _tensor(self, tensor: torch.Tensor) -> Term:
+        if tensor.ndim > MOST_AXES:
+            raise cannot_trace(f"a tensor with more than {MOST_AXES} axes, or a Python builtin on a traced value")
         names = [name for seen, name in self._tensors if seen is tensor]
         name = names[0] if names else self._new_parameter()
         if not names:

@@ -1,7 +1,9 @@
 """Turns a FlexAttention mask_mod or score_mod into MaskL text, by calling it on stand-ins for its arguments."""
 
 import inspect
+import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from maskl._error import Error
 from maskl._operations import IN_PLACE, OPERATIONS
-from maskl._terms import BOOL, FLOAT, INT, Recorder, Term, cannot_trace
+from maskl._terms import BOOL, FLOAT, INT, MOST_AXES, Recorder, Term, cannot_trace
 
 
 class Traced(NamedTuple):
@@ -19,6 +21,8 @@ class Traced(NamedTuple):
     params: dict[str, Any]
 
 
+# No table has this many axes, so a value computed from a stand-in behind the tracer's back cannot pass for one.
+_STAND_IN_SHAPE = (1,) * (MOST_AXES + 1)
 _ATTRIBUTES = ("dtype", "device", "is_cuda")
 _AS_NUMBER = "a Python number made from a traced value; use torch's functions, and index tensors"
 _ADVICE = {
@@ -34,7 +38,7 @@ _ADVICE = {
 class _Tracing(TorchFunctionMode):
     """Turns each operation on a stand-in into a term, and lets the others run.
 
-    Stand-ins are plain tensors with no axes, since torch.compile handles no other object as completely.
+    Stand-ins are plain tensors, since torch.compile handles no other object as completely.
     """
 
     def __init__(self, recorder: Recorder) -> None:
@@ -44,7 +48,7 @@ class _Tracing(TorchFunctionMode):
         self._terms: list[Term] = []
 
     def stand_in(self, term: Term) -> torch.Tensor:
-        self._stand_ins.append(torch.empty((), dtype=term.dtype, device=self._recorder.device))
+        self._stand_ins.append(torch.empty(_STAND_IN_SHAPE, dtype=term.dtype, device=self._recorder.device))
         self._terms.append(term)
         return self._stand_ins[-1]
 
@@ -56,7 +60,7 @@ class _Tracing(TorchFunctionMode):
         return value if place is None else self._terms[place]
 
     def _place_of(self, value: Any) -> int | None:
-        if isinstance(value, torch.Tensor) and value.ndim == 0:
+        if isinstance(value, torch.Tensor) and value.ndim > MOST_AXES:
             for place in range(len(self._stand_ins) - 1, -1, -1):
                 if self._stand_ins[place] is value:
                     return place
@@ -97,13 +101,32 @@ def _apply(recorder: Recorder, name: str, operands: tuple[Any, ...], keywords: d
         raise cannot_trace(f"{name} with these arguments") from problem
 
 
-def _record(function: Callable[..., Any], recorder: Recorder, *leading: Term) -> Term:
+def _run(function: Callable[..., Any], recorder: Recorder, leading: tuple[Term, ...]) -> Term:
     tracing = _Tracing(recorder)
     terms = [*leading, *[Term(name, INT, {}) for name in ("b", "h", "q", "kv")]]
     arguments = [tracing.stand_in(term) for term in terms]
     with tracing:
         result = function(*arguments)
     return recorder.scalar(tracing.term_for(result))
+
+
+@cache
+def _run_uncompiled() -> Callable[..., Term]:
+    hidden: Callable[..., Term] = torch.compiler.disable(_run)  # type: ignore[no-untyped-call]
+    return hidden
+
+
+def _record(function: Callable[..., Any], recorder: Recorder, *leading: Term) -> Term:
+    """torch.compile reads a trace whole or not at all.
+
+    It cannot resume inside a try block, so after a graph break it leaves this frame to Python, which hides the rest.
+    """
+    try:
+        if torch.compiler.is_dynamo_compiling() or "torch._dynamo" not in sys.modules:
+            return _run(function, recorder, leading)
+        return _run_uncompiled()(function, recorder, leading)
+    except TypeError as problem:
+        raise cannot_trace(f"this function: {problem}") from problem
 
 
 def _finished(term: Term) -> Traced:
