@@ -84,7 +84,7 @@ def test_a_forgotten_offset_is_warned_of_once_and_changes_nothing(masklc):
 
 
 def test_bench_counts_kept_pairs_and_gives_their_rate(masklc):
-    words = ["bench", "window(w)", "--bind", "w=100", "--score", "score + s * (kv - q)", "--bind", "s=0.1"]
+    words = ["bench", "window(w) # s", "--bind", "w=100", "--score", "score + s * (kv - q)", "--bind", "s=0.1"]
     report = masklc.json(*words, "--len", 500, "--batch", 2, "--heads", 4, "--kv-heads", 2, "--head-dim", 64)
     assert report["kept_pairs"] == 8 * np.minimum(np.arange(1, 501), 100).sum()
     assert report["tflops"] == pytest.approx(4 * 64 * report["kept_pairs"] / report["kernel_ms"] / 1e9)

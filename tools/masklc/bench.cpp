@@ -61,8 +61,11 @@ class Workload {
   std::int64_t kept_pairs() const {
     maskl::Source source = call_.problem.program.attention.source();
     maskl::Inputs inputs = call_.inputs;
-    source.score.clear();
-    const auto only_in_score = [&](const maskl::Param& param) { return !mentions(source.mask, param.name); };
+    const maskl::Attention mask = maskl::compile({.mask = source.mask});
+    const maskl::Attention score = maskl::compile({.score = std::exchange(source.score, "")});
+    const auto only_in_score = [&](const maskl::Param& param) {
+      return type_by_use(score, param.name) && !type_by_use(mask, param.name);
+    };
     std::erase_if(source.constants, only_in_score);
     std::erase_if(inputs.params, only_in_score);
     const Resident zeros({call_.dtype, token_major(sizes_.q())}, call_.device);

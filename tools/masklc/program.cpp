@@ -54,10 +54,8 @@ Array array_from(const std::string& value, const Expected& expected, const std::
 }
 
 Expected expected_of(const maskl::Attention& attention, const std::string& name) {
-  for (const maskl::Parameter& parameter : attention.parameters()) {
-    if (parameter.type.name == name) return {name, parameter.type.rank, is_float(parameter.type.dtype)};
-  }
-  return {name, 1};
+  const auto type = type_by_use(attention, name);
+  return type ? Expected{name, type->rank, is_float(type->dtype)} : Expected{name, 1};
 }
 
 maskl::Source source_of(const Options& options) {
@@ -116,6 +114,13 @@ maskl::experimental::Description Program::describe() const {
          names.empty() ? " none" : names);
   }
   return description;
+}
+
+std::optional<maskl::ParamType> type_by_use(const maskl::Attention& attention, std::string_view name) {
+  for (const maskl::Parameter& parameter : attention.parameters()) {
+    if (parameter.type.name == name) return parameter.type;
+  }
+  return std::nullopt;
 }
 
 Offset parse_offset(const std::string& text, const std::string& flag) {

@@ -1,6 +1,7 @@
 // The mask, the score and their bindings, read from the command line and the files that it names.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -27,6 +28,9 @@ struct Program {
   maskl::Attention attention;
   std::vector<Binding> bindings;
 };
+
+/// Empty if the program has no such parameter.
+std::optional<maskl::ParamType> type_by_use(const maskl::Attention& attention, std::string_view name);
 
 /// Not given, a number, "end", or one number for each sequence.
 using Offset = std::variant<std::monostate, std::int64_t, maskl::AlignEnd, Array>;

@@ -35,15 +35,12 @@ class Magnifier {
     const maskl::Params wholes{
         {"q_len", sizes.q_len}, {"kv_len", sizes.kv_len}, {"q_offset", origin_.rows}, {"kv_offset", origin_.columns}};
     for (const auto& [name, value] : wholes) {
-      const std::string stand_in = name + "_of_the_whole";
-      source.mask = renamed(source.mask, name, stand_in);
-      source.score = renamed(source.score, name, stand_in);
+      source.mask = renamed(source.mask, name, stand_in(name));
+      source.score = renamed(source.score, name, stand_in(name));
     }
     attention_ = maskl::compile(source);
-    for (const maskl::Parameter& parameter : attention_->parameters()) {
-      for (const auto& [name, value] : wholes) {
-        if (parameter.type.name == name + "_of_the_whole") inputs_.params.push_back({parameter.type.name, value});
-      }
+    for (const auto& [name, value] : wholes) {
+      if (type_by_use(*attention_, stand_in(name))) inputs_.params.push_back({stand_in(name), value});
     }
   }
 
@@ -57,6 +54,8 @@ class Magnifier {
   }
 
  private:
+  static std::string stand_in(const std::string& name) { return name + "_of_the_whole"; }
+
   const Call& call_;
   Extent origin_;
   maskl::Inputs inputs_;
