@@ -39,7 +39,8 @@ fetch_wheels() {
   [[ -f $cuda_include/cuda.h && -d $nvrtc_folder ]] && return
   need python3-pip ca-certificates
   say "No CUDA toolkit was found. Installing NVIDIA's wheels (about 90 MB) into $folder: ${wheels[*]}"
-  python3 -m pip install --quiet --no-deps --only-binary :all: --upgrade --target "$folder" "${wheels[@]}"
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-deps --only-binary :all: --upgrade \
+    --target "$folder" "${wheels[@]}"
 }
 
 need g++ cmake ninja-build llvm-dev zlib1g-dev libfmt-dev libxxhash-dev libcli11-dev nlohmann-json3-dev catch2

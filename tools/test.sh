@@ -5,7 +5,10 @@
 source "$(dirname "$0")/scripts/common.sh"
 
 need python3-venv python3-dev ca-certificates pkg-config
+tools/python/check.sh --install &  # downloads while the compiler works
+download=$!
 tools/build.sh "$@"
+wait $download
 
 say "C++ tests"
 ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure

@@ -19,9 +19,13 @@ need() {
   ((${#missing[@]})) || return 0
   say "Installing with apt-get: ${missing[*]}"
   if ((EUID != 0)); then
-    command -v sudo >/dev/null || { echo "That takes root, and there is no sudo. Install them, then run this again." >&2; exit 1; }
+    if ! command -v sudo >/dev/null; then
+      echo "That takes root, and there is no sudo. Install them as root, then run this again." >&2
+      exit 1
+    fi
     as_root=(sudo)
   fi
   "${as_root[@]}" apt-get update -qq || echo "Some package lists could not be updated; trying with those at hand." >&2
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}"
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends \
+    -o Dpkg::Use-Pty=0 "${missing[@]}" >/dev/null
 }
