@@ -22,7 +22,7 @@ void check_block_sizes(Arena& arena, const char* mask, const Inputs& in, const S
     CAPTURE(mask, rows, columns);
     const BlockMaskOptions options{.block_rows = rows, .block_columns = columns};
     const BlockMask blocks = attention.block_mask(arena.send(in), options);
-    CHECK(fault_in(blocks, options, in.q.shape[1], q_lens, kv_lens, keeps) == "");
+    CHECK(fault_in(blocks, options, in.q.shape[1], q_lens, kv_lens, keeps) == no_fault);
   }
 }
 

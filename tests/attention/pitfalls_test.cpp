@@ -14,7 +14,7 @@ TEST_CASE("rows past the end do not leak through a score that grows with distanc
   const Attention attention = compile({.mask = "causal", .score = "score + (q - kv)"});
   for (const std::int64_t length : {257, 1025}) {
     Arena arena;
-    CHECK(fault_of(arena, attention, arena.inputs({.q_len = length, .dim = 64})) == "");
+    CHECK(fault_of(arena, attention, arena.inputs({.q_len = length, .dim = 64})) == no_fault);
   }
 }
 
@@ -55,8 +55,8 @@ TEST_CASE("a call leaves nothing behind for the next", "[pitfalls]") {
   for (int round = 0; round < 2; ++round) {
     Inputs in = plain;
     in.params = {{"tree", arena.uniform(DType::boolean, {260, 260}, 0, 1)}};
-    CHECK(fault_of(arena, tree, in) == "");
-    CHECK(fault_of(arena, compile({.mask = "causal"}), plain) == "");
+    CHECK(fault_of(arena, tree, in) == no_fault);
+    CHECK(fault_of(arena, compile({.mask = "causal"}), plain) == no_fault);
   }
 }
 
@@ -75,10 +75,10 @@ TEST_CASE("a plan for other shapes is an error that names both", "[pitfalls]") {
 TEST_CASE("lengths are not baked into code", "[pitfalls]") {
   Arena arena;
   const Attention attention = compile({.mask = "q - q_len >= kv - kv_len"});
-  CHECK(fault_of(arena, attention, arena.inputs({.q_len = 100, .kv_len = 300})) == "");
+  CHECK(fault_of(arena, attention, arena.inputs({.q_len = 100, .kv_len = 300})) == no_fault);
   attention.prepare({.device = tested_device()});
   const std::int64_t made = kernels_made();
-  CHECK(fault_of(arena, attention, arena.inputs({.q_len = 7, .kv_len = 513})) == "");
+  CHECK(fault_of(arena, attention, arena.inputs({.q_len = 7, .kv_len = 513})) == no_fault);
   CHECK(kernels_made() == made);
 }
 
@@ -87,7 +87,7 @@ TEST_CASE("a new length compiles nothing", "[pitfalls]") {
   std::int64_t made = 0;
   for (std::int64_t length = 1000; length <= 1020; length += 4) {
     Arena arena;
-    CHECK(fault_of(arena, band, arena.inputs({.q_len = length, .heads = 1})) == "");
+    CHECK(fault_of(arena, band, arena.inputs({.q_len = length, .heads = 1})) == no_fault);
     if (length == 1000) made = kernels_made();
   }
   CHECK(kernels_made() == made);

@@ -15,7 +15,7 @@ TEST_CASE("causal attention is accurate in each dtype and dim, at lengths around
   for (const std::int64_t length : {1, 17, 127, 128, 129, 700}) {
     CAPTURE(name_of(dtype), dim, length);
     Arena arena;
-    CHECK(fault_of(arena, causal, arena.inputs({.q_len = length, .batch = 2, .dim = dim, .dtype = dtype})) == "");
+    CHECK(fault_of(arena, causal, arena.inputs({.q_len = length, .batch = 2, .dim = dim, .dtype = dtype})) == no_fault);
   }
 }
 
@@ -24,7 +24,7 @@ TEST_CASE("without a mask every pair is kept, whatever the two lengths", "[plain
   for (const auto& [q_len, kv_len] : {std::pair{128, 128}, {256, 512}, {300, 1}, {33, 1000}, {513, 127}, {129, 129}}) {
     CAPTURE(q_len, kv_len);
     Arena arena;
-    CHECK(fault_of(arena, dense, arena.inputs({.q_len = q_len, .kv_len = kv_len})) == "");
+    CHECK(fault_of(arena, dense, arena.inputs({.q_len = q_len, .kv_len = kv_len})) == no_fault);
   }
 }
 
@@ -32,7 +32,7 @@ TEST_CASE("documents are attended apart at 10,521 tokens", "[plain]") {
   Arena arena;
   Inputs in = arena.inputs({.q_len = 10521, .heads = 2, .kv_heads = 1});
   in.params = {{"doc", arena.documents({1, 126, 1, 3000, 129, 5, 900, 4096, 263, 2000})}};
-  CHECK(fault_of(arena, compile({.mask = "q>=kv && doc[q]==doc[kv]"}), in) == "");
+  CHECK(fault_of(arena, compile({.mask = "q>=kv && doc[q]==doc[kv]"}), in) == no_fault);
 }
 
 TEST_CASE("query heads share key heads in any ratio", "[plain]") {
@@ -41,14 +41,14 @@ TEST_CASE("query heads share key heads in any ratio", "[plain]") {
     CAPTURE(heads, kv_heads);
     Arena arena;
     CHECK(fault_of(arena, causal, arena.inputs({.q_len = 150, .batch = 3, .heads = heads, .kv_heads = kv_heads})) ==
-          "");
+          no_fault);
   }
 }
 
 TEST_CASE("a batch with more tiles than a device has cores is done whole", "[plain]") {
   Arena arena;
   const Inputs in = arena.inputs({.q_len = 260, .batch = 13, .heads = 12, .kv_heads = 4, .dim = 64});
-  CHECK(fault_of(arena, compile({.mask = "causal"}), in) == "");
+  CHECK(fault_of(arena, compile({.mask = "causal"}), in) == no_fault);
 }
 
 TEST_CASE("rows that keep no key give 0 and an LSE of -inf", "[plain]") {
@@ -59,11 +59,11 @@ TEST_CASE("rows that keep no key give 0 and an LSE of -inf", "[plain]") {
   const Outputs outputs = run(arena, causal, in);
   CHECK(get(*outputs.lse, {0, 1, 299}) == -INFINITY);
   CHECK(std::isfinite(get(*outputs.lse, {0, 1, 300})));
-  CHECK(fault_in(outputs, causal, in) == "");
+  CHECK(fault_in(outputs, causal, in) == no_fault);
 
   in.q_offset = -500;
-  CHECK(fault_of(arena, causal, in) == "");
-  CHECK(fault_of(arena, causal, arena.inputs({.q_len = 130, .kv_len = 0})) == "");
+  CHECK(fault_of(arena, causal, in) == no_fault);
+  CHECK(fault_of(arena, causal, arena.inputs({.q_len = 130, .kv_len = 0})) == no_fault);
 }
 
 TEST_CASE("offsets are numbers, device scalars, one per sequence, or the end", "[plain]") {
@@ -80,7 +80,7 @@ TEST_CASE("offsets are numbers, device scalars, one per sequence, or the end", "
   for (const auto& offset : offsets) {
     CAPTURE(&offset - offsets);
     std::tie(in.q_offset, in.kv_offset) = offset;
-    CHECK(fault_of(arena, window, in) == "");
+    CHECK(fault_of(arena, window, in) == no_fault);
   }
 }
 
@@ -108,7 +108,7 @@ TEST_CASE("keys and values may be shared by a batch through a stride of 0", "[pl
   Arena arena;
   Inputs in = arena.inputs({.batch = 3});
   in.k.strides[0] = in.v.strides[0] = 0;
-  CHECK(fault_of(arena, compile({.mask = "causal"}), in) == "");
+  CHECK(fault_of(arena, compile({.mask = "causal"}), in) == no_fault);
 }
 
 TEST_CASE("the scale may be any finite number, and the LSE is optional", "[plain]") {
@@ -121,7 +121,7 @@ TEST_CASE("the scale may be any finite number, and the LSE is optional", "[plain
     const Outputs outputs{poisoned_outputs(arena, in).out};
     causal.forward(arena.send(in), arena.send(outputs));
     arena.fetch(outputs);
-    CHECK(fault_in(outputs, causal, in) == "");
+    CHECK(fault_in(outputs, causal, in) == no_fault);
   }
 }
 
@@ -131,13 +131,13 @@ TEST_CASE("a score reads scalars, heads and tables", "[plain][score]") {
   in.params = {
       {"cap", 20.0}, {"slope", arena.filled(DType::f32, {2}, 0.03)}, {"bias", arena.normal(DType::bf16, {2, 2, 65})}};
   const char* score = "softcap(score, cap) + alibi(slope[h]) + bias[b, h, clamp(q - kv, -32, 32) + 32]";
-  CHECK(fault_of(arena, compile({.mask = "band(200, 20)", .score = score}), in) == "");
+  CHECK(fault_of(arena, compile({.mask = "band(200, 20)", .score = score}), in) == no_fault);
 }
 
 TEST_CASE("a masked pair's score never matters, and scores of -inf keep nothing", "[plain][score]") {
   Arena arena;
   const char* score = "score + log(float(q - kv)) + (q % 50 == 7 ? -inf : 0.0)";
-  CHECK(fault_of(arena, compile({.mask = "causal", .score = score}), arena.inputs({.q_len = 300})) == "");
+  CHECK(fault_of(arena, compile({.mask = "causal", .score = score}), arena.inputs({.q_len = 300})) == no_fault);
 }
 
 TEST_CASE("count, segment and in work in a mask and in a score", "[plain][score]") {
@@ -148,7 +148,7 @@ TEST_CASE("count, segment and in work in a mask and in a score", "[plain][score]
                {"top", arena.uniform(DType::i16, {2, 10, 3}, 0, 9)}};
   const Source source{.mask = "def doc(i) = count(tok[b], 0, i - 1); doc(q) == doc(kv) || kv // 64 in top[h, q // 64]",
                       .score = "score + 0.5 * segment(offsets, kv) - 0.25 * count(tok[b], 1, kv)"};
-  CHECK(fault_of(arena, compile(source), in) == "");
+  CHECK(fault_of(arena, compile(source), in) == no_fault);
 }
 
 TEST_CASE("forward is bitwise repeatable, with any number of threads", "[plain]") {
@@ -175,10 +175,10 @@ TEST_CASE("a plan serves many calls, and other scores", "[plain][plan]") {
     arena.fetch(outputs);
     return fault_in(outputs, attention, in);
   };
-  CHECK(fault_with_plan(window) == "");
-  CHECK(fault_with_plan(window) == "");
+  CHECK(fault_with_plan(window) == no_fault);
+  CHECK(fault_with_plan(window) == no_fault);
   in.params.push_back({"boost", 1.25});
-  CHECK(fault_with_plan(compile({.mask = "window(w)", .score = "score * boost"})) == "");
+  CHECK(fault_with_plan(compile({.mask = "window(w)", .score = "score * boost"})) == no_fault);
 }
 
 TEST_CASE("updating a plan follows new contents, addresses and offsets", "[plain][plan]") {
@@ -194,17 +194,17 @@ TEST_CASE("updating a plan follows new contents, addresses and offsets", "[plain
     arena.fetch(outputs);
     return fault_in(outputs, documents, in);
   };
-  CHECK(fault_with_plan() == "");
+  CHECK(fault_with_plan() == no_fault);
 
   copy(arena.documents({10, 20, 640, 30}), doc);
   arena.send(doc);
   plan.update();
-  CHECK(fault_with_plan() == "");
+  CHECK(fault_with_plan() == no_fault);
 
   in.params = {{"doc", arena.documents({128, 128, 444})}};
   in.q_offset = 200;
   plan.update(arena.send(in));
-  CHECK(fault_with_plan() == "");
+  CHECK(fault_with_plan() == no_fault);
 }
 
 TEST_CASE("a workspace of the size asked for needs no set-up, and is not overrun", "[plain][plan]") {
@@ -220,7 +220,7 @@ TEST_CASE("a workspace of the size asked for needs no set-up, and is not overrun
   auto room = static_cast<std::size_t>(size);
   REQUIRE(std::align(256, bytes, data, room) != nullptr);
 
-  CHECK(fault_in(run(arena, documents, in, {.workspace = {data, bytes}}), documents, in) == "");
+  CHECK(fault_in(run(arena, documents, in, {.workspace = {data, bytes}}), documents, in) == no_fault);
   arena.fetch({memory});
   const auto spare = static_cast<std::int64_t>(room - bytes);
   CHECK(same_bits(slice(memory, 0, size - spare, size), arena.filled(DType::u8, {spare}, 0xa5)));
@@ -258,7 +258,7 @@ TEST_CASE("after prepare, no length, batch size or value compiles anything", "[p
     Inputs in = arena.inputs({.q_len = q_len, .kv_len = 2 * q_len + 300, .batch = 1 + q_len % 3});
     in.params = {{"w", q_len + 5}};
     in.q_offset = align_end;
-    CHECK(fault_of(arena, window, in) == "");
+    CHECK(fault_of(arena, window, in) == no_fault);
   }
   CHECK(experimental::counters().compilations == before.compilations);
   CHECK(experimental::counters().disk_hits == before.disk_hits);

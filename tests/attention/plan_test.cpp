@@ -72,7 +72,7 @@ TEST_CASE("a plan serves another spelling of its mask, but not a score that narr
   const Outputs outputs = poisoned_outputs(arena, in);
   respelt.forward(plan, arena.send(in), arena.send(outputs));
   arena.fetch(outputs);
-  CHECK(fault_in(outputs, respelt, in) == "");
+  CHECK(fault_in(outputs, respelt, in) == no_fault);
 
   const Attention narrower = compile({.mask = "causal", .score = "kv > 3 ? score : -inf"});
   CHECK(mentions(error_of([&] { narrower.forward(plan, arena.send(in), arena.send(outputs)); }), "another mask"));
@@ -93,7 +93,7 @@ TEST_CASE("a plan needs the mask's parameters alone, and a host scalar by value"
   in.params[1].value = 70;
   forward();
   arena.fetch(outputs);
-  CHECK(fault_in(outputs, boosted, in) == "");
+  CHECK(fault_in(outputs, boosted, in) == no_fault);
 }
 
 TEST_CASE("an allocator gets back every block, a plan's when its last handle goes", "[plan]") {
@@ -101,7 +101,7 @@ TEST_CASE("an allocator gets back every block, a plan's when its last handle goe
   const auto ledger = std::make_shared<Ledger>(arena);
   const Attention causal = compile({.mask = "causal"});
   const Inputs in = arena.inputs({});
-  CHECK(fault_in(run(arena, causal, in, {.allocator = ledger}), causal, in) == "");
+  CHECK(fault_in(run(arena, causal, in, {.allocator = ledger}), causal, in) == no_fault);
   CHECK(ledger->held.empty());
 
   std::optional<Plan> copy;
@@ -143,7 +143,7 @@ TEST_CASE("the checking mode reads tensors wherever they are, and reports the fi
   in.params = {{"doc", arena.documents({10, 20})}};
   in.q_offset = arena.list({10, 12}, DType::i64);
   in.q_lens = arena.list({20, 18});
-  CHECK(fault_in(run(arena, documents, in, {.check_reads = true}), documents, in) == "");
+  CHECK(fault_in(run(arena, documents, in, {.check_reads = true}), documents, in) == no_fault);
   set(*in.q_lens, {1}, 19);
   const Error error = error_of([&] { documents.plan(arena.send(in), {.check_reads = true}); });
   CHECK(error.code() == ErrorCode::bad_read);

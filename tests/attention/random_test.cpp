@@ -22,7 +22,7 @@ TEST_CASE("random masks and scores agree with the reference, and their blocks wi
     });
     in.q_offset = align_end;
     const Attention attention = compile({.mask = program.mask, .score = program.score});
-    CHECK(fault_of(arena, attention, in) == "");
+    CHECK(fault_of(arena, attention, in) == no_fault);
 
     const Written written({.mask = program.mask, .score = program.score}, in.params);
     ir::Interpreter mask = written.interpreter(written.written.mask);
@@ -33,7 +33,7 @@ TEST_CASE("random masks and scores agree with the reference, and their blocks wi
     };
     const BlockMaskOptions options{.block_rows = 9, .block_columns = 16};
     CHECK(fault_in(attention.block_mask(arena.send(in), options), options, 2, {q_len, q_len}, {length, length},
-                   keeps) == "");
+                   keeps) == no_fault);
   }
 }
 

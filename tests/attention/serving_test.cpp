@@ -66,13 +66,13 @@ TEST_CASE("a packed batch keeps its sequences apart, empty ones included", "[pac
   Arena arena;
   const Attention causal = compile({.mask = "causal"});
   Inputs in = packed(arena, {130, 0, 1, 300, 40, 17}, {130, 25, 200, 257, 0, 17});
-  CHECK(fault_of(arena, causal, in) == "");
+  CHECK(fault_of(arena, causal, in) == no_fault);
   in.max_q_len = 300;
   in.max_kv_len = 257;
-  CHECK(fault_of(arena, causal, in) == "");
+  CHECK(fault_of(arena, causal, in) == no_fault);
   in.max_q_len = 129;
   in.max_kv_len = 150;
-  CHECK(fault_of(arena, causal, in) == "");
+  CHECK(fault_of(arena, causal, in) == no_fault);
 }
 
 TEST_CASE("a packed sequence is untouched by NaN in its neighbours", "[packed]") {
@@ -80,7 +80,7 @@ TEST_CASE("a packed sequence is untouched by NaN in its neighbours", "[packed]")
   Inputs in = packed(arena, {100, 60, 150}, {100, 60, 150});
   for (const Tensor& tensor : {in.q, in.k, in.v}) fill(slice(tensor, 0, 100, 160), NAN);
   in.q_lens = arena.list({100, 0, 150});
-  CHECK(fault_of(arena, compile({.mask = "causal"}), in) == "");
+  CHECK(fault_of(arena, compile({.mask = "causal"}), in) == no_fault);
 }
 
 TEST_CASE("q_start and kv_start reach per-token tables of a packed batch", "[packed]") {
@@ -89,14 +89,14 @@ TEST_CASE("q_start and kv_start reach per-token tables of a packed batch", "[pac
   in.kv_offset = arena.list({0, 50, 7});
   in.params = {{"doc", arena.documents({90, 111, 100, 52})}};
   const char* mask = "doc[q_start + q - q_offset] == doc[kv_start + kv - kv_offset] && (causal || b == 2)";
-  CHECK(fault_of(arena, compile({.mask = mask}), in) == "");
+  CHECK(fault_of(arena, compile({.mask = mask}), in) == no_fault);
 }
 
 TEST_CASE("used lengths hide padding, and leave its outputs alone", "[packed]") {
   Arena arena;
   Inputs in = padded(arena, {.q_len = 200, .kv_len = 400, .batch = 4}, {400, 129, 0, 37});
   in.q_lens = arena.list({200, 70, 140, 0});
-  CHECK(fault_of(arena, compile({.mask = "causal"}), in) == "");
+  CHECK(fault_of(arena, compile({.mask = "causal"}), in) == no_fault);
 }
 
 TEST_CASE("lengths and starts that make no sense write nothing outside the output", "[packed]") {
@@ -122,7 +122,7 @@ TEST_CASE("decoding is accurate for 1 to 16 queries and any group of heads", "[d
     for (const int width : {5000, 200}) {
       CAPTURE(q_len, heads, width);
       in.params = {{"w", width}};
-      CHECK(fault_of(arena, window, in) == "");
+      CHECK(fault_of(arena, window, in) == no_fault);
     }
   }
 }
@@ -134,7 +134,7 @@ TEST_CASE("stale cache slots that no decoding row keeps are never used", "[decod
   in.params = {{"w", 100}};
   in.q_offset = align_end;
   const Outputs clean = run(arena, window, in);
-  CHECK(fault_in(clean, window, in) == "");
+  CHECK(fault_in(clean, window, in) == no_fault);
   for (const Tensor& cache : {in.k, in.v}) fill(slice(cache, 2, 0, 193), NAN);
   CHECK(same_bits(run(arena, window, in), clean));
 }
@@ -143,7 +143,7 @@ TEST_CASE("a speculative tree is masked by its table", "[decode]") {
   Arena arena;
   Inputs in = padded(arena, {.q_len = 7, .kv_len = 600, .batch = 2, .heads = 4, .kv_heads = 1}, {600, 133});
   in.params = {{"tree", arena.uniform(DType::boolean, {2, 7, 7}, 0, 1)}};
-  CHECK(fault_of(arena, compile({.mask = "kv < q_offset || tree[b, q - q_offset, kv - q_offset]"}), in) == "");
+  CHECK(fault_of(arena, compile({.mask = "kv < q_offset || tree[b, q - q_offset, kv - q_offset]"}), in) == no_fault);
 }
 
 TEST_CASE("with batch_invariant, a sequence's bits do not depend on its batch", "[decode]") {
@@ -157,7 +157,7 @@ TEST_CASE("with batch_invariant, a sequence's bits do not depend on its batch", 
                      .cu_seqlens_q = arena.list({0, 2}),
                      .cu_seqlens_kv = arena.list({0, 2500})};
   const Outputs together = run(arena, causal, all, {.batch_invariant = true});
-  CHECK(fault_in(together, causal, all) == "");
+  CHECK(fault_in(together, causal, all) == no_fault);
   CHECK(same_bits(slice(together.out, 0, 0, 2), run(arena, causal, first, {.batch_invariant = true}).out));
 }
 
@@ -169,7 +169,7 @@ TEST_CASE("paged keys give the result of contiguous ones, at any page size", "[p
     Arena arena;
     const Inputs plain =
         padded(arena, {.q_len = q_len, .kv_len = 400, .batch = 3, .heads = 4, .kv_heads = 2}, {400, 0, 161});
-    CHECK(fault_in(run(arena, causal, paged(arena, plain, page_size)), causal, plain) == "");
+    CHECK(fault_in(run(arena, causal, paged(arena, plain, page_size)), causal, plain) == no_fault);
   }
 }
 
@@ -178,7 +178,7 @@ TEST_CASE("one paged call mixes prefill with decoding", "[paged][decode]") {
   Inputs in = paged(arena, padded(arena, {.kv_len = 700, .batch = 5}, {700, 300, 90, 513, 16}), 16);
   in.q = arena.normal(DType::bf16, {223, 8, 128});
   in.cu_seqlens_q = running_sum(arena, {1, 200, 0, 5, 17});
-  CHECK(fault_of(arena, compile({.mask = "causal"}), in) == "");
+  CHECK(fault_of(arena, compile({.mask = "causal"}), in) == no_fault);
 }
 
 TEST_CASE("the last page's unused slots never matter", "[paged]") {
@@ -186,7 +186,7 @@ TEST_CASE("the last page's unused slots never matter", "[paged]") {
   const Attention causal = compile({.mask = "causal"});
   const Inputs plain = padded(arena, {.q_len = GENERATE(2, 37), .kv_len = 37}, {37});
   const Outputs with_nan = run(arena, causal, paged(arena, plain, 16, NAN));
-  CHECK(fault_in(with_nan, causal, plain) == "");
+  CHECK(fault_in(with_nan, causal, plain) == no_fault);
   CHECK(same_bits(with_nan, run(arena, causal, paged(arena, plain, 16, 6e4))));
 }
 
@@ -198,7 +198,7 @@ TEST_CASE("a page number out of range reads as zeros", "[paged]") {
   set(*in.page_table, {0, 1}, -1);
   set(*in.page_table, {0, 2}, static_cast<double>(in.k.shape[0]));
   for (const Tensor& cache : {plain.k, plain.v}) fill(slice(cache, 2, 16, 48), 0);
-  CHECK(fault_in(run(arena, causal, in), causal, plain) == "");
+  CHECK(fault_in(run(arena, causal, in), causal, plain) == no_fault);
 }
 
 TEST_CASE("pages beyond element 2^31 of a pool are read", "[paged][large]") {
@@ -215,7 +215,7 @@ TEST_CASE("pages beyond element 2^31 of a pool are read", "[paged][large]") {
     copy(slice(plain.k, 2, 16 * page, 16 * page + 16), slice(in.k, 0, far + 1 - page, far + 2 - page));
     copy(slice(plain.v, 2, 16 * page, 16 * page + 16), slice(in.v, 0, far + 1 - page, far + 2 - page));
   }
-  CHECK(fault_in(run(arena, causal, in), causal, plain) == "");
+  CHECK(fault_in(run(arena, causal, in), causal, plain) == no_fault);
 }
 
 TEST_CASE("e4m3 caches are scaled by a number or by head", "[fp8]") {
@@ -227,10 +227,10 @@ TEST_CASE("e4m3 caches are scaled by a number or by head", "[fp8]") {
   plain.v = arena.normal(DType::e4m3, {2, 2, 300, 128});
   plain.k_scale = 0.75;
   plain.v_scale = arena.list({3, -2}, DType::f32);
-  CHECK(fault_of(arena, causal, plain) == "");
+  CHECK(fault_of(arena, causal, plain) == no_fault);
   std::swap(plain.k_scale, plain.v_scale);
   plain.scale = 0.03F;
-  CHECK(fault_in(run(arena, causal, paged(arena, plain, 16)), causal, plain) == "");
+  CHECK(fault_in(run(arena, causal, paged(arena, plain, 16)), causal, plain) == no_fault);
 }
 
 TEST_CASE("a sink takes weight from every row, and is an empty row's LSE", "[sinks]") {
@@ -241,7 +241,7 @@ TEST_CASE("a sink takes weight from every row, and is an empty row's LSE", "[sin
   in.sinks = arena.list({3, -2, 9, 0}, DType::f32);
   set(*in.sinks, {3}, -INFINITY);
   const Outputs outputs = run(arena, causal, in);
-  CHECK(fault_in(outputs, causal, in) == "");
+  CHECK(fault_in(outputs, causal, in) == no_fault);
   CHECK(get(*outputs.lse, {1, 0, 0}) == Approx(3));
 }
 

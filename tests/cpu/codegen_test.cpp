@@ -57,7 +57,7 @@ void check_operators(DType dtype, const std::vector<Element>& values, const std:
               std::to_string(values[point.h]);
     }
     CAPTURE(name_of(dtype));
-    CHECK(fault == "");
+    CHECK(fault == no_fault);
   }
 }
 
@@ -126,7 +126,7 @@ TEST_CASE("random masks give the interpreter's blocks, at any block size, length
       const abi::Axis q = axis_of(37, offsets.q_offset, height == 5 ? starts.data() : nullptr);
       const abi::Axis kv = axis_of(40, offsets.kv_offset);
       CAPTURE(height, width, offsets.q_offset, offsets.kv_offset);
-      CHECK(fault_in_blocks(*masker, program, {2, 2, 1, q, kv}, height, width) == "");
+      CHECK(fault_in_blocks(*masker, program, {2, 2, 1, q, kv}, height, width) == no_fault);
     }
   }
 }
@@ -138,7 +138,7 @@ TEST_CASE("a mask too large to optimise still compiles, and is right", "[codegen
   const Written program({.mask = "(" + sum + ") % 3 == 0"},
                         {{"t", Tensor::view(table.data(), DType::i16, Device::cpu(), {7})}});
   const abi::Axis axis = axis_of(9, 0);
-  CHECK(fault_in_blocks(*cpu::make_block_masker(program.written), program, {1, 1, 1, axis, axis}, 1, 1) == "");
+  CHECK(fault_in_blocks(*cpu::make_block_masker(program.written), program, {1, 1, 1, axis, axis}, 1, 1) == no_fault);
 }
 
 }  // namespace maskl::test

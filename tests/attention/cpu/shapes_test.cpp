@@ -14,7 +14,7 @@ TEST_CASE("any head dim and value dim are accurate in f32", "[plain]") {
       Arena arena;
       Inputs in = arena.inputs({.q_len = q_len, .kv_len = 150, .heads = 1, .dim = head_dim, .dtype = DType::f32});
       in.v = arena.normal(DType::f32, {1, 1, 150, value_dim});
-      CHECK(fault_of(arena, band, in) == "");
+      CHECK(fault_of(arena, band, in) == no_fault);
     }
   }
 }
@@ -32,15 +32,15 @@ TEST_CASE("the dim may be strided, and strides negative", "[plain]") {
   const Inputs in{.q = dim_major(), .k = backwards(arena.normal(dtype, {1, 2, 100, 24})), .v = backwards(dim_major())};
   const Outputs outputs{backwards(dim_major())};
   causal.forward(in, outputs);
-  CHECK(fault_in(outputs, causal, in) == "");
+  CHECK(fault_in(outputs, causal, in) == no_fault);
 }
 
 TEST_CASE("f32 stays within its bound over 2^18 keys, and under a soft cap", "[plain][score]") {
   Arena arena;
   const Shape long_rows{.q_len = GENERATE(1, 5), .kv_len = 1 << 18, .heads = 1, .dim = 4, .dtype = DType::f32};
-  CHECK(fault_of(arena, compile({}), arena.inputs(long_rows)) == "");
+  CHECK(fault_of(arena, compile({}), arena.inputs(long_rows)) == no_fault);
   CHECK(fault_of(arena, compile({.score = "softcap(score, 50)"}), arena.inputs({.q_len = 70, .dtype = DType::f32})) ==
-        "");
+        no_fault);
 }
 
 TEST_CASE("a kept NaN reaches its own row and no other", "[plain][score]") {
