@@ -27,7 +27,7 @@ enum class Format : std::uint8_t { ir, cuda, ptx, cubin, llvm };
 struct EmitOptions {
   Format format = Format::cuda;
   Signature signature{};           ///< Its device is ignored, and its parameters may be incomplete.
-  std::string kernel = "forward";  ///< "forward", "decode" or "plan".
+  std::string kernel = "forward";  ///< "forward", "decode", "backward" or "plan".
   std::string arch = "sm_90a";
 };
 

@@ -59,12 +59,27 @@ struct Inputs {
   std::optional<Value> k_scale{}, v_scale{};
   /// f32 [heads]: one more logit in each row's softmax, which carries no value.
   std::optional<Tensor> sinks{};
+  /// The probability, below 1, of dropping a weight after softmax. The others grow by 1 / (1 - dropout); lse ignores
+  /// it.
+  float dropout = 0;
+  /// With b, h, q and kv, decides which pairs are dropped, alike on every device: an int, or a 0-d i64 tensor.
+  Value seed{};
 };
 
 struct Outputs {
   Tensor out{};  ///< Shaped like q, with v's dim and q's dtype.
   /// Natural log of each row's sum of exponentials: f32, shaped like q without its last axis.
   std::optional<Tensor> lse{};
+};
+
+/// The gradients of a loss. backward() reads the first two and overwrites the rest, with zeros for rows not in use.
+struct Gradients {
+  Tensor d_out{};  ///< Each has the shape and dtype of what it is the gradient of, and any strides.
+  std::optional<Tensor> d_lse{};
+  Tensor dq{}, dk{}, dv{};
+  /// For those float parameters of the score that want one, and for the sinks: contiguous f32 tensors of their shapes.
+  Params d_params{};
+  std::optional<Tensor> d_sinks{};
 };
 
 /// A CUstream or cudaStream_t. Null is the default stream. The CPU ignores it.
@@ -88,7 +103,7 @@ class MASKL_API Allocator {
 
 struct RunOptions {
   Stream stream = nullptr;
-  /// For plan(), the plan's home for its whole life. For forward(), scratch space for that call.
+  /// For plan(), the plan's home for its whole life. For forward() and backward(), scratch space for that call.
   Workspace workspace{};
   std::shared_ptr<Allocator> allocator{};  ///< By default, the driver's stream-ordered pool or the heap.
   /// Fails on the first parameter read that is out of range, or wraps, and affects a result. It synchronises and
@@ -98,6 +113,10 @@ struct RunOptions {
   /// with.
   bool batch_invariant = false;
   int threads = 0;  ///< CPU threads; 0 uses every core.
+  /// For plan(): the plan also serves backward().
+  bool for_backward = false;
+  /// For backward() on a GPU: bitwise repeatable, at some cost in speed. Everything else always is.
+  bool deterministic = false;
 };
 
 struct ParamType {
@@ -118,6 +137,9 @@ struct Signature {
   std::optional<DType> kv_dtype{};  ///< dtype unless given.
   bool paged = false;
   std::vector<ParamType> params{};
+  bool dropout = false;
+  bool backward = false;                ///< Adds the backward kernels to the forward ones.
+  std::vector<std::string> d_params{};  ///< The parameters whose gradients backward computes.
 
   bool operator==(const Signature&) const = default;
 };
@@ -196,9 +218,18 @@ class MASKL_API Attention {
   void forward(const Plan& plan, const Inputs& inputs, const Outputs& outputs, const RunOptions& options = {}) const;
   void forward(const Inputs& inputs, const Outputs& outputs, const RunOptions& options = {}) const;
 
+  /// Takes the inputs and the outputs, lse included, of a forward call. Paged and e4m3 inputs have no backward.
+  void backward(const Plan& plan, const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,
+                const RunOptions& options = {}) const;
+  void backward(const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,
+                const RunOptions& options = {}) const;
+
   /// The Workspace that plan() needs, and the one that forward() needs with a plan. Without a plan it needs their sum.
   std::size_t plan_bytes(const Inputs& inputs, const RunOptions& options = {}) const;
   std::size_t workspace_bytes(const Inputs& inputs, const RunOptions& options = {}) const;
+  /// The same for backward(), whose plan is for_backward. Of the gradients it reads only the names in d_params.
+  std::size_t backward_workspace_bytes(const Inputs& inputs, const Gradients& gradients,
+                                       const RunOptions& options = {}) const;
 
   /// Needs only the shapes of q and k, and the mask's parameters. Synchronises the stream.
   BlockMask block_mask(const Inputs& inputs, const BlockMaskOptions& options = {}) const;

@@ -48,7 +48,11 @@ void Attention::prepare(const Signature& signature) const {
   for (const ParamType& type : signature.params) params.push_back(placeholder_of(type));
   api::Arguments unused;
   const api::Variants& variants = Access::state_of(*this).variants;
-  variants.find(api::tensor_signature(signature), params, Need::MaskAndScore, unused).kernels().prepare();
+  const api::Variant& variant = variants.find(api::tensor_signature(signature), params, Need::MaskAndScore, unused);
+  if (signature.backward) {
+    variant.backward_kernels(api::differentiable_set(variant.parameters(), signature.d_params)).prepare_backward();
+  }
+  variant.kernels().prepare();
 }
 
 Plan Attention::plan(const Inputs& inputs, const RunOptions& options) const {
@@ -68,14 +72,14 @@ void Attention::forward(const Plan& plan, const Inputs& inputs, const Outputs& o
   const runtime::Queue queue = api::queue_of(options.stream, options.threads);
   if (!api::has_queries(call.batch)) return;
   if (api::has_workspace(options)) {
-    const std::size_t bytes = api::workspace_bytes_of(call, planned.batch_invariant);
+    const std::size_t bytes = api::workspace_bytes_of(call, planned.kind);
     api::check_workspace(options.workspace, bytes, "workspace_bytes()");
     planned.check_outside(options.workspace.data, bytes);
   }
   if (options.check_reads) api::check_reads(call, Need::MaskAndScore, options.stream);
 
   api::Memory scratch(options, call.device());
-  call.variant->kernels().forward(call.problem(planned.batch_invariant), planned.data, operands, scratch, queue);
+  call.variant->kernels().forward(call.problem(planned.kind), planned.data, operands, scratch, queue);
   planned.note_use(options.stream);
 }
 
@@ -84,15 +88,15 @@ void Attention::forward(const Inputs& inputs, const Outputs& outputs, const RunO
   const runtime::Operands operands = api::operands_of(inputs, call.batch, &outputs);
   const runtime::Queue queue = api::queue_of(options.stream, options.threads);
   if (!api::has_queries(call.batch)) return;
-  const std::size_t plan_bytes = api::plan_bytes_of(call, options.batch_invariant);
+  const std::size_t plan_bytes = api::plan_bytes_of(call, api::kind_of(options));
   if (api::has_workspace(options)) {
-    api::check_workspace(options.workspace, plan_bytes + api::workspace_bytes_of(call, options.batch_invariant),
+    api::check_workspace(options.workspace, plan_bytes + api::workspace_bytes_of(call, api::kind_of(options)),
                          "plan_bytes() + workspace_bytes()");
   }
   if (options.check_reads) api::check_reads(call, Need::MaskAndScore, options.stream);
 
   const runtime::Kernels& kernels = call.variant->kernels();
-  const runtime::Problem problem = call.problem(options.batch_invariant);
+  const runtime::Problem problem = call.problem(api::kind_of(options));
   api::Memory plan_memory(options, call.device());
   api::Memory scratch(options, call.device(), plan_bytes);
   void* plan = plan_memory.take(plan_bytes);
@@ -101,12 +105,12 @@ void Attention::forward(const Inputs& inputs, const Outputs& outputs, const RunO
 }
 
 std::size_t Attention::plan_bytes(const Inputs& inputs, const RunOptions& options) const {
-  return api::plan_bytes_of({Access::state_of(*this).variants, inputs, Need::Mask}, options.batch_invariant);
+  return api::plan_bytes_of({Access::state_of(*this).variants, inputs, Need::Mask}, api::kind_of(options));
 }
 
 std::size_t Attention::workspace_bytes(const Inputs& inputs, const RunOptions& options) const {
   const api::Call call(Access::state_of(*this).variants, inputs, Need::MaskAndScore);
-  return api::workspace_bytes_of(call, options.batch_invariant);
+  return api::workspace_bytes_of(call, api::kind_of(options));
 }
 
 BlockMask Attention::block_mask(const Inputs& inputs, const BlockMaskOptions& options) const {

@@ -94,12 +94,13 @@ Call::Call(const Variants& variants, const Signature& tensors, const Inputs& inp
 Call::Call(const Variants& variants, const Inputs& inputs, Need need)
     : Call(variants, tensor_signature(inputs), inputs, need) {}
 
-std::size_t plan_bytes_of(const Call& call, bool batch_invariant) {
-  return has_queries(call.batch) ? aligned_size(call.variant->kernels().plan_bytes(call.problem(batch_invariant))) : 0;
+std::size_t plan_bytes_of(const Call& call, PlanKind kind) {
+  if (kind.for_backward) check_trainable(call.variant->tensors());
+  return has_queries(call.batch) ? aligned_size(call.variant->kernels().plan_bytes(call.problem(kind))) : 0;
 }
 
-std::size_t workspace_bytes_of(const Call& call, bool batch_invariant) {
-  return has_queries(call.batch) ? call.variant->kernels().workspace_bytes(call.problem(batch_invariant)) : 0;
+std::size_t workspace_bytes_of(const Call& call, PlanKind kind) {
+  return has_queries(call.batch) ? call.variant->kernels().workspace_bytes(call.problem(kind)) : 0;
 }
 
 runtime::Queue queue_of(Stream stream, int threads) {

@@ -31,6 +31,11 @@ class Listing {
     add("a tile may keep a pair if", program.bounds.may_keep);
     add("a tile must keep every pair if", program.bounds.must_keep);
     add("score", program.score);
+    if (!program.derivatives) return;
+    add("its derivative by score", program.derivatives->by_score);
+    for (const auto& [read, derivative] : program.derivatives->by_read) {
+      add("its derivative by " + ir::print(graph_, read), derivative);
+    }
   }
 
   const std::string& text() const { return text_; }
@@ -71,16 +76,25 @@ Description describe(const Attention& attention, const std::vector<ParamType>& t
 }
 
 std::string emit(const Attention& attention, const EmitOptions& options) {
-  if (options.kernel != "forward" && options.kernel != "decode" && options.kernel != "plan") {
-    fail(ErrorCode::argument, "the kernel to emit must be 'forward', 'decode' or 'plan'; got '{}'", options.kernel);
+  if (options.kernel != "forward" && options.kernel != "decode" && options.kernel != "backward" &&
+      options.kernel != "plan") {
+    fail(ErrorCode::argument, "the kernel to emit must be 'forward', 'decode', 'backward' or 'plan'; got '{}'",
+         options.kernel);
   }
-  const passes::Optimised program = passes::optimise(inspect(attention, options.signature.params));
+  const ir::Program written = inspect(attention, options.signature.params);
+  passes::PipelineOptions pipeline;
+  if (options.kernel == "backward") {
+    pipeline.backward = api::differentiable_set(written.graph.parameters(), options.signature.d_params);
+  }
+  const passes::Optimised program = passes::optimise(written, pipeline);
   if (options.format == Format::ir) return Listing(program).text();
   if (options.format == Format::llvm) return cpu::emit(program);
 
   EmitOptions complete = options;
   complete.signature.device = Device::cuda();
   complete.signature = api::tensor_signature(complete.signature);
+  complete.signature.backward = pipeline.backward.has_value();
+  complete.signature.d_params = options.signature.d_params;
   for (const Parameter& parameter : program.graph.parameters()) complete.signature.params.push_back(parameter.type);
   return cuda::emit(program, complete);
 }

@@ -19,10 +19,14 @@ inline bool has_fixed_length(const abi::Axis& axis) { return axis.starts == null
 
 /// Checks the dtypes and dims of q, k and v, and fills in every field but the parameters.
 Signature tensor_signature(const Inputs& inputs);
-/// Checks a signature's fields, and fills in those left to their defaults. It drops the parameters.
+/// Checks a signature's fields, and fills in those left to their defaults. It drops the parameters and backward.
 Signature tensor_signature(const Signature& signature);
 
 /// Checks what a forward pass reads besides its batch, and if `outputs` is not null, what it writes.
 runtime::Operands operands_of(const Inputs& inputs, const abi::Batch& batch, const Outputs* outputs);
+
+/// Checks the gradients of a call whose operands and parameters have been checked.
+runtime::GradientOperands gradients_of(const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,
+                                       const std::vector<Parameter>& parameters, const RunOptions& options);
 
 }  // namespace maskl::api

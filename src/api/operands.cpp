@@ -4,6 +4,7 @@
 
 #include "api/checks.hpp"
 #include "api/layout.hpp"
+#include "api/variant.hpp"
 #include "core/fail.hpp"
 
 namespace maskl::api {
@@ -67,6 +68,26 @@ runtime::PerHead sinks_of(const std::optional<Tensor>& sinks, std::int64_t heads
   return {static_cast<const float*>(sinks->data), sinks->strides[0]};
 }
 
+abi::Dropout dropout_of(const Inputs& inputs) {
+  const double probability = inputs.dropout;
+  if (std::isnan(probability) || probability < 0 || probability >= 1) {
+    fail(ErrorCode::argument, "dropout must be at least 0 and below 1; got {}", inputs.dropout);
+  }
+  abi::Dropout dropout{nullptr, 0, static_cast<abi::u32>(std::ldexp(probability, 32)),
+                       static_cast<float>(1 / (1 - probability))};
+  if (const auto* number = std::get_if<std::int64_t>(&inputs.seed.held)) {
+    dropout.seed = *number;
+    return dropout;
+  }
+  const auto* tensor = std::get_if<Tensor>(&inputs.seed.held);
+  if (tensor == nullptr) fail(ErrorCode::argument, "seed must be an int or a 0-d i64 tensor; got a bool or a float");
+  check_readable("seed", *tensor, inputs.q.device);
+  check_dtype("seed", *tensor, {DType::i64});
+  check_sizes("seed", *tensor, {}, "of a scalar");
+  dropout.seed_address = static_cast<const abi::i64*>(tensor->data);
+  return dropout;
+}
+
 Checked checked(std::string_view name, const Tensor& tensor, Device device) {
   return {name, tensor, check_readable(name, tensor, device)};
 }
@@ -97,6 +118,40 @@ void add_outputs(runtime::Operands& operands, const Inputs& inputs, const Output
   operands.lse = rows_of(*outputs.lse, packed);
 }
 
+/// Checks each gradient against what it is the gradient of, and keeps those that are written apart from the rest.
+class GradientChecker {
+ public:
+  explicit GradientChecker(Device device) : device_(device) {}
+
+  void note(std::string_view name, const Tensor& tensor) { seen_.push_back(checked(name, tensor, device_)); }
+
+  void read(std::string_view name, const Tensor& gradient, const Tensor& of) {
+    note(name, gradient);
+    check_dtype(name, gradient, {of.dtype});
+    check_sizes(name, gradient, shape_of(of), axes);
+  }
+
+  void write(std::string_view name, const Tensor& gradient, const Tensor& of, DType dtype) {
+    seen_.push_back(checked_output(name, gradient, dtype, shape_of(of), axes, seen_));
+  }
+
+  float* write_floats(std::string_view name, const Tensor& gradient, const Tensor& of) {
+    write(name, gradient, of, DType::f32);
+    std::int64_t step = 1;
+    for (int axis = gradient.rank; axis-- > 0; step *= gradient.shape[axis]) {
+      if (gradient.shape[axis] <= 1 || gradient.strides[axis] == step || gradient.elements() == 0) continue;
+      fail(ErrorCode::argument, "'{}' must be contiguous; its shape is {} and its strides are {}", name,
+           text_of(shape_of(gradient)), text_of(strides_of(gradient)));
+    }
+    return static_cast<float*>(gradient.data);
+  }
+
+ private:
+  static constexpr std::string_view axes = "of what it is the gradient of";
+  Device device_;
+  std::vector<Checked> seen_;
+};
+
 }  // namespace
 
 Signature tensor_signature(const Inputs& inputs) {
@@ -113,7 +168,8 @@ Signature tensor_signature(const Inputs& inputs) {
   check_device(inputs.q.device);
   check_dtypes(inputs.q.dtype, inputs.k.dtype);
   check_dtype("v", inputs.v, {inputs.k.dtype});
-  return {inputs.q.device, inputs.q.dtype, head_dim, value_dim, inputs.k.dtype, inputs.page_table.has_value()};
+  return {inputs.q.device,   inputs.q.dtype, head_dim, value_dim, inputs.k.dtype, inputs.page_table.has_value(), {},
+          inputs.dropout > 0};
 }
 
 Signature tensor_signature(const Signature& signature) {
@@ -122,7 +178,7 @@ Signature tensor_signature(const Signature& signature) {
   check_dtypes(signature.dtype, kv_dtype);
   const int head_dim = checked_dim("head_dim", signature.head_dim);
   const int value_dim = signature.value_dim == 0 ? head_dim : checked_dim("value_dim", signature.value_dim);
-  return {signature.device, signature.dtype, head_dim, value_dim, kv_dtype, signature.paged};
+  return {signature.device, signature.dtype, head_dim, value_dim, kv_dtype, signature.paged, {}, signature.dropout};
 }
 
 runtime::Operands operands_of(const Inputs& inputs, const abi::Batch& batch, const Outputs* outputs) {
@@ -142,8 +198,56 @@ runtime::Operands operands_of(const Inputs& inputs, const abi::Batch& batch, con
   operands.k_scale = cache_scale_of("k_scale", inputs.k_scale, inputs);
   operands.v_scale = cache_scale_of("v_scale", inputs.v_scale, inputs);
   operands.sinks = sinks_of(inputs.sinks, batch.heads, device);
+  operands.dropout = dropout_of(inputs);
   if (outputs != nullptr) add_outputs(operands, inputs, *outputs, read);
   return operands;
+}
+
+runtime::GradientOperands gradients_of(const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,
+                                       const std::vector<Parameter>& parameters, const RunOptions& options) {
+  if (!outputs.lse) fail(ErrorCode::argument, "backward needs the lse that forward wrote, but the outputs have none");
+  const Tensor& lse = *outputs.lse;
+  GradientChecker checker(inputs.q.device);
+  checker.note("q", inputs.q);
+  checker.note("k", inputs.k);
+  checker.note("v", inputs.v);
+  checker.note("out", outputs.out);
+  checker.note("lse", lse);
+  if (inputs.sinks) checker.note("sinks", *inputs.sinks);
+  for (const auto& [name, value] : inputs.params) {
+    if (const auto* tensor = std::get_if<Tensor>(&value.held)) checker.note(name, *tensor);
+  }
+  checker.read("d_out", gradients.d_out, outputs.out);
+  if (gradients.d_lse) checker.read("d_lse", *gradients.d_lse, lse);
+  checker.write("dq", gradients.dq, inputs.q, inputs.q.dtype);
+  checker.write("dk", gradients.dk, inputs.k, inputs.k.dtype);
+  checker.write("dv", gradients.dv, inputs.v, inputs.v.dtype);
+
+  const bool packed_q = inputs.cu_seqlens_q.has_value();
+  const bool packed_kv = inputs.cu_seqlens_kv.has_value();
+  runtime::GradientOperands result{.d_out = rows_of(gradients.d_out, packed_q),
+                                   .d_lse = gradients.d_lse ? rows_of(*gradients.d_lse, packed_q) : runtime::Rows{},
+                                   .dq = rows_of(gradients.dq, packed_q),
+                                   .dk = rows_of(gradients.dk, packed_kv),
+                                   .dv = rows_of(gradients.dv, packed_kv),
+                                   .deterministic = options.deterministic};
+  if (gradients.d_sinks) {
+    if (!inputs.sinks) fail(ErrorCode::argument, "d_sinks is given, but the inputs have no sinks");
+    result.d_sinks = checker.write_floats("d_sinks", *gradients.d_sinks, *inputs.sinks);
+  }
+
+  std::vector<std::string> labels;  // The checker refers to them.
+  labels.reserve(gradients.d_params.size());
+  for (const auto& [name, value] : gradients.d_params) {
+    const std::string& label = labels.emplace_back(fmt::format("d_params[{}]", name));
+    const auto* gradient = std::get_if<Tensor>(&value.held);
+    if (gradient == nullptr) fail(ErrorCode::argument, "'{}' must be a tensor; got a host scalar", label);
+    float*& address = result.d_params[differentiable_index(parameters, name)];
+    if (address != nullptr) fail(ErrorCode::argument, "'{}' is given twice", label);
+    const auto* of = std::get_if<Tensor>(&std::ranges::find(inputs.params, name, &Param::name)->value.held);
+    address = checker.write_floats(label, *gradient, of != nullptr ? *of : Tensor{});
+  }
+  return result;
 }
 
 }  // namespace maskl::api

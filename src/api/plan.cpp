@@ -100,7 +100,9 @@ void for_each_mask_parameter(const api::Call& planned, const api::Call& call, Vi
 }
 
 void check_same_mask(const api::Variant& planned, const api::Variant& given, const Source& source) {
-  if (planned.tensors() != given.tensors()) {
+  Signature served = planned.tensors();
+  served.dropout = given.tensors().dropout;
+  if (served != given.tensors()) {
     fail(ErrorCode::argument, "the plan was made for {}, but this call has {}", text_of(planned.tensors()),
          text_of(given.tensors()));
   }
@@ -130,12 +132,12 @@ PlanState::PlanState(std::shared_ptr<const AttentionState> owner, const api::Cal
     : attention(std::move(owner)),
       planned(call),
       values(call.variant->parameters().size()),
-      batch_invariant(options.batch_invariant),
+      kind(api::kind_of(options)),
       memory(options, call.device()) {
   planned.arguments.fill(nullptr);
   remember(call);
   if (!api::has_queries(planned.batch)) return;
-  bytes = api::plan_bytes_of(planned, batch_invariant);
+  bytes = api::plan_bytes_of(planned, kind);
   if (api::has_workspace(options)) api::check_workspace(options.workspace, bytes, "plan_bytes()");
   data = memory.take(bytes);
   if (memory.is_allocated() && call.device() != Device::cpu()) foreign_uses.emplace(call.device(), options.stream);
@@ -189,7 +191,7 @@ void PlanState::remember(const api::Call& call) {
 void PlanState::fill(const RunOptions& options) const {
   const runtime::Queue queue = api::queue_of(options.stream, options.threads);
   if (!api::has_queries(planned.batch)) return;
-  planned.variant->kernels().plan(planned.problem(batch_invariant), data, queue);
+  planned.variant->kernels().plan(planned.problem(kind), data, queue);
   note_use(options.stream);
 }
 

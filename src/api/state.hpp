@@ -40,7 +40,7 @@ struct PlanState {
   /// Its arguments point into `values`, and are null for the score's parameters.
   api::Call planned;
   std::vector<Value> values;
-  bool batch_invariant;
+  api::PlanKind kind;
   api::Memory memory;
   void* data = nullptr;
   std::size_t bytes = 0;

@@ -47,6 +47,23 @@ ParamType type_of(const Param& param) {
   return type;
 }
 
+std::size_t differentiable_index(const std::vector<Parameter>& parameters, const std::string& name) {
+  const auto found = std::ranges::find_if(parameters, [&](const Parameter& known) { return known.type.name == name; });
+  if (found == parameters.end() || !found->in_score) {
+    fail(ErrorCode::binding, "'{}' has no gradient, because it is not a parameter of the score", name);
+  }
+  if (ir::type_of(found->type.dtype) != ir::Type::Float) {
+    fail(ErrorCode::binding, "'{}' has no gradient, because it holds {}, not floats", name, name_of(found->type.dtype));
+  }
+  return static_cast<std::size_t>(found - parameters.begin());
+}
+
+void check_trainable(const Signature& tensors) {
+  if (!tensors.paged && tensors.kv_dtype != DType::e4m3) return;
+  fail(ErrorCode::unsupported, "{} keys and values are for inference, and have no backward",
+       tensors.paged ? "paged" : "e4m3");
+}
+
 Variant::Variant(const lang::Parsed& parsed, Signature tensors, std::span<const ParamType> types, Need need)
     : tensors_(std::move(tensors)) {
   if (need == Need::Mask) {
@@ -76,16 +93,33 @@ bool Variant::bind(const Params& params, Need need, Arguments& arguments) const 
   return bound == params.size();
 }
 
+std::unique_ptr<runtime::Kernels> Variant::make_kernels(passes::Optimised optimised, Signature signature) const {
+  for (const Parameter& parameter : parameters()) signature.params.push_back(parameter.type);
+  if (signature.device == Device::cpu()) return cpu::make_kernels(optimised, signature);
+  return cuda::make_kernels(std::move(optimised), signature);
+}
+
 const Variant::Compiled& Variant::compiled() const {
   return compiled_.get([&] {
-    Signature signature = tensors_;
-    for (const Parameter& parameter : parameters()) signature.params.push_back(parameter.type);
     passes::Optimised optimised = passes::optimise(program());
     auto compiled = std::make_unique<Compiled>(Compiled{digest_of_mask(optimised), nullptr});
-    compiled->kernels = signature.device == Device::cpu() ? cpu::make_kernels(optimised, signature)
-                                                          : cuda::make_kernels(std::move(optimised), signature);
+    compiled->kernels = make_kernels(std::move(optimised), tensors_);
     return compiled;
   });
+}
+
+const runtime::Kernels& Variant::backward_kernels(const passes::ParameterSet& wanted) const {
+  const std::lock_guard lock(finding_backward_);
+  std::unique_ptr<runtime::Kernels>& kernels = backward_kernels_[wanted];
+  if (kernels) return *kernels;
+  check_trainable(tensors_);
+  Signature signature = tensors_;
+  signature.backward = true;
+  for (std::size_t i = 0; i < parameters().size(); ++i) {
+    if (wanted[i]) signature.d_params.push_back(parameters()[i].type.name);
+  }
+  kernels = make_kernels(passes::optimise(program(), {.backward = wanted}), std::move(signature));
+  return *kernels;
 }
 
 const runtime::BlockMasker& Variant::block_masker() const {
@@ -113,7 +147,7 @@ const Variant& Variants::find(const Signature& tensors, const Params& params, Ne
   std::vector<ParamType> types;
   for (const Param& param : params) types.push_back(type_of(param));
   std::unique_ptr<Link> link(new Link{Variant(parsed_, tensors, types, need), first_.load()});
-  if (link->variant.parameters().size() > max_parameters || !link->variant.bind(params, need, arguments)) {
+  if (link->variant.parameters().size() > ir::max_parameters || !link->variant.bind(params, need, arguments)) {
     fail(ErrorCode::internal, "the lowered program's parameters are not those that were bound");
   }
   const Link* added = links_.emplace_back(std::move(link)).get();

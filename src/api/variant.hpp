@@ -4,26 +4,42 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "core/lazy.hpp"
 #include "lang/lang.hpp"
+#include "passes/pipeline.hpp"
 #include "runtime/backend.hpp"
 
 namespace maskl::api {
 
-inline constexpr std::size_t max_parameters = 64;
-
 /// One for each of a variant's parameters; null for a parameter of the score that was left unbound.
-using Arguments = std::array<const Value*, max_parameters>;
+using Arguments = std::array<const Value*, ir::max_parameters>;
 
 /// Which parameters must be bound. Planning may leave out the score's.
 enum class Need : std::uint8_t { Mask, MaskAndScore };
 
 ParamType type_of(const Param& param);
+
+/// The index of a parameter whose gradient is wanted. It must be a float parameter of the score.
+std::size_t differentiable_index(const std::vector<Parameter>& parameters, const std::string& name);
+
+/// The same for a list of names, or of things that have one.
+template <class Wanted, class NameOf = std::identity>
+passes::ParameterSet differentiable_set(const std::vector<Parameter>& parameters, const std::vector<Wanted>& wanted,
+                                        NameOf name_of = {}) {
+  passes::ParameterSet set;
+  for (const Wanted& one : wanted) set.set(differentiable_index(parameters, std::invoke(name_of, one)));
+  return set;
+}
+
+/// Fails for tensors that have no backward.
+void check_trainable(const Signature& tensors);
 
 class Variant {
  public:
@@ -39,6 +55,7 @@ class Variant {
   bool bind(const Params& params, Need need, Arguments& arguments) const;
 
   const runtime::Kernels& kernels() const { return *compiled().kernels; }
+  const runtime::Kernels& backward_kernels(const passes::ParameterSet& wanted) const;
   /// Equal for two variants when their optimised masks are, whatever their scores.
   const std::string& mask_digest() const { return compiled().mask_digest; }
   const runtime::BlockMasker& block_masker() const;
@@ -49,6 +66,7 @@ class Variant {
     std::unique_ptr<runtime::Kernels> kernels;
   };
   const Compiled& compiled() const;
+  std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised optimised, Signature signature) const;
 
   Signature tensors_;
   lang::Lowered lowered_;
@@ -56,6 +74,8 @@ class Variant {
   bool can_run_ = true;
   Lazy<Compiled> compiled_;
   Lazy<runtime::BlockMasker> block_masker_;
+  mutable std::mutex finding_backward_;
+  mutable std::unordered_map<passes::ParameterSet, std::unique_ptr<runtime::Kernels>> backward_kernels_;
 };
 
 /// A list that only grows, so that finding a variant takes no lock.

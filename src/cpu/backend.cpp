@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/fail.hpp"
 #include "core/lazy.hpp"
 #include "core/out_of_memory.hpp"
 #include "cpu/forward.hpp"
@@ -38,6 +39,13 @@ class Kernels final : public runtime::Kernels {
     tables.fill(code().score_tokens, queue.threads);
     const Forward call{code(), *usable_maths().front(), signature_, problem.batch, plan, tables, operands};
     reporting_out_of_memory("the forward pass", [&] { run_forward(call, queue.threads); });
+  }
+
+  void prepare_backward() const override { fail(ErrorCode::unsupported, "backward does not run on the CPU yet"); }
+  std::size_t backward_workspace_bytes(const runtime::Problem&, bool) const override { return 0; }
+  void backward(const runtime::Problem&, const void*, const runtime::Operands&, const runtime::GradientOperands&,
+                runtime::Scratch&, const runtime::Queue&) const override {
+    prepare_backward();
   }
 
  private:

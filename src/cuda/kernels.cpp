@@ -2,6 +2,7 @@
 #include <future>
 #include <optional>
 
+#include "core/fail.hpp"
 #include "core/lazy.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/decode/decoder.hpp"
@@ -95,6 +96,13 @@ class DeviceKernels final : public runtime::Kernels {
     if (parts.decode) kernels.decoder.launch(workspace.decode, parts.list, operands, bindings);
   }
 
+  void prepare_backward() const override { fail(ErrorCode::unsupported, "backward does not run on a GPU yet"); }
+  std::size_t backward_workspace_bytes(const runtime::Problem&, bool) const override { return 0; }
+  void backward(const runtime::Problem&, const void*, const runtime::Operands&, const runtime::GradientOperands&,
+                runtime::Scratch&, const runtime::Queue&) const override {
+    prepare_backward();
+  }
+
  private:
   struct Loaded {
     Planner planner;
@@ -174,6 +182,7 @@ class DeviceKernels final : public runtime::Kernels {
 }  // namespace
 
 std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const Signature& signature) {
+  if (signature.dropout) fail(ErrorCode::unsupported, "dropout does not run on a GPU yet");
   return std::make_unique<DeviceKernels>(std::move(program), signature);
 }
 

@@ -14,6 +14,8 @@
 
 namespace maskl::ir {
 
+inline constexpr std::size_t max_parameters = 64;
+
 /// A node's index in its Graph.
 enum class Id : std::uint32_t {};
 constexpr std::size_t index_of(Id id) { return static_cast<std::size_t>(id); }

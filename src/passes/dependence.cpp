@@ -47,8 +47,8 @@ std::optional<Side> side_of(Expr x) {
 
 bool TokenCost::is_high() const { return searches || steps >= high_steps; }
 
-TokenCosts::TokenCosts(Expr root) {
-  for (const Expr x : post_order(root)) {
+TokenCosts::TokenCosts(const std::vector<Expr>& roots) {
+  for (const Expr x : post_order(roots)) {
     if (!side_of(x)) continue;
     const Op op = x.op();
     const bool searches = op == Op::Count || op == Op::Prefix || op == Op::Segment || op == Op::In;

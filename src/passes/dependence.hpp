@@ -30,7 +30,7 @@ struct TokenCost {
 
 class TokenCosts {
  public:
-  explicit TokenCosts(Expr root);
+  explicit TokenCosts(const std::vector<Expr>& roots);
   /// Nothing for a node that is not one-sided.
   TokenCost operator[](Expr x) const;
 

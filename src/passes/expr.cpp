@@ -1,5 +1,6 @@
 #include "passes/expr.hpp"
 
+#include <algorithm>
 #include <optional>
 #include <unordered_map>
 
@@ -75,10 +76,12 @@ Expr Builder::make(Op op, const std::vector<Expr>& operands, std::int64_t imm) {
   return made.type() == ir::Type::Bool ? boolean(values.low != 0) : integer(values.low);
 }
 
-std::vector<Expr> post_order(Expr root) {
-  const ir::Id roots[] = {root.id()};
+std::vector<Expr> post_order(const std::vector<Expr>& roots) {
+  Builder& builder = roots.front().builder();
+  std::vector<ir::Id> ids(roots.size());
+  std::ranges::transform(roots, ids.begin(), &Expr::id);
   std::vector<Expr> result;
-  for (const ir::Id id : root.builder().graph().post_order(roots)) result.emplace_back(root.builder(), id);
+  for (const ir::Id id : builder.graph().post_order(ids)) result.emplace_back(builder, id);
   return result;
 }
 

@@ -57,8 +57,9 @@ class Builder {
   Ranges ranges_;
 };
 
-/// The nodes that `root` needs, operands first.
-std::vector<Expr> post_order(Expr root);
+/// The nodes that the roots need, operands first.
+std::vector<Expr> post_order(const std::vector<Expr>& roots);
+inline std::vector<Expr> post_order(Expr root) { return post_order(std::vector{root}); }
 
 /// Rebuilds `root` from the leaves up. `replace` sees each node as it was, and then over its replaced operands.
 Expr rewrite(Expr root, const std::function<Expr(Expr original, Expr rebuilt)>& replace);

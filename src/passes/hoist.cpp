@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -23,13 +24,21 @@ void check_row_and_value(Expr count) {
 }
 
 /// The one-sided nodes that the pair's code uses directly, in the order it meets them.
-std::vector<Expr> largest_one_sided_parts(Expr root) {
-  if (side_of(root)) return {root};
+std::vector<Expr> largest_one_sided_parts(const std::vector<Expr>& roots, const ParameterSet& pinned) {
+  std::unordered_set<ir::Id> holds_pinned;
+  const auto is_pinned = [&](Expr x) { return holds_pinned.contains(x.id()); };
+  const auto can_move = [&](Expr x) { return side_of(x) && !is_pinned(x); };
   std::vector<Expr> parts;
-  for (const Expr x : post_order(root)) {
-    if (side_of(x)) continue;
-    std::ranges::copy_if(x.operands(), std::back_inserter(parts), [](Expr part) { return side_of(part).has_value(); });
+  for (const Expr x : post_order(roots)) {
+    const std::vector<Expr> operands = x.operands();
+    const bool reads_pinned = (x.op() == Op::Load || x.op() == Op::Scalar) && pinned[static_cast<std::size_t>(x.imm())];
+    // No gradient flows through an Int or a Bool, so those move whatever they read.
+    if (x.type() == ir::Type::Float && (reads_pinned || std::ranges::any_of(operands, is_pinned))) {
+      holds_pinned.insert(x.id());
+    }
+    if (!can_move(x)) std::ranges::copy_if(operands, std::back_inserter(parts), can_move);
   }
+  std::ranges::copy_if(roots, std::back_inserter(parts), can_move);
   return parts;
 }
 
@@ -52,10 +61,11 @@ Expr hoist_counts(Expr root, std::vector<CountTable>& tables) {
   });
 }
 
-Expr hoist_tokens(Expr root, Hoist what, std::vector<TokenTable>& tables) {
-  Builder& builder = root.builder();
-  const TokenCosts costs(root);
-  std::vector<Expr> parts = largest_one_sided_parts(root);
+std::vector<Expr> hoist_tokens(const std::vector<Expr>& roots, Hoist what, std::vector<TokenTable>& tables,
+                               const ParameterSet& pinned) {
+  Builder& builder = roots.front().builder();
+  const TokenCosts costs(roots);
+  std::vector<Expr> parts = largest_one_sided_parts(roots, pinned);
   // Searches gain the most, so they get their tables first.
   const auto others = std::stable_partition(parts.begin(), parts.end(), [&](Expr x) { return costs[x].searches; });
   if (what == Hoist::Searches) parts.erase(others, parts.end());
@@ -69,10 +79,13 @@ Expr hoist_tokens(Expr root, Hoist what, std::vector<TokenTable>& tables) {
     const Side side = (part.uses() & ir::uses_q) != 0 ? Side::Query : Side::Key;
     tables.push_back({side, part.id(), part.type() != ir::Type::Int || part.range().fits_32_bits()});
   }
-  return rewrite(root, [&](Expr original, Expr rebuilt) {
+  const auto read_token = [&](Expr original, Expr rebuilt) {
     const auto found = tokens.find(original.id());
     return found == tokens.end() ? rebuilt : builder[found->second];
-  });
+  };
+  std::vector<Expr> results = roots;
+  for (Expr& root : results) root = rewrite(root, read_token);
+  return results;
 }
 
 }  // namespace maskl::passes

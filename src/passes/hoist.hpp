@@ -22,6 +22,8 @@ enum class Hoist : std::uint8_t {
 };
 
 /// Replaces the largest one-sided parts that are worth it with Tokens of `tables`, which starts empty.
-Expr hoist_tokens(Expr root, Hoist what, std::vector<TokenTable>& tables);
+/// Reads of the `pinned` parameters stay where they are.
+std::vector<Expr> hoist_tokens(const std::vector<Expr>& roots, Hoist what, std::vector<TokenTable>& tables,
+                               const ParameterSet& pinned = {});
 
 }  // namespace maskl::passes

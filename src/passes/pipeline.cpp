@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "passes/derivative.hpp"
 #include "passes/expr.hpp"
 #include "passes/hoist.hpp"
 #include "passes/narrow.hpp"
@@ -53,11 +54,30 @@ bool fold_score_into_mask(ir::Program& program) {
 
 Hoisted hoist(Expr root, Hoist what) {
   Hoisted result;
-  result.value = hoist_tokens(hoist_counts(narrow(root), result.counts), what, result.tokens).id();
+  const Expr counted = hoist_counts(narrow(root), result.counts);
+  result.value = hoist_tokens({counted}, what, result.tokens).front().id();
   return result;
 }
 
+void add_score_and_derivatives(Expr score, const ParameterSet& wanted, Optimised& result) {
+  Builder& builder = score.builder();
+  std::vector<Expr> roots;
+  for (const ir::Id root : simplify(builder.graph(), differentiate(score, wanted).roots_with(score.id()))) {
+    roots.push_back(hoist_counts(narrow(builder[root]), result.score.counts));
+  }
+  roots = hoist_tokens(roots, Hoist::Searches, result.score.tokens, wanted);
+  result.score.value = roots[0].id();
+  Derivatives& derivatives = result.derivatives.emplace(Derivatives{.by_score = roots[1].id()});
+  for (std::size_t i = 2; i < roots.size(); i += 2) derivatives.by_read.push_back({roots[i].id(), roots[i + 1].id()});
+}
+
 }  // namespace
+
+std::vector<ir::Id> Derivatives::roots_with(ir::Id score) const {
+  std::vector<ir::Id> roots{score, by_score};
+  for (const auto& [read, derivative] : by_read) roots.insert(roots.end(), {read, derivative});
+  return roots;
+}
 
 Optimised optimise(const ir::Program& program, const PipelineOptions& options) {
   ir::Program simple = program;
@@ -68,7 +88,11 @@ Optimised optimise(const ir::Program& program, const PipelineOptions& options) {
   result.graph = std::move(simple.graph);
   Builder builder(result.graph);
   result.mask = hoist(builder[simple.mask], Hoist::AllCostlyWork);
-  result.score = hoist(builder[simple.score], Hoist::Searches);
+  if (options.backward) {
+    add_score_and_derivatives(builder[simple.score], *options.backward, result);
+  } else {
+    result.score = hoist(builder[simple.score], Hoist::Searches);
+  }
   result.bounds = bound_tiles(builder[simple.mask]);
 
   const auto use_count_tables = [&](ir::Id& id) { id = hoist_counts(builder[id], result.mask.counts).id(); };

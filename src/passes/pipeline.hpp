@@ -1,7 +1,9 @@
 // From a lowered program to what the back ends compile.
 #pragma once
 
+#include <bitset>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -49,16 +51,37 @@ struct TileBounds {
   std::vector<std::string> unproved;  ///< In words, each part of the mask that the bounds cannot see into.
 };
 
+/// A set of a graph's parameters, by index.
+using ParameterSet = std::bitset<ir::max_parameters>;
+
+struct ReadDerivative {
+  ir::Id read;        ///< A Load or a Scalar. A Load's index wraps as usual, and one out of range gets no gradient.
+  ir::Id derivative;  ///< A Float: of the score, by the value read.
+};
+
+/// They may be NaN where a pair is masked or its score is -inf, so such pairs are left out, not multiplied by zero.
+struct Derivatives {
+  ir::Id by_score{};  ///< A Float: of the score, by Var::Score. The Const 1 for a score that only adds a bias.
+  /// A wanted parameter may have many reads, which add up, or none.
+  std::vector<ReadDerivative> by_read{};
+
+  /// The score, by_score, and then each read followed by its derivative.
+  std::vector<ir::Id> roots_with(ir::Id score) const;
+};
+
 struct Optimised {
   ir::Graph graph;
   Hoisted mask;  ///< Reads only parameters that the mask's text names. Its tables live in the plan.
   TileBounds bounds;
   Hoisted score;  ///< Its tables, numbered apart from the mask's, are filled by each call. Most scores have none.
+  std::optional<Derivatives> derivatives;  ///< They read the score's tables.
 };
 
 struct PipelineOptions {
   /// Moves c of an outermost where(c, x, -inf) from the score into the mask. Off for reading a block mask back.
   bool fold_score_into_mask = true;
+  /// Asks for derivatives, by the score and by these parameters. The mask and its bounds do not depend on it.
+  std::optional<ParameterSet> backward{};
 };
 
 /// Simplifies, hoists, bounds and narrows. Programs that simplify alike give results of the same structure.

@@ -12,7 +12,7 @@ namespace maskl::runtime {
 /// A call's scratch memory, taken from the caller's workspace or an allocator only if the back end asks for it.
 class Scratch {
  public:
-  /// Called at most once, for no more than workspace_bytes(). The memory lasts until the queued work has run.
+  /// Called at most once, for no more than the workspace query gave. The memory lasts until the queued work has run.
   virtual void* take(std::size_t bytes) = 0;
 
  protected:
@@ -34,6 +34,16 @@ class Kernels {
   virtual void plan(const Problem& problem, void* plan, const Queue& queue) const = 0;
   virtual void forward(const Problem& problem, const void* plan, const Operands& operands, Scratch& scratch,
                        const Queue& queue) const = 0;
+
+  // The rest is called only on Kernels whose signature has `backward`, and so whose program has derivatives. Their
+  // plans come from Kernels with the same mask, dtype and dims, but perhaps another score, dropout or d_params.
+
+  /// Compiles and loads what backward() needs, and no more. It does so itself if this was not called.
+  virtual void prepare_backward() const = 0;
+  virtual std::size_t backward_workspace_bytes(const Problem& problem, bool deterministic) const = 0;
+  /// Unlike the others, these two also get batches without a query, which have a null plan and gradients of zero.
+  virtual void backward(const Problem& problem, const void* plan, const Operands& operands,
+                        const GradientOperands& gradients, Scratch& scratch, const Queue& queue) const = 0;
 };
 
 /// The block-mask generator alone, at any block size.

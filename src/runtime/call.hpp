@@ -1,10 +1,13 @@
 // A call as back ends see it: checked by the API, and in one form whatever its layout.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 
 #include "batch.h"
+#include "dropout.h"
+#include "ir/graph.hpp"
 #include "maskl/maskl.hpp"
 
 namespace maskl::runtime {
@@ -16,6 +19,7 @@ struct Problem {
   /// will run. Tensor axes are shorter than 2^31, and the last axis's stride fits 32 bits.
   std::span<const Value* const> arguments;
   bool batch_invariant = false;
+  bool for_backward = false;  ///< As the plan was made, in every call that uses it.
 };
 
 /// A tensor indexed [outer, head, row, dim], where outer is the sequence or the page. A packed tensor has one outer
@@ -53,6 +57,20 @@ struct Operands {
   float scale = 1;
   PerHead k_scale, v_scale;  ///< By key head.
   PerHead sinks;             ///< By query head; -inf without sinks.
+  /// Drops nothing and scales by 1, unless the signature has dropout.
+  abi::Dropout dropout{.seed_address = nullptr, .seed = 0, .threshold = 0, .kept_scale = 1};
+};
+
+/// What backward reads and writes besides Operands, whose out and lse it reads. It overwrites every element of what
+/// it writes: rows that no sequence uses get zeros.
+struct GradientOperands {
+  Rows d_out;
+  Rows d_lse;  ///< Null data stands for zeros.
+  Rows dq, dk, dv;
+  /// By parameter: row-major, in the argument's shape. Null unless it is one of the signature's d_params.
+  std::array<float*, ir::max_parameters> d_params{};
+  float* d_sinks = nullptr;  ///< [heads], or null.
+  bool deterministic = false;
 };
 
 /// Where work runs.

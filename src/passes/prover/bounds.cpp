@@ -79,7 +79,7 @@ std::string_view why_opaque(Expr x) {
 
 class Prover {
  public:
-  explicit Prover(Expr mask) : nodes_(post_order(mask)), costs_(mask), guards_(nodes_) {}
+  explicit Prover(Expr mask) : nodes_(post_order(mask)), costs_({mask}), guards_(nodes_) {}
 
   TileBounds prove() && {
     find_tight_nodes();

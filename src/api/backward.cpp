@@ -1,0 +1,70 @@
+#include "api/layout.hpp"
+#include "api/state.hpp"
+#include "core/fail.hpp"
+
+namespace maskl {
+namespace {
+
+using detail::Access;
+
+/// A backward call, with the kernels for the gradients that it wants.
+struct BackwardCall : api::Call {
+  BackwardCall(const Attention& attention, const Inputs& inputs, const Gradients& gradients)
+      : Call(Access::state_of(attention).variants, inputs, api::Need::MaskAndScore),
+        kernels(variant->backward_kernels(
+            api::differentiable_set(variant->parameters(), gradients.d_params, &Param::name))) {}
+
+  std::size_t workspace_bytes(const RunOptions& options) const {
+    return kernels.backward_workspace_bytes(problem({.for_backward = true}), options.deterministic);
+  }
+
+  const runtime::Kernels& kernels;
+};
+
+}  // namespace
+
+void Attention::backward(const Plan& plan, const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,
+                         const RunOptions& options) const {
+  const detail::PlanState& planned = Access::state_of(plan);
+  const BackwardCall call(*this, inputs, gradients);
+  if (!planned.kind.for_backward) fail(ErrorCode::argument, "backward needs a plan that was made with for_backward");
+  planned.check_shapes(call);
+  planned.check_values(call);
+  const runtime::Operands operands = api::operands_of(inputs, call.batch, &outputs);
+  const runtime::GradientOperands written =
+      api::gradients_of(inputs, outputs, gradients, call.variant->parameters(), options);
+  const runtime::Queue queue = api::queue_of(options.stream, options.threads);
+  if (api::has_workspace(options)) {
+    const std::size_t bytes = call.workspace_bytes(options);
+    api::check_workspace(options.workspace, bytes, "backward_workspace_bytes()");
+    planned.check_outside(options.workspace.data, bytes);
+  }
+  if (options.check_reads && api::has_queries(call.batch))
+    api::check_reads(call, api::Need::MaskAndScore, options.stream);
+
+  api::Memory scratch(options, call.device());
+  call.kernels.backward(call.problem(planned.kind), planned.data, operands, written, scratch, queue);
+  planned.note_use(options.stream);
+}
+
+void Attention::backward(const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,
+                         const RunOptions& options) const {
+  RunOptions planning = options;
+  planning.for_backward = true;
+  RunOptions running = options;
+  if (api::has_workspace(options)) {
+    const std::size_t reserved = plan_bytes(inputs, planning);
+    api::check_workspace(options.workspace, reserved + backward_workspace_bytes(inputs, gradients, options),
+                         "plan_bytes() with for_backward + backward_workspace_bytes()");
+    running.workspace = {static_cast<std::byte*>(options.workspace.data) + reserved,
+                         options.workspace.bytes - reserved};
+  }
+  backward(plan(inputs, planning), inputs, outputs, gradients, running);
+}
+
+std::size_t Attention::backward_workspace_bytes(const Inputs& inputs, const Gradients& gradients,
+                                                const RunOptions& options) const {
+  return BackwardCall(*this, inputs, gradients).workspace_bytes(options);
+}
+
+}  // namespace maskl

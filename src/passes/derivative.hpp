@@ -1,0 +1,16 @@
+// The derivatives of a score, by one reverse sweep.
+#pragma once
+
+#include "passes/expr.hpp"
+#include "passes/pipeline.hpp"
+
+namespace maskl::passes {
+
+/// The results reuse the score's nodes, and are not simplified.
+///
+/// Kinks follow PyTorch. abs has slope 0 at 0. At a tie, min and max share the gradient evenly, as torch.minimum does,
+/// unless one operand is a plain number, which makes it a clamp: then the other takes it all. What where, min or max
+/// leaves unselected contributes exactly 0, even if its slope is NaN or infinite.
+Derivatives differentiate(Expr score, const ParameterSet& wanted);
+
+}  // namespace maskl::passes
