@@ -12,9 +12,12 @@ namespace {
 std::atomic<std::int64_t> allocations = 0;
 }
 
-__attribute__((visibility("default"))) void* operator new(std::size_t bytes) {
+__attribute__((visibility("default"))) void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
   ++allocations;
-  if (void* data = std::malloc(bytes)) return data;
+  return std::malloc(bytes);
+}
+__attribute__((visibility("default"))) void* operator new(std::size_t bytes) {
+  if (void* data = operator new(bytes, std::nothrow)) return data;
   throw std::bad_alloc();
 }
 __attribute__((visibility("default"))) void operator delete(void* data) noexcept { std::free(data); }
