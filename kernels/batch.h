@@ -78,9 +78,12 @@ MASKL_SHARED Extent extent_of(const Axis& axis, i32 b, i32 end_position) {
   return {start, len, clamped(offset, -position_limit, position_limit - len)};
 }
 
+/// One axis may be aligned with the other's end: the queries, or in a transposed batch the keys.
 MASKL_SHARED Sequence sequence_of(const Batch& batch, i32 b) {
-  const Extent kv = extent_of(batch.kv, b, 0);
-  return {extent_of(batch.q, b, kv.offset + kv.len), kv};
+  const bool keys_follow = batch.kv.offset.kind == Offset::align_end;
+  const Extent leader = extent_of(keys_follow ? batch.q : batch.kv, b, 0);
+  const Extent follower = extent_of(keys_follow ? batch.kv : batch.q, b, leader.offset + leader.len);
+  return keys_follow ? Sequence{leader, follower} : Sequence{follower, leader};
 }
 
 /// Whether all sequences have the same lengths and offsets, whatever the caller's memory holds.

@@ -62,17 +62,24 @@ MASKL_INLINE u32 pack(float low, float high) {
   return both;
 }
 
+template <class Element>
+MASKL_INLINE float2 unpack(u32 both) {
+  if constexpr (is_same<Element, BF16>) return {__uint_as_float(both << 16), __uint_as_float(both & 0xffff0000U)};
+  float2 values;
+  asm("{ .reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(both));
+  return values;
+}
+
 /// The two e4m3 values in the low half of `bytes`, as the halves of a register. Both types hold them exactly.
 template <class Element>
 MASKL_INLINE u32 widen(u32 bytes) {
   u32 halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<unsigned short>(bytes)));
   if constexpr (is_same<Element, F16>) return halves;
-  float low, high;
-  asm("{ .reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
-      : "=f"(low), "=f"(high)
-      : "r"(halves));
-  return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+  const float2 values = unpack<F16>(halves);
+  return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
 }
 
 MASKL_INLINE float value_for(const PerHead& values, i32 head) {
@@ -83,6 +90,12 @@ template <class T>
 MASKL_INLINE T* row_of(const Strided& tensor, i32 outer, i32 head, i32 row) {
   return static_cast<T*>(tensor.data) + outer * tensor.outer_stride + head * tensor.head_stride +
          row * tensor.row_stride;
+}
+
+MASKL_INLINE float warp_sum(float value) {
+#pragma unroll
+  for (i32 step = 1; step < warp_size; step *= 2) value += __shfl_xor_sync(all_lanes, value, step);
+  return value;
 }
 
 /// The inclusive prefix sum over a warp's lanes.

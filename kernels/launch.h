@@ -2,6 +2,7 @@
 #pragma once
 
 #include "batch.h"
+#include "dropout.h"
 
 namespace maskl::abi {
 
@@ -46,6 +47,7 @@ struct alignas(16) TileRow {
   i32 id;           ///< head * rows.slots + slot
   i32 first_word;   ///< Words outside [first_word, end_word) keep nothing.
   i32 end_word;
+  i32 end_tile;  ///< Nor do the tiles from this one on.
 };
 
 struct TileIndex {
@@ -70,8 +72,8 @@ struct Plan {
   TileIndex* tried;  ///< [capacity]
   u32* bits;         ///< [capacity][rows.size][words_per_query], or null.
   i32 capacity;
-  i32 section_rows;  ///< Sections are counted from the last row, which in a causal mask is the heaviest.
-  i32 min_queries;   ///< Sequences with fewer queries, or more than the most, belong to another kernel.
+  i32 section_rows;
+  i32 min_queries;  ///< Sequences with fewer queries, or more than the most, belong to another kernel.
   i32 max_queries;
 };
 
@@ -133,20 +135,49 @@ struct alignas(64) TensorMap {
 /// Streams that get a ticket counter inside the forward kernel's module, and so need no workspace.
 constexpr i32 stream_counters = 1024;
 
+/// How a plan's rows become the items that blocks claim.
+struct Work {
+  i32 heads_per_item;  ///< Query heads, all of one key head.
+  u32 copies;          ///< Items for each row of the plan: its groups of heads, in each sequence that shares it.
+  u32 copies_per_run;  ///< How many of them run together, so that what they stream stays in L2.
+  u32 last_run;  ///< The first copy of the launch's last run, which is longer if that lets all blocks end together.
+  u32 items;
+  bool keeps_order;   ///< All items take their tiles in one order, as the deterministic backward pass needs.
+  i32 counter_index;  ///< Which of the module's ticket counters to use, if `counter` is null.
+  u32* counter;       ///< Zero on entry and on exit.
+};
+
 struct ForwardArguments {
   TensorMap q, k, v, out;
   Plan plan;
+  Work work;
   Results results;
   Pages pages;
   PerHead k_scale, v_scale;
+  Dropout dropout;
   float scale;
-  i32 box_keys;        ///< Keys that one copy moves: a tile, or less if pages cut it.
-  i32 heads_per_tile;  ///< Query heads of one key head that share a tile's rows.
-  i32 copies;          ///< Work items for each row of the plan: its head groups, in each sequence that shares it.
-  i32 copies_per_run;  ///< How many of them run together, so that their keys and values stay in L2.
-  u32 items;
-  u32* counter;  ///< Zero on entry and on exit. If null, the module's counter of this index:
-  i32 counter_index;
+  i32 box_keys;  ///< Keys that one copy moves: a tile, or less if pages cut it.
+};
+
+/// The backward kernel takes as many queries at a step as make this many elements of Q.
+constexpr i32 step_elements = 8192;
+constexpr i32 backward_pass_threads = 256;
+
+struct BackwardArguments {
+  TensorMap q, k, v, d_out, dk_map, dv_map;
+  Plan plan;  ///< Of the transposed batch.
+  Work work;
+  Batch batch;
+  Tiling query_blocks;
+  Results results;  ///< Of the forward pass.
+  Strided d_out_rows, d_lse, dq, dk, dv;
+  i32 query_rows, key_rows;  ///< That the tensors have for each sequence, or when packed in all.
+  float* d_sinks;
+  float* statistics;  ///< [head][query block][2][query]
+  float* dq_sums;     ///< [head][query block][step_elements]
+  u32* progress;      ///< [item][warp], zero on entry, in the deterministic mode; else null.
+  Dropout dropout;
+  float scale;
 };
 
 struct alignas(8) DecodeTile {
@@ -176,6 +207,7 @@ struct DecodeArguments {
   Results results;
   Pages pages;
   PerHead k_scale, v_scale;
+  Dropout dropout;
   float scale;
   i32 parts;  ///< Of the list, or with batch_invariant of each sequence.
   bool batch_invariant;

@@ -8,6 +8,7 @@ namespace maskl::device {
 
 __host__ __device__ constexpr i32 row_of_accumulator(i32 i) { return (i / 2) % 2; }
 __host__ __device__ constexpr i32 bit_of_accumulator(i32 i) { return 2 * (i / 4) + i % 2; }
+__host__ __device__ constexpr i32 accumulator_of(i32 row, i32 bit) { return 4 * (bit / 2) + 2 * row + bit % 2; }
 
 template <i32 count>
 MASKL_INLINE void drop_masked(float (&scores)[count], PairBits bits) {

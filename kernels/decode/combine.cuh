@@ -49,7 +49,7 @@ MASKL_INLINE void combine_kernel(const DecodeArguments& args) {
   const i32 warp = warp_index();
   const i32 warps = static_cast<i32>(blockDim.x) / warp_size;
   const float sink = value_for(args.results.sinks, h);
-  const float v_scale = value_for(args.v_scale, kv_head);
+  const float v_scale = value_for(args.v_scale, kv_head) * args.dropout.kept_scale;
   wait_for_previous_kernel();
   if (sequence.q.len > max_decode_queries) return;
 

@@ -4,6 +4,7 @@
 
 #include "decode/mma.cuh"
 #include "decode/work.cuh"
+#include "dropout_pattern.cuh"
 #include "softmax.cuh"
 
 namespace maskl::device {
@@ -171,6 +172,7 @@ class DecodePass {
     drop_masked(scores, bits);
     float factors[2];
     if (softmax_.absorb(scores, unit_of_scores<Score>(scale_) * log2_e, factors)) scale_rows(out_, factors);
+    if constexpr (Config::dropout) apply_dropout(stage.first_key + first_slot, scores);
     u32 weights[4];
     pack_weights<Element>(scores, weights);
     multiply_values(shared_address(stage.v) + first_slot * pitch, weights);
@@ -228,6 +230,14 @@ class DecodePass {
         scores[i] = Score::pair(score_, c, score_heads_[row], score_queries_[row],
                                 Score::key(score_, c, score_heads_[row], kv), scores[i] * scale_);
       }
+    }
+  }
+
+  MASKL_INLINE void apply_dropout(i32 first_key, float (&weights)[8]) const {
+#pragma unroll
+    for (i32 which = 0; which < 2; ++which) {
+      const DropoutPattern<true> pattern(args_.dropout, context_of(args_.batch, b_, heads_[which], sequence_));
+      pattern.drop(weights, which, sequence_.q.offset + my_row(which) / rows_.group, sequence_.kv.offset + first_key);
     }
   }
 

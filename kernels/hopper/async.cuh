@@ -14,6 +14,10 @@ struct Barrier {
   MASKL_INLINE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  MASKL_INLINE void expect(u32 bytes) {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
   MASKL_INLINE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -38,15 +42,15 @@ MASKL_INLINE bool elected() {
   return chosen != 0;
 }
 
-/// Hands a ring of buffers from one writing warp to some reading warps. Use number n takes buffer n % stages.
+/// Hands a ring of buffers from writing warps to reading warps. Use number n takes buffer n % stages.
 template <u32 stages>
 struct Pipeline {
   Barrier filled[stages];
   Barrier freed[stages];
 
-  MASKL_INLINE void init(i32 reading_warps) {
+  MASKL_INLINE void init(i32 reading_warps, i32 writing_warps = 1) {
     for (u32 stage = 0; stage < stages; ++stage) {
-      filled[stage].init(1);
+      filled[stage].init(writing_warps);
       freed[stage].init(reading_warps);
     }
   }
@@ -64,6 +68,26 @@ struct Pipeline {
 /// Orders this thread's ordinary accesses to shared memory before later ones by the copy engine or the tensor cores.
 MASKL_INLINE void fence_for_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+/// The block's dynamic shared memory, once its barriers are ready.
+template <class Storage, u32 bytes>
+MASKL_INLINE Storage& initialised_storage() {
+  static_assert(sizeof(Storage) <= bytes);
+  extern __shared__ __align__(1024) char memory[];
+  Storage& storage = *reinterpret_cast<Storage*>(memory);
+  if (threadIdx.x == 0) storage.init();
+  __syncthreads();
+  return storage;
+}
+
+#ifndef TUNE_Q_EVICT
+#define TUNE_Q_EVICT Eviction::first
+#endif
+#ifndef TUNE_KV_EVICT
+#define TUNE_KV_EVICT Eviction::last
+#endif
+#ifndef TUNE_O_EVICT
+#define TUNE_O_EVICT Eviction::normal
+#endif
 /// The operand of a copy's L2 hint.
 enum class Eviction : u64 { normal = 0x1000000000000000, first = 0x12F0000000000000, last = 0x14F0000000000000 };
 

@@ -66,11 +66,17 @@ MASKL_INLINE void pin(u32 (&registers)[count]) {
   if constexpr (is_same<Element, BF16>) { MASKL_WGMMA_OF("bf16", __VA_ARGS__); }                                \
   else { MASKL_WGMMA_OF("f16", __VA_ARGS__); }
 
-/// d = a b^T, or d += a b^T if `adds`, with both operands in shared memory.
-template <class Element>
-MASKL_INLINE void multiply(float (&d)[64], u64 a, u64 b, bool adds) {
-  MASKL_WGMMA("m64n128k16", "%66", "{" MASKL_FIRST_64 "}, %64, %65, adds, 1, 1, 0, 0",
-              MASKL_D32(0), MASKL_D32(32) : "l"(a), "l"(b), "r"(u32{adds}))
+/// d = a b^T, or d += a b^T if `adds`, with both operands in shared memory. With `by_rows` the product is a^T b.
+template <class Element, bool by_rows, i32 count>
+MASKL_INLINE void multiply(float (&d)[count], u64 a, u64 b, bool adds) {
+  static_assert(count == 32 || count == 64);
+  if constexpr (count == 64) {
+    MASKL_WGMMA("m64n128k16", "%66", "{" MASKL_FIRST_64 "}, %64, %65, adds, 1, 1, %67, %67",
+                MASKL_D32(0), MASKL_D32(32) : "l"(a), "l"(b), "r"(u32{adds}), "n"(i32{by_rows}))
+  } else {
+    MASKL_WGMMA("m64n64k16", "%34", "{" MASKL_FIRST_32 "}, %32, %33, adds, 1, 1, %35, %35",
+                MASKL_D32(0) : "l"(a), "l"(b), "r"(u32{adds}), "n"(i32{by_rows}))
+  }
 }
 
 /// The same with `a` in four registers. With `b_by_rows` the product is a b.

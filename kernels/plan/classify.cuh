@@ -70,6 +70,8 @@ MASKL_INLINE i32 classify_row(const Plan& plan, const typename Mask::Data& data,
     if (live != 0) {
       if (row.end_word == 0) row.first_word = base + __ffs(static_cast<i32>(live)) - 1;
       row.end_word = base + highest_bit(live) + 1;
+      row.end_tile =
+          __shfl_sync(all_lanes, span * span_tiles + highest_bit(word.kept | word.tried) + 1, highest_bit(live));
     }
     weight += __popc(word.kept | word.tried);
   }
@@ -84,9 +86,9 @@ MASKL_INLINE void classify_kernel(const Plan& plan, const typename Mask::Data& d
   let_next_kernel_start();
   wait_for_previous_kernel();
   if (id >= grid.heads * grid.rows.slots) return;
-  const Piece piece = piece_at(grid, grid.batch.q, grid.rows, id % grid.rows.slots);
+  const Piece piece = piece_at(grid.sequences, grid.batch.q, grid.rows, id % grid.rows.slots);
   const Sequence sequence = sequence_of(grid.batch, piece.b);
-  TileRow row{sequence, piece.b, -1, id, 0, 0};
+  TileRow row{sequence, piece.b, -1, id, 0, 0, 0};
   i32 weight = -1;
   const bool is_mine = sequence.q.len >= plan.min_queries && sequence.q.len <= plan.max_queries;
   if (is_mine && is_inside(sequence.q, grid.rows.size, piece.index)) {

@@ -25,7 +25,7 @@ MASKL_INLINE void settle_strip(const Plan& plan, const typename Mask::Data& data
   bool dropped = false;
   Interval keys = interval_of(c.sequence.kv, grid.tile_columns, tile.column);
   for (; keys.first <= keys.last && !(kept && dropped); keys.first += tile_keys) {
-    const PairBits pairs = evaluate_pairs < Mask, Mask::is_large ? 1 : 8 > (data, c, queries, keys);
+    const PairBits pairs = evaluate_pairs<Mask, (Mask::is_large ? 1 : 8)>(data, c, queries, keys);
     kept |= __any_sync(all_lanes, (pairs.rows[0] | pairs.rows[1]) != 0) != 0;
     dropped |= __any_sync(all_lanes, (pairs.rows[0] & pairs.rows[1]) != all_lanes) != 0;
     if (bits != nullptr) {
@@ -55,9 +55,8 @@ MASKL_INLINE u32 unlisted_tiles(const Plan& plan, TileIndex first) {
 /// A warp finds one row's rank in its section, heavier and then later rows first, and copies the row there.
 MASKL_INLINE void schedule_row(const Plan& plan, i32 id) {
   const i32 slots = plan.grid.rows.slots;
-  const i32 head_begin = id - id % slots;
-  const i32 end = head_begin + slots - (slots - 1 - id % slots) / plan.section_rows * plan.section_rows;
-  const i32 begin = max(end - plan.section_rows, head_begin);
+  const i32 begin = id - id % slots % plan.section_rows;
+  const i32 end = min(begin + plan.section_rows, id - id % slots + slots);
   const i32 weight = plan.weights[id];
   i32 ahead = 0;
   for (i32 other = begin + lane_index(); other < end; other += warp_size) {

@@ -69,7 +69,7 @@ template <class Summary, bool of_keys, class Data>
 MASKL_INLINE void summarise_span(const Plan& plan, const Data& data, i32 span) {
   const Grid& grid = plan.grid;
   const Tiling& spans = of_keys ? grid.key_spans : grid.query_spans;
-  const Piece piece = piece_at(grid, of_keys ? grid.batch.kv : grid.batch.q, spans, span % spans.slots);
+  const Piece piece = piece_at(grid.sequences, of_keys ? grid.batch.kv : grid.batch.q, spans, span % spans.slots);
   const Context c = context_of(grid.batch, piece.b, span / spans.slots, sequence_of(grid.batch, piece.b));
   const Extent extent = of_keys ? c.sequence.kv : c.sequence.q;
   if (!is_inside(extent, spans.size, piece.index)) return;

@@ -14,18 +14,24 @@ MASKL_INLINE i32 first_slot(const Axis& axis, const Tiling& tiling, i32 b) {
   return axis.starts != nullptr ? start_of(axis, b) / tiling.size + b : b * tiling.per_sequence;
 }
 
-/// Called by a whole warp, which searches a packed batch 32 ways at a time.
-MASKL_INLINE Piece piece_at(const Grid& grid, const Axis& axis, const Tiling& tiling, i32 slot) {
-  if (axis.starts == nullptr) return {slot / tiling.per_sequence, slot % tiling.per_sequence};
-  i32 b = 0;
-  for (i32 candidates = grid.sequences; candidates > 1;) {
-    const i32 step = ceil_div(candidates, warp_size);
+/// The last number below `count` that is reached, or 0. A whole warp searches, 32 ways at a time.
+template <class Reached>
+MASKL_INLINE i32 last_reached(i32 count, Reached reached) {
+  i32 found = 0;
+  while (count > 1) {
+    const i32 step = ceil_div(count, warp_size);
     const i32 probe = lane_index() * step;
-    const bool reached = probe < candidates && first_slot(axis, tiling, b + probe) <= slot;
-    const i32 skipped = highest_bit(__ballot_sync(all_lanes, reached) | 1) * step;
-    b += skipped;
-    candidates = min(step, candidates - skipped);
+    const i32 skipped = highest_bit(__ballot_sync(all_lanes, probe < count && reached(found + probe)) | 1) * step;
+    found += skipped;
+    count = min(step, count - skipped);
   }
+  return found;
+}
+
+/// Called by a whole warp.
+MASKL_INLINE Piece piece_at(i32 sequences, const Axis& axis, const Tiling& tiling, i32 slot) {
+  if (axis.starts == nullptr) return {slot / tiling.per_sequence, slot % tiling.per_sequence};
+  const i32 b = last_reached(sequences, [&](i32 other) { return first_slot(axis, tiling, other) <= slot; });
   return {b, slot - first_slot(axis, tiling, b)};
 }
 

@@ -30,7 +30,7 @@ Formats Formats::of(const Signature& signature) {
          "attention on a GPU takes a head dim of 64 or 128, the same for keys and values, not {} and {}",
          signature.head_dim, signature.value_dim);
   }
-  return {signature.dtype, kv_dtype, signature.head_dim, signature.paged};
+  return {signature.dtype, kv_dtype, signature.head_dim, signature.paged, signature.dropout};
 }
 
 std::string attention_source(AttentionModule module, const ProgramData& mask, const ProgramData& score) {
@@ -41,9 +41,11 @@ std::string attention_source(AttentionModule module, const ProgramData& mask, co
       "using Stored = {};\n"
       "static constexpr i32 head_dim = {};\n"
       "static constexpr bool paged = {};\n"
+      "static constexpr bool dropout = {};\n"
       "{}}};\n",
-      stored_type(formats.dtype), stored_type(formats.kv_dtype), formats.head_dim, formats.paged, module.config);
-  const std::string table_entries = module.fills_score_tables ? TableKernels::entries(score, "Score", false) : "";
+      stored_type(formats.dtype), stored_type(formats.kv_dtype), formats.head_dim, formats.paged, formats.dropout,
+      module.config);
+  const std::string table_entries = module.fills_score_tables ? TableKernels::entries(score, "Score") : "";
   module.includes.emplace_back(table_entries.empty() ? "language/reads.cuh" : "plan/tables.cuh");
   const ProgramParts score_parts{
       .name = "Score", .tables = !table_entries.empty(), .coarse_tanh = formats.dtype == DType::bf16};

@@ -13,12 +13,13 @@ namespace maskl::cuda {
 /// A GPU that no attention kernel serves is an `unsupported` error.
 const Gpu& attention_gpu(Device device);
 
-/// How the tensors are stored.
+/// What of a signature is compiled into every attention kernel.
 struct Formats {
   DType dtype;
   DType kv_dtype;
   int head_dim;
   bool paged;
+  bool dropout;
 
   /// A signature that no kernel serves is an `unsupported` error.
   static Formats of(const Signature& signature);

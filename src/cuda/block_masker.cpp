@@ -21,10 +21,7 @@ Block block_of(const abi::TileWord& word, std::int64_t bit) {
 class DeviceBlockMasker final : public runtime::BlockMasker {
  public:
   DeviceBlockMasker(passes::Optimised program, Device device)
-      : program_(std::move(program)),
-        mask_(program_.graph, program_.mask, &program_.bounds),
-        device_(device),
-        gpu_(gpu_of(device)) {}
+      : program_(std::move(program)), mask_(ProgramData::of_mask(program_)), device_(device), gpu_(gpu_of(device)) {}
 
   BlockMask block_mask(const runtime::Problem& problem, std::int64_t block_rows, std::int64_t block_columns,
                        const runtime::Queue& queue) const override {
@@ -35,7 +32,7 @@ class DeviceBlockMasker final : public runtime::BlockMasker {
     std::vector<std::uint64_t> data;
     const auto lay_out = [&](Carver& memory) {
       mask_.pack(problem, memory, data);
-      return lay_out_plan(batch, traits_of(mask_, program_.bounds), tile, false, memory);
+      return lay_out_plan(batch, traits_of(mask_), tile, false, memory);
     };
     Carver measure;
     lay_out(measure);
@@ -48,7 +45,7 @@ class DeviceBlockMasker final : public runtime::BlockMasker {
 
  private:
   const Planner& planner() const {
-    return planner_.get([&] { return std::make_unique<Planner>(mask_, program_.bounds, gpu_); });
+    return planner_.get([&] { return std::make_unique<Planner>(mask_, gpu_); });
   }
 
   BlockMask read_back(const abi::Plan& plan, Stream stream) const {

@@ -1,6 +1,7 @@
 // What can be learnt without running anything: generated code, and what this machine has.
 #include "cuda/backend.hpp"
 #include "cuda/decode/decoder.hpp"
+#include "cuda/hopper/backward.hpp"
 #include "cuda/hopper/forward.hpp"
 #include "cuda/planner.hpp"
 #include "cuda/platform/nvrtc.hpp"
@@ -9,14 +10,12 @@ namespace maskl::cuda {
 namespace {
 
 std::string source_of(const passes::Optimised& program, const experimental::EmitOptions& options) {
-  const ProgramData mask(program.graph, program.mask, &program.bounds);
-  if (options.kernel == "plan") return Planner::source(mask, program.bounds);
-  if (options.kernel != "forward" && options.kernel != "decode") {
-    fail(ErrorCode::argument, "there is no kernel '{}': choose forward, decode or plan", options.kernel);
-  }
+  const ProgramData mask = ProgramData::of_mask(program);
+  if (options.kernel == "plan") return Planner::source(mask);
   if (options.arch != "sm_90a") fail(ErrorCode::unsupported, "attention kernels need sm_90a, not '{}'", options.arch);
-  const ProgramData score(program.graph, program.score, nullptr);
+  const ProgramData score = ProgramData::of_score(program, options.kernel == "backward");
   const Formats formats = Formats::of(options.signature);
+  if (options.kernel == "backward") return HopperBackward::source(formats, mask, score);
   return options.kernel == "decode" ? Decoder::source(formats, mask, score)
                                     : HopperForward::source(ForwardConfig::choose(formats, score), mask, score);
 }

@@ -1,14 +1,13 @@
-// One program's kernels on one GPU: what goes into a plan and a workspace, and what runs from them.
+// One program's kernels on one GPU: compiled at first use, and launched from a plan.
 #include <future>
-#include <optional>
 
-#include "core/fail.hpp"
 #include "core/lazy.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/decode/decoder.hpp"
+#include "cuda/hopper/backward.hpp"
 #include "cuda/hopper/forward.hpp"
+#include "cuda/layout.hpp"
 #include "cuda/operands.hpp"
-#include "cuda/planner.hpp"
 #include "cuda/platform/nvrtc.hpp"
 
 namespace maskl::cuda {
@@ -18,177 +17,175 @@ namespace {
 thread_local std::vector<std::uint64_t> mask_words;
 thread_local std::vector<std::uint64_t> score_words;
 
-/// Each sequence goes to the kernel that suits its number of queries. Where only the device knows those, both run.
-bool may_prefill(const abi::Batch& batch) { return batch.q.max_len > abi::max_decode_queries; }
-bool may_decode(const abi::Batch& batch) {
-  return !may_prefill(batch) || batch.q.starts != nullptr || batch.q.used != nullptr;
+std::vector<std::string> forward_sources(const DeviceProgram& program) {
+  return {HopperForward::source(program.forward, program.mask, program.score),
+          Decoder::source(program.formats, program.mask, program.score), Planner::source(program.mask)};
 }
 
-struct Sources {
-  std::string planner, decoder, forward;
+std::vector<std::string> backward_sources(const DeviceProgram& program) {
+  return {HopperBackward::source(program.formats, program.mask, program.derived_score.value()),
+          Planner::source(program.mask, true)};
+}
 
-  Sources(const passes::Optimised& program, const Formats& formats) {
-    const ProgramData mask(program.graph, program.mask, &program.bounds);
-    const ProgramData score(program.graph, program.score, nullptr);
-    planner = Planner::source(mask, program.bounds);
-    decoder = Decoder::source(formats, mask, score);
-    forward = HopperForward::source(ForwardConfig::choose(formats, score), mask, score);
+/// Compiles side by side. Loading stays on the calling thread, whose context is current.
+std::vector<Module> load_all(const std::vector<std::string>& sources, const Gpu& gpu) {
+  std::vector<std::future<std::shared_ptr<const std::string>>> compiling;
+  compiling.reserve(sources.size());
+  for (const std::string& source : sources)
+    compiling.push_back(std::async(std::launch::async, cached_cubin, source, gpu.arch()));
+  for (auto& cubin : compiling) cubin.get();
+  std::vector<Module> modules;
+  modules.reserve(sources.size());
+  for (const std::string& source : sources) modules.emplace_back(source, gpu);
+  return modules;
+}
+
+void clear_parameter_gradients(const runtime::Problem& problem, const runtime::GradientOperands& gradients,
+                               CUstream stream) {
+  for (std::size_t i = 0; i < problem.arguments.size(); ++i) {
+    if (gradients.d_params[i] == nullptr) continue;
+    if (gradients.deterministic) {
+      fail(ErrorCode::unsupported,
+           "on a GPU, the gradients of a score's parameters are summed in no fixed order, so the deterministic mode "
+           "cannot give them");
+    }
+    const auto* tensor = std::get_if<Tensor>(&problem.arguments[i]->held);
+    const std::int64_t elements = tensor != nullptr ? tensor->elements() : 1;
+    if (elements > 0)
+      check(driver().MemsetD32Async(address_of(gradients.d_params[i]), 0, elements, stream), "clear a gradient");
   }
-};
+}
 
 class DeviceKernels final : public runtime::Kernels {
  public:
   DeviceKernels(passes::Optimised program, const Signature& signature)
-      : program_(std::move(program)),
-        gpu_(attention_gpu(signature.device)),
-        formats_(Formats::of(signature)),
-        mask_(program_.graph, program_.mask, &program_.bounds),
-        score_(program_.graph, program_.score, nullptr),
-        traits_(traits_of(mask_, program_.bounds)),
-        config_(ForwardConfig::choose(formats_, score_)),
-        sources_(program_, formats_) {}
+      : optimised_(std::move(program)), gpu_(attention_gpu(signature.device)), program_(optimised_, signature) {}
 
   void prepare() const override {
     const ContextScope scope(gpu_);
-    loaded();
+    forward_kernels();
+  }
+
+  void prepare_backward() const override {
+    const ContextScope scope(gpu_);
+    backward_kernels();
   }
 
   std::size_t plan_bytes(const runtime::Problem& problem) const override {
-    return lay_out_plan_at(nullptr, problem).bytes;
+    return PlanParts(program_, problem, nullptr, mask_words).bytes;
   }
 
   std::size_t workspace_bytes(const runtime::Problem& problem) const override {
-    return lay_out_workspace_at(nullptr, problem).bytes;
+    return ForwardWorkspace(program_, gpu_, problem, nullptr, score_words).bytes;
+  }
+
+  std::size_t backward_workspace_bytes(const runtime::Problem& problem, bool deterministic) const override {
+    runtime::GradientOperands gradients;
+    gradients.deterministic = deterministic;
+    return BackwardWorkspace(program_, problem, gradients, nullptr, score_words).bytes;
   }
 
   void plan(const runtime::Problem& problem, void* plan, const runtime::Queue& queue) const override {
     const ContextScope scope(gpu_);
-    const Loaded& kernels = loaded();
+    const ForwardKernels& kernels = forward_kernels();
     CUstream stream = stream_of(queue.stream);
-    const PlanParts parts = lay_out_plan_at(plan, problem);
+    const PlanParts parts(program_, problem, plan, mask_words);
     if (parts.prefill) kernels.planner.launch(*parts.prefill, mask_words.data(), stream);
     if (parts.decode) {
       kernels.planner.launch(*parts.decode, mask_words.data(), stream);
       kernels.decoder.list_tiles(*parts.decode, parts.list, stream);
     }
+    if (parts.backward) transposed_planner().launch(*parts.backward, mask_words.data(), stream);
   }
 
   void forward(const runtime::Problem& problem, const void* plan, const runtime::Operands& operands,
                runtime::Scratch& scratch, const runtime::Queue& queue) const override {
-    check_operands(operands, problem.batch, formats_);
+    check_operands(operands, problem.batch, program_.formats);
     const ContextScope scope(gpu_);
-    const Loaded& kernels = loaded();
+    const ForwardKernels& kernels = forward_kernels();
     CUstream stream = stream_of(queue.stream);
-    const PlanParts parts = lay_out_plan_at(plan, problem);
-    const int counter_index = parts.prefill ? HopperForward::counter_index(stream) : 0;
-    const bool has_tables = !program_.score.counts.empty() || !program_.score.tokens.empty();
-    const bool needs_memory = has_tables || parts.decode || counter_index < 0;
-    const WorkspaceParts workspace =
-        lay_out_workspace_at(needs_memory ? scratch.take(workspace_bytes(problem)) : nullptr, problem);
+    const PlanParts parts(program_, problem, plan, mask_words);
+    TicketCounter counter = parts.prefill ? TicketCounter::of(stream) : TicketCounter{};
+    const bool needs_memory = program_.score.has_tables() || parts.decode || counter.needs_workspace();
+    const ForwardWorkspace workspace(program_, gpu_, problem,
+                                     needs_memory ? scratch.take(workspace_bytes(problem)) : nullptr, score_words);
+    counter.in_workspace = workspace.counter;
 
-    if (has_tables) {
-      abi::Plan tokens{};
-      tokens.grid = grid_of(problem.batch, Planes::of(problem.batch, score_.uses()), {abi::tile_keys});
-      kernels.score_tables.launch(tokens, score_words.data(), stream);
-    }
     const Bindings bindings{mask_words.data(), score_words.data(), stream};
-    if (parts.prefill) kernels.forward.launch(*parts.prefill, operands, bindings, counter_index, workspace.counter);
+    kernels.score_tables.launch(problem.batch, bindings.score, stream);
+    if (parts.prefill) kernels.prefill.launch(*parts.prefill, operands, bindings, counter);
     if (parts.decode) kernels.decoder.launch(workspace.decode, parts.list, operands, bindings);
   }
 
-  void prepare_backward() const override { fail(ErrorCode::unsupported, "backward does not run on a GPU yet"); }
-  std::size_t backward_workspace_bytes(const runtime::Problem&, bool) const override { return 0; }
-  void backward(const runtime::Problem&, const void*, const runtime::Operands&, const runtime::GradientOperands&,
-                runtime::Scratch&, const runtime::Queue&) const override {
-    prepare_backward();
+  void backward(const runtime::Problem& problem, const void* plan, const runtime::Operands& operands,
+                const runtime::GradientOperands& gradients, runtime::Scratch& scratch,
+                const runtime::Queue& queue) const override {
+    check_operands(operands, problem.batch, program_.formats);
+    check_gradients(gradients, problem.batch, program_.formats);
+    const ContextScope scope(gpu_);
+    const HopperBackward& kernels = backward_kernels();
+    CUstream stream = stream_of(queue.stream);
+    const std::optional<abi::Plan> tiles =
+        plan != nullptr ? PlanParts(program_, problem, plan, mask_words).backward : std::nullopt;
+    void* memory = scratch.take(backward_workspace_bytes(problem, gradients.deterministic));
+    const BackwardWorkspace workspace(program_, problem, gradients, memory, score_words);
+    TicketCounter counter = TicketCounter::of(stream);
+    counter.in_workspace = workspace.counter;
+
+    clear_parameter_gradients(problem, gradients, stream);
+    kernels.launch(workspace.arguments, tiles ? &*tiles : nullptr, operands, gradients,
+                   {mask_words.data(), score_words.data(), stream}, counter);
   }
 
  private:
-  struct Loaded {
-    Planner planner;
-    TableKernels score_tables;
+  struct ForwardKernels {
+    HopperForward prefill;
     Decoder decoder;
-    HopperForward forward;
+    TableKernels score_tables;
+    Planner planner;
   };
 
-  struct PlanParts {
-    std::optional<abi::Plan> prefill, decode;
-    abi::DecodeList list{};
-    std::size_t bytes = 0;
-  };
-
-  struct WorkspaceParts {
-    abi::u32* counter = nullptr;
-    abi::DecodeArguments decode{};
-    std::size_t bytes = 0;
-  };
-
-  const Loaded& loaded() const {
-    return loaded_.get([&] {
-      // The modules compile side by side. Loading stays on this thread, whose context is current.
-      auto planner = std::async(std::launch::async, cached_cubin, sources_.planner, gpu_.arch());
-      auto decoder = std::async(std::launch::async, cached_cubin, sources_.decoder, gpu_.arch());
-      const Module forward(sources_.forward, gpu_);
-      planner.get();
-      decoder.get();
-      const Module decoding(sources_.decoder, gpu_);
-      return std::make_unique<Loaded>(Loaded{
-          {mask_, program_.bounds, gpu_}, {decoding, score_, false}, {formats_, decoding}, {config_, forward, gpu_}});
+  const ForwardKernels& forward_kernels() const {
+    return forward_.get([&] {
+      const std::vector<Module> modules = load_all(forward_sources(program_), gpu_);
+      return std::make_unique<ForwardKernels>(ForwardKernels{{program_.forward, modules[0], gpu_},
+                                                             {program_.formats, modules[1]},
+                                                             {modules[1], program_.score},
+                                                             {program_.mask, gpu_}});
     });
   }
 
-  /// Also fills mask_words.
-  PlanParts lay_out_plan_at(const void* address, const runtime::Problem& problem) const {
-    const abi::Batch& batch = problem.batch;
-    Carver memory(address);
-    mask_.pack(problem, memory, mask_words);
-    PlanParts parts;
-    if (may_prefill(batch)) {
-      const TileShape tile{config_.tile_rows() / heads_per_tile(config_, batch, traits_.uses)};
-      parts.prefill = lay_out_plan(batch, traits_, tile, true, memory);
-      parts.prefill->section_rows = schedule_for(config_, parts.prefill->grid).section_rows;
-      parts.prefill->min_queries = abi::max_decode_queries + 1;
-    }
-    if (may_decode(batch)) {
-      parts.decode = lay_out_plan(batch, traits_, {abi::max_decode_queries}, false, memory);
-      parts.decode->max_queries = abi::max_decode_queries;
-      parts.list = Decoder::lay_out_list(batch, memory);
-    }
-    parts.bytes = memory.bytes();
-    return parts;
+  const Planner& transposed_planner() const {
+    return transposed_planner_.get([&] { return std::make_unique<Planner>(program_.mask, gpu_, true); });
   }
 
-  /// Also fills score_words.
-  WorkspaceParts lay_out_workspace_at(void* address, const runtime::Problem& problem) const {
-    Carver memory(address);
-    score_.pack(problem, memory, score_words);
-    WorkspaceParts parts{.counter = memory.take<abi::u32>({1})};
-    if (may_decode(problem.batch)) parts.decode = Decoder::split(formats_, gpu_, problem, memory);
-    parts.bytes = memory.bytes();
-    return parts;
+  const HopperBackward& backward_kernels() const {
+    return backward_.get([&] {
+      const std::vector<Module> modules = load_all(backward_sources(program_), gpu_);
+      transposed_planner();
+      return std::make_unique<HopperBackward>(program_.formats, modules[0], program_.derived_score.value(), gpu_);
+    });
   }
 
-  passes::Optimised program_;
+  passes::Optimised optimised_;
   const Gpu& gpu_;
-  Formats formats_;
-  ProgramData mask_;
-  ProgramData score_;
-  MaskTraits traits_;
-  ForwardConfig config_;
-  Sources sources_;
-  Lazy<Loaded> loaded_;
+  DeviceProgram program_;
+  Lazy<ForwardKernels> forward_;
+  Lazy<Planner> transposed_planner_;
+  Lazy<HopperBackward> backward_;
 };
 
 }  // namespace
 
 std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const Signature& signature) {
-  if (signature.dropout) fail(ErrorCode::unsupported, "dropout does not run on a GPU yet");
   return std::make_unique<DeviceKernels>(std::move(program), signature);
 }
 
 std::vector<std::string> module_sources(const passes::Optimised& program, const Signature& signature) {
-  const Sources sources(program, Formats::of(signature));
-  return {sources.planner, sources.decoder, sources.forward};
+  const DeviceProgram device_program(program, signature);
+  std::vector<std::string> sources = forward_sources(device_program);
+  if (program.derivatives) std::ranges::move(backward_sources(device_program), std::back_inserter(sources));
+  return sources;
 }
 
 }  // namespace maskl::cuda

@@ -35,4 +35,11 @@ void check_operands(const runtime::Operands& operands, const abi::Batch& batch, 
   check_rows("out", operands.out, batch.heads, formats.dtype);
 }
 
+void check_gradients(const runtime::GradientOperands& gradients, const abi::Batch& batch, const Formats& formats) {
+  check_rows("d_out", gradients.d_out, batch.heads, formats.dtype);
+  check_rows("dq", gradients.dq, batch.heads, formats.dtype);
+  check_rows("dk", gradients.dk, batch.kv_heads, formats.dtype);
+  check_rows("dv", gradients.dv, batch.kv_heads, formats.dtype);
+}
+
 }  // namespace maskl::cuda

@@ -16,6 +16,8 @@ abi::i32 checked_count(std::int64_t count) {
   return static_cast<abi::i32>(count);
 }
 
+}  // namespace
+
 abi::Tiling tiling_of(const abi::Axis& axis, Planes planes, std::int64_t wanted_size) {
   const std::int64_t size = std::min<std::int64_t>(wanted_size, abi::position_limit);
   const std::int64_t per_sequence = std::max<std::int64_t>(ceil_div(axis.max_len, size), 1);
@@ -24,8 +26,6 @@ abi::Tiling tiling_of(const abi::Axis& axis, Planes planes, std::int64_t wanted_
   checked_count(slots * planes.heads);
   return {static_cast<abi::i32>(size), static_cast<abi::i32>(per_sequence), static_cast<abi::i32>(slots)};
 }
-
-}  // namespace
 
 abi::Grid grid_of(const abi::Batch& batch, Planes planes, TileShape tile) {
   const abi::Tiling rows = tiling_of(batch.q, planes, tile.rows);

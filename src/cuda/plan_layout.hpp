@@ -22,6 +22,9 @@ struct MaskTraits {
   bool is_constant = false;
 };
 
+/// Pieces of `wanted_size` tokens, for each of the planes' sequences.
+abi::Tiling tiling_of(const abi::Axis& axis, Planes planes, std::int64_t wanted_size);
+
 abi::Grid grid_of(const abi::Batch& batch, Planes planes, TileShape tile);
 
 /// With `for_kernel`, the plan has bits and a schedule. The caller sets its sections.

@@ -19,18 +19,23 @@ std::string entry(const char* stage, const char* program, int threads, const cha
                     fmt::format("{}_kernel<{}>({}, data)", stage, program, argument));
 }
 
+bool needs_token_pass(const ProgramData& data) {
+  return !data.program().tokens.empty() || (data.bounds() != nullptr && !data.bounds()->summaries.empty());
+}
+
 }  // namespace
 
-std::string TableKernels::entries(const ProgramData& data, const char* program, bool has_summaries) {
+std::string TableKernels::entries(const ProgramData& data, const char* program) {
   std::string text;
   if (!data.program().counts.empty()) text += entry("count", program, table_threads, "plan.grid");
-  if (has_summaries || !data.program().tokens.empty()) text += entry("summarise", program, table_threads);
+  if (needs_token_pass(data)) text += entry("summarise", program, table_threads);
   return text;
 }
 
-TableKernels::TableKernels(const Module& module, const ProgramData& data, bool has_summaries)
-    : count_tables_(static_cast<int>(data.program().counts.size())),
-      visits_tokens_(has_summaries || !data.program().tokens.empty()) {
+TableKernels::TableKernels(const Module& module, const ProgramData& data)
+    : uses_(data.uses()),
+      count_tables_(static_cast<int>(data.program().counts.size())),
+      visits_tokens_(needs_token_pass(data)) {
   if (count_tables_ > 0) count_ = module.kernel("maskl_count");
   if (visits_tokens_) summarise_ = module.kernel("maskl_summarise");
 }
@@ -44,27 +49,36 @@ void TableKernels::launch(const abi::Plan& plan, const void* data, CUstream stre
   }
 }
 
-MaskTraits traits_of(const ProgramData& mask, const passes::TileBounds& bounds) {
+void TableKernels::launch(const abi::Batch& batch, const void* data, CUstream stream) const {
+  if (count_tables_ == 0 && !visits_tokens_) return;
+  abi::Plan tokens{};
+  tokens.grid = grid_of(batch, Planes::of(batch, uses_), {abi::tile_keys});
+  launch(tokens, data, stream);
+}
+
+MaskTraits traits_of(const ProgramData& mask) {
   const auto count = [&](passes::Side side) {
-    return static_cast<int>(std::ranges::count(bounds.summaries, side, &passes::Summary::side));
+    return static_cast<int>(std::ranges::count(mask.bounds()->summaries, side, &passes::Summary::side));
   };
   return {mask.uses(), count(passes::Side::Query), count(passes::Side::Key),
           mask.graph()[mask.program().value].op == ir::Op::Const};
 }
 
-std::string Planner::source(const ProgramData& mask, const passes::TileBounds& bounds) {
-  constexpr std::array<std::string_view, 4> includes{"language/boxes.cuh", "plan/classify.cuh", "plan/settle.cuh",
-                                                     "plan/tables.cuh"};
-  return emit_file(includes, emit_program(mask, {.name = "Mask", .tables = true, .bounds = &bounds}) +
-                                 TableKernels::entries(mask, "Mask", !bounds.summaries.empty()) +
-                                 entry("classify", "Mask", classify_warps * abi::warp_size) +
-                                 entry("settle", "Mask", settle_warps * abi::warp_size));
+std::string Planner::source(const ProgramData& mask, bool transposed) {
+  std::vector<std::string_view> includes{"language/boxes.cuh", "plan/classify.cuh", "plan/settle.cuh",
+                                         "plan/tables.cuh"};
+  if (transposed) includes.emplace_back("plan/transposed.cuh");
+  const char* planned = transposed ? "TransposedForPlanning<Mask>" : "Mask";
+  return emit_file(includes, emit_program(mask, {.name = "Mask", .tables = true}) +
+                                 TableKernels::entries(mask, planned) +
+                                 entry("classify", planned, classify_warps * abi::warp_size) +
+                                 entry("settle", planned, settle_warps * abi::warp_size));
 }
 
-Planner::Planner(const ProgramData& mask, const passes::TileBounds& bounds, const Gpu& gpu)
+Planner::Planner(const ProgramData& mask, const Gpu& gpu, bool transposed)
     : gpu_(gpu),
-      module_(source(mask, bounds), gpu),
-      tables_(module_, mask, !bounds.summaries.empty()),
+      module_(source(mask, transposed), gpu),
+      tables_(module_, mask),
       classify_(module_.kernel("maskl_classify")),
       settle_(module_.kernel("maskl_settle")) {}
 

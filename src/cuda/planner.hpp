@@ -13,28 +13,32 @@ namespace maskl::cuda {
 class TableKernels {
  public:
   /// Their entry points, for the generated struct called `program`.
-  static std::string entries(const ProgramData& data, const char* program, bool has_summaries);
+  static std::string entries(const ProgramData& data, const char* program);
 
-  TableKernels(const Module& module, const ProgramData& data, bool has_summaries);
+  TableKernels(const Module& module, const ProgramData& data);
 
   bool visits_tokens() const { return visits_tokens_; }
   /// Of a plan, a program without summaries needs the grid alone.
   void launch(const abi::Plan& plan, const void* data, CUstream stream) const;
+  /// For a score, whose tables belong to one call.
+  void launch(const abi::Batch& batch, const void* data, CUstream stream) const;
 
  private:
+  ir::Uses uses_;
   int count_tables_;
   bool visits_tokens_;
   Kernel count_, summarise_;
 };
 
-MaskTraits traits_of(const ProgramData& mask, const passes::TileBounds& bounds);
+MaskTraits traits_of(const ProgramData& mask);
 
 class Planner {
  public:
-  static std::string source(const ProgramData& mask, const passes::TileBounds& bounds);
+  /// A `transposed` planner takes a batch whose queries and keys are swapped.
+  static std::string source(const ProgramData& mask, bool transposed = false);
 
   /// Compiles and loads. A context of the GPU must be current.
-  Planner(const ProgramData& mask, const passes::TileBounds& bounds, const Gpu& gpu);
+  Planner(const ProgramData& mask, const Gpu& gpu, bool transposed = false);
 
   void launch(const abi::Plan& plan, const void* mask_data, CUstream stream) const;
 

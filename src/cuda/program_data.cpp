@@ -64,8 +64,23 @@ Planes Planes::of(const abi::Batch& batch, ir::Uses uses) {
   return {shared ? 1 : batch.sequences, (uses & ir::uses_h) != 0 ? batch.heads : 1};
 }
 
-ProgramData::ProgramData(const ir::Graph& graph, const passes::Hoisted& program, const passes::TileBounds* bounds)
-    : graph_(graph), program_(program) {
+ProgramData ProgramData::of_mask(const passes::Optimised& program) {
+  return {program.graph, program.mask, &program.bounds, nullptr};
+}
+
+ProgramData ProgramData::of_score(const passes::Optimised& program, bool with_derivatives) {
+  return {program.graph, program.score, nullptr, with_derivatives ? &program.derivatives.value() : nullptr};
+}
+
+ProgramData::ProgramData(const ir::Graph& graph, const passes::Hoisted& program, const passes::TileBounds* bounds,
+                         const passes::Derivatives* derivatives)
+    : graph_(graph), program_(program), bounds_(bounds), derivatives_(derivatives), roots_{program.value} {
+  if (derivatives != nullptr) {
+    roots_ = derivatives->roots_with(program.value);
+    std::set<std::size_t> differentiated;
+    for (const passes::ReadDerivative& one : derivatives->by_read) differentiated.insert(graph[one.read].imm);
+    differentiated_.assign(differentiated.begin(), differentiated.end());
+  }
   for (const passes::CountTable& table : program.counts) supporting_.push_back(table.count);
   for (const passes::TokenTable& table : program.tokens) supporting_.push_back(table.value);
   if (bounds != nullptr) {
@@ -73,7 +88,7 @@ ProgramData::ProgramData(const ir::Graph& graph, const passes::Hoisted& program,
     supporting_.insert(supporting_.end(), {bounds->may_keep, bounds->must_keep});
   }
   std::vector<ir::Id> roots = supporting_;
-  roots.push_back(program.value);
+  roots.insert(roots.end(), roots_.begin(), roots_.end());
   std::set<std::size_t> read;
   for (const ir::Id id : graph.post_order(roots)) {
     uses_ |= graph[id].uses;
@@ -89,6 +104,8 @@ std::string ProgramData::declaration() const {
     const std::string type = field_type(parameter.type);
     fields += fmt::format("{} {};\n", type, field_of(parameter));
   }
+  for (const std::size_t index : differentiated_)
+    fields += fmt::format("float* d{};\n", field_of(graph_.parameters()[index]));
   for (std::size_t i = 0; i < program_.counts.size(); ++i) fields += fmt::format("Table<i32> count{};\n", i);
   for (std::size_t i = 0; i < program_.tokens.size(); ++i) {
     const passes::TokenTable& table = program_.tokens[i];
@@ -98,10 +115,13 @@ std::string ProgramData::declaration() const {
   return fields;
 }
 
-void ProgramData::pack(const runtime::Problem& problem, Carver& memory, std::vector<std::uint64_t>& words) const {
+void ProgramData::pack(const runtime::Problem& problem, Carver& memory, std::vector<std::uint64_t>& words,
+                       std::span<float* const> gradients) const {
   const abi::Batch& batch = problem.batch;
   words.clear();
   for (const std::size_t index : parameters_) pack_value(*problem.arguments[index], words);
+  for (const std::size_t index : differentiated_)
+    words.push_back(gradients.empty() ? 0 : reinterpret_cast<std::uintptr_t>(gradients[index]));
   for (const passes::CountTable& table : program_.counts) {
     const ir::Node& count = graph_[table.count];
     const auto& tensor = std::get<Tensor>(problem.arguments[count.imm]->held);

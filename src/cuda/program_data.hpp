@@ -27,11 +27,17 @@ struct Planes {
 /// Every field is a multiple of 8 bytes, so the struct is a list of words.
 class ProgramData {
  public:
-  /// `bounds` is null for a score.
-  ProgramData(const ir::Graph& graph, const passes::Hoisted& program, const passes::TileBounds* bounds);
+  static ProgramData of_mask(const passes::Optimised& program);
+  static ProgramData of_score(const passes::Optimised& program, bool with_derivatives = false);
 
   const ir::Graph& graph() const { return graph_; }
   const passes::Hoisted& program() const { return program_; }
+  /// Null unless it is a mask.
+  const passes::TileBounds* bounds() const { return bounds_; }
+  const passes::Derivatives* derivatives() const { return derivatives_; }
+  bool has_tables() const { return !program_.counts.empty() || !program_.tokens.empty(); }
+  /// What is computed for each pair: the value, then any derivatives.
+  const std::vector<ir::Id>& roots() const { return roots_; }
   /// The expressions that fill the tables, and for a mask the bounds and their summaries.
   const std::vector<ir::Id>& supporting_roots() const { return supporting_; }
   /// Of the program and everything that supports it.
@@ -39,14 +45,22 @@ class ProgramData {
 
   std::string declaration() const;
 
-  /// Takes the tables from `memory`, and writes the struct to `words`.
-  void pack(const runtime::Problem& problem, Carver& memory, std::vector<std::uint64_t>& words) const;
+  /// Takes the tables from `memory`, and writes the struct to `words`. `gradients` is by parameter, or empty.
+  void pack(const runtime::Problem& problem, Carver& memory, std::vector<std::uint64_t>& words,
+            std::span<float* const> gradients = {}) const;
 
  private:
+  ProgramData(const ir::Graph& graph, const passes::Hoisted& program, const passes::TileBounds* bounds,
+              const passes::Derivatives* derivatives);
+
   const ir::Graph& graph_;
   const passes::Hoisted& program_;
+  const passes::TileBounds* bounds_;
+  const passes::Derivatives* derivatives_;
+  std::vector<ir::Id> roots_;
   std::vector<ir::Id> supporting_;
   std::vector<std::size_t> parameters_;
+  std::vector<std::size_t> differentiated_;
   ir::Uses uses_ = 0;
 };
 

@@ -97,6 +97,7 @@ void Decoder::launch(abi::DecodeArguments arguments, const abi::DecodeList& list
   arguments.pages = pages_of(operands);
   arguments.k_scale = per_head(operands.k_scale);
   arguments.v_scale = per_head(operands.v_scale);
+  arguments.dropout = operands.dropout;
   arguments.scale = operands.scale;
 
   const abi::Batch& batch = arguments.batch;

@@ -134,6 +134,14 @@ std::string Dialect::spell_row(Id read, std::span<const std::string> operands) {
   return call("row", arguments);
 }
 
+std::string Dialect::spell_gradient(Id read, std::span<const std::string> indices) {
+  const std::string field = field_of(graph_.parameters()[graph_[read].imm]);
+  std::vector<std::string> arguments{"d.d" + field, "d." + field};
+  for (std::size_t axis = 0; axis < indices.size(); ++axis)
+    arguments.push_back(index(graph_[read].args[axis], indices[axis]));
+  return indices.empty() ? arguments[0] : call("gradient_of", arguments);
+}
+
 std::string Dialect::read(Id id, std::span<const std::string> operands) {
   const ir::Node& node = graph_[id];
   const Parameter& parameter = graph_.parameters()[node.imm];

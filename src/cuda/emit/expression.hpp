@@ -28,6 +28,8 @@ class Dialect {
   std::string spell(ir::Id id, std::span<const std::string> operands);
   /// The row that a read's first operands select.
   std::string spell_row(ir::Id read, std::span<const std::string> operands);
+  /// Where a read's gradient is added, given its indices.
+  std::string spell_gradient(ir::Id read, std::span<const std::string> indices);
   /// Whether the node costs nothing to spell again wherever it is used.
   bool is_free(ir::Id id) const;
 

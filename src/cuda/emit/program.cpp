@@ -56,22 +56,23 @@ class ProgramWriter {
   std::string write() {
     std::string members = structure("Data", data_.declaration()) + stages();
     if (parts_.tables) members += "\n" + count_tables() + summary(Side::Query) + summary(Side::Key);
-    if (parts_.bounds != nullptr) members += "\n" + bounds();
+    if (parts_.tables && data_.bounds() != nullptr) members += "\n" + bounds();
     return structure(parts_.name, members);
   }
 
  private:
   /// A table's values and a tile's bounds are exact throughout.
   std::vector<bool> exact_floats() const {
-    std::vector<bool> exact = ir::reproducible_floats(graph_, {&data_.program().value, 1});
+    std::vector<bool> exact = ir::reproducible_floats(graph_, data_.roots());
     for (const Id id : graph_.post_order(data_.supporting_roots())) exact[ir::index_of(id)] = true;
     return exact;
   }
 
   std::string stages() {
     const Id root = data_.program().value;
-    const std::vector<Id> order = graph_.post_order({&root, 1});
-    std::unordered_set<Id> crossing{root};
+    const std::vector<Id> needed = pair_roots();
+    const std::vector<Id> order = graph_.post_order(needed);
+    std::unordered_set<Id> crossing(needed.begin(), needed.end());
     for (const Id id : order) {
       for (const Id operand : graph_[id].args) {
         if (stage_of(graph_[operand]) != stage_of(graph_[id])) crossing.insert(operand);
@@ -95,13 +96,44 @@ class ProgramWriter {
     for (const Stage stage : {head_stage, query_stage, key_stage})
       text += "\n" + early_stage(stage, !(is_large && is_score));
 
+    return text + "\n" + pair_function(is_score, !(is_large && is_score));
+  }
+
+  /// The value; then the derivative by the score, and for each read its derivative and its indices.
+  std::vector<Id> pair_roots() const {
+    std::vector<Id> roots{data_.program().value};
+    if (data_.derivatives() == nullptr) return roots;
+    roots.push_back(data_.derivatives()->by_score);
+    for (const auto& [read, derivative] : data_.derivatives()->by_read) {
+      roots.push_back(derivative);
+      roots.insert(roots.end(), graph_[read].args.begin(), graph_[read].args.end());
+    }
+    return roots;
+  }
+
+  std::string pair_function(bool is_score, bool inlined) {
     Body body = body_after(pair_stage);
-    const std::string result = body.compute({&root, 1})[0];
-    return text + "\n" +
-           function(
-               dialect_.type_of(root), "pair",
-               fmt::format(", const Head& head, const Query& query, const Key& key{}", is_score ? ", float score" : ""),
-               fmt::format("{}return {};\n", body.statements(), result), !(is_large && is_score));
+    const std::vector<std::string> results = body.compute(pair_roots());
+    const auto returning = [&](std::string_view type, std::string_view name, const std::string& result) {
+      return function(
+          type, name,
+          fmt::format(", const Head& head, const Query& query, const Key& key{}", is_score ? ", float score" : ""),
+          fmt::format("{}return {};\n", body.statements(), result), inlined);
+    };
+    const passes::Derivatives* derivatives = data_.derivatives();
+    if (derivatives == nullptr) return returning(is_score ? "float" : "bool", "pair", results[0]);
+
+    std::vector<std::string> reads;
+    std::span<const std::string> rest = std::span(results).subspan(2);
+    for (const passes::ReadDerivative& one : derivatives->by_read) {
+      const std::size_t rank = graph_[one.read].args.size();
+      reads.push_back(fmt::format("{{{}, {}}}", dialect_.spell_gradient(one.read, rest.subspan(1, rank)), rest[0]));
+      rest = rest.subspan(1 + rank);
+    }
+    return fmt::format("static constexpr i32 reads = {};\nstatic constexpr bool has_constant_slope = {};\n",
+                       reads.size(), graph_[derivatives->by_score].op == ir::Op::Const) +
+           returning("Derived<reads>", "derive",
+                     fmt::format("{{{}, {}, {{{}}}}}", results[0], results[1], fmt::join(reads, ", ")));
   }
 
   /// A body that is given what the stages that feed `stage` hand on.
@@ -158,8 +190,8 @@ class ProgramWriter {
     }
     std::string fields;
     std::string merges;
-    for (std::size_t i = 0; parts_.bounds != nullptr && i < parts_.bounds->summaries.size(); ++i) {
-      const passes::Summary& one = parts_.bounds->summaries[i];
+    for (std::size_t i = 0; data_.bounds() != nullptr && i < data_.bounds()->summaries.size(); ++i) {
+      const passes::Summary& one = data_.bounds()->summaries[i];
       if (one.side != side) continue;
       roots.push_back(one.value);
       fields += fmt::format("{} s{};\n", dialect_.type_of(one.value), i);
@@ -192,7 +224,7 @@ class ProgramWriter {
   std::string bounds() {
     Body body(dialect_);
     const std::vector<std::string> results =
-        body.compute(std::array{parts_.bounds->may_keep, parts_.bounds->must_keep});
+        body.compute(std::array{data_.bounds()->may_keep, data_.bounds()->must_keep});
     return function("Proof", "bounds",
                     ", Interval queries, const QuerySummary& of_queries, Interval keys, const KeySummary& of_keys",
                     fmt::format("{}return {{{}}};\n", body.statements(), fmt::join(results, ", ")));

@@ -9,15 +9,13 @@ namespace maskl::cuda {
 
 struct ProgramParts {
   const char* name;
-  /// Adds the functions that fill the tables.
+  /// Adds the functions that fill the tables, and a mask's bounds.
   bool tables = false;
-  /// Adds these bounds, and their summaries.
-  const passes::TileBounds* bounds = nullptr;
   bool coarse_tanh = false;
 };
 
 /// The program is cut into stages by what each part depends on: head(), query(), key() and pair(). A kernel calls each
-/// as seldom as it can.
+/// as seldom as it can. With derivatives, derive() stands in for pair().
 std::string emit_program(const ProgramData& data, const ProgramParts& parts);
 
 /// `extern "C" __global__ void NAME(...)` around one call. Each parameter is "Type name".

@@ -1,8 +1,10 @@
 #include "cuda/hopper/config.hpp"
 
 #include <algorithm>
-#include <limits>
+
 #include <sstream>
+
+#include "cuda/hopper/tensor_map.hpp"
 
 namespace maskl::cuda {
 
@@ -10,8 +12,8 @@ ForwardConfig ForwardConfig::choose(const Formats& formats, const ProgramData& s
   const bool has_score = score.graph()[score.program().value].op != ir::Op::Var;
   const bool is_narrow = formats.head_dim == 64;
   ForwardConfig config{.formats = formats,
-                       .warpgroups = is_narrow && !has_score ? 3 : 2,
-                       .q_in_registers = is_narrow == has_score,
+                       .warpgroups = is_narrow ? 3 : 2,
+                       .q_in_registers = !is_narrow && !has_score && !formats.dropout,
                        .q_stages = is_narrow ? 2 : 1,
                        .kv_stages = is_narrow ? 3 : 2,
                        .takes_turns = true,
@@ -63,7 +65,6 @@ std::string ForwardConfig::declaration() const {
 
 /// Heads that share a tile give it fewer queries, so it follows a mask's edges more closely. The plan's rows multiply.
 int heads_per_tile(const ForwardConfig& config, const abi::Batch& batch, ir::Uses mask_uses) {
-  constexpr int warp_rows = 16;
   constexpr std::int64_t most_words = 1 << 19;
   if ((mask_uses & ir::uses_h) != 0) return 1;
   const int warps = config.tile_rows() / warp_rows;
@@ -76,30 +77,6 @@ int heads_per_tile(const ForwardConfig& config, const abi::Batch& batch, ir::Use
   while (heads > 1 && (warps % heads != 0 || batch.heads / batch.kv_heads % heads != 0 || words * heads > most_words))
     --heads;
   return heads;
-}
-
-ForwardSchedule schedule_for(const ForwardConfig& config, const abi::Grid& grid) {
-  const abi::Batch& batch = grid.batch;
-  const int heads_in_tile = config.tile_rows() / grid.rows.size;
-  const std::int64_t copies = std::int64_t{batch.sequences} / grid.sequences * (batch.heads / heads_in_tile);
-  const std::int64_t items = copies * grid.rows.slots;
-  if (items > std::numeric_limits<std::int32_t>::max()) {
-    fail(ErrorCode::limit, "a call has at most 2^31 tiles of queries, and this one has {}", items);
-  }
-
-  // A section's rows are reordered freely, so they should read no more keys of one head than L2 holds.
-  const std::int64_t cached_keys = config.l2_bytes / (4 * config.formats.head_dim);
-  const std::int64_t sections = ceil_div(grid.rows.slots, std::max<std::int64_t>(cached_keys / grid.rows.size, 1));
-  const std::int64_t section_rows = ceil_div(grid.rows.slots, sections);
-  const std::int64_t all_keys =
-      batch.kv.starts != nullptr ? batch.kv.packed_tokens : std::int64_t{batch.kv.max_len} * grid.sequences;
-  const std::int64_t section_keys = std::max<std::int64_t>({all_keys / sections, batch.kv.max_len, 1});
-
-  const std::int64_t copies_per_kv_head = batch.heads / batch.kv_heads / heads_in_tile;
-  const std::int64_t kv_heads = copies / copies_per_kv_head;
-  const std::int64_t runs = ceil_div(kv_heads, std::max<std::int64_t>(cached_keys / section_keys, 1));
-  return {heads_in_tile, static_cast<int>(section_rows), static_cast<int>(copies),
-          static_cast<int>(ceil_div(kv_heads, runs) * copies_per_kv_head), static_cast<std::uint32_t>(items)};
 }
 
 }  // namespace maskl::cuda

@@ -1,4 +1,4 @@
-// The choices that shape the Hopper forward kernel and its schedule. They follow from the IR and from shapes.
+// The choices that shape the Hopper forward kernel. They follow from the IR and from shapes.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ namespace maskl::cuda {
 /// What is compiled in. kernels/hopper calls it Config.
 struct ForwardConfig {
   Formats formats;
-  int warpgroups;  ///< That compute, 64 rows each.
+  int warpgroups;  ///< That compute, 64 rows each. Scores share plans, so it does not depend on the score.
   bool q_in_registers;
   int q_stages;
   int kv_stages;
@@ -29,16 +29,6 @@ struct ForwardConfig {
   std::string declaration() const;
 };
 
-/// How one call's work is cut into items and ordered. abi::ForwardArguments explains the names.
-struct ForwardSchedule {
-  int heads_per_tile;
-  int section_rows;
-  int copies;
-  int copies_per_run;
-  std::uint32_t items;
-};
-
 int heads_per_tile(const ForwardConfig& config, const abi::Batch& batch, ir::Uses mask_uses);
-ForwardSchedule schedule_for(const ForwardConfig& config, const abi::Grid& grid);
 
 }  // namespace maskl::cuda

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "cuda/hopper/config.hpp"
+#include "cuda/hopper/work.hpp"
 
 namespace maskl::cuda {
 
@@ -11,15 +12,14 @@ class HopperForward {
  public:
   static std::string source(const ForwardConfig& config, const ProgramData& mask, const ProgramData& score);
 
-  /// The index of the stream's ticket counter, or -1 if a launch on it needs a counter in its workspace: a captured
-  /// launch may be replayed on any stream.
-  static int counter_index(CUstream stream);
+  /// Its part of a plan.
+  static abi::Plan lay_out(const ForwardConfig& config, const abi::Batch& batch, const MaskTraits& mask,
+                           Carver& memory);
 
   HopperForward(ForwardConfig config, const Module& module, const Gpu& gpu);
 
-  /// `counter` is used, and cleared first, when `counter_index` is -1.
-  void launch(const abi::Plan& plan, const runtime::Operands& operands, const Bindings& bindings, int counter_index,
-              abi::u32* counter) const;
+  void launch(const abi::Plan& plan, const runtime::Operands& operands, const Bindings& bindings,
+              TicketCounter counter) const;
 
  private:
   ForwardConfig config_;

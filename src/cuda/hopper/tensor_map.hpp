@@ -14,6 +14,15 @@ struct MapShape {
   int element_bytes = 2;
 };
 
+/// Each warp stores its own rows.
+constexpr int warp_rows = 16;
+
+/// Without the rows past the axis's bound, so that they load as zeros.
+inline runtime::Rows clipped(runtime::Rows tensor, const abi::Axis& axis) {
+  if (axis.starts == nullptr) tensor.row_count = axis.max_len;
+  return tensor;
+}
+
 /// In boxes 128 bytes wide, with the 128-byte swizzle. The tensor has passed check_operands().
 abi::TensorMap tensor_map_of(const runtime::Rows& tensor, const MapShape& shape);
 

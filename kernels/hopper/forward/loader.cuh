@@ -2,7 +2,8 @@
 // K of a tile, Q if it opens an item, then V of the tile before.
 #pragma once
 
-#include "hopper/storage.cuh"
+#include "hopper/forward/storage.cuh"
+#include "hopper/tiles.cuh"
 
 namespace maskl::device {
 
@@ -18,13 +19,17 @@ class Loader {
 
   MASKL_INLINE void run() {
     for (u32 number = 0;; ++number) {
-      shared_.described.wait(number);
-      const Tile tile = shared_.tile(number);
+      shared_.stream.described.wait(number);
+      const Tile tile = shared_.stream.tile(number);
       const bool stops = tile.is(Tile::stop);
+#if TUNE_PREFETCH
+      if (tile.is(Tile::first) && !stops && elected())
+        prefetch_slabs<Shared::slabs>(args_.q, corner_of_queries(tile.item));
+#endif
       Barrier& k_filled = shared_.k_loaded.acquire(number);
       Barrier& k_landed = Shared::is_fp8 ? shared_.k_landed[number % Config::kv_stages] : k_filled;
       __syncwarp();
-      shared_.described.release(number);
+      shared_.stream.described.release(number);
       if (stops) {
         if (elected()) k_landed.arrive();
       } else {
@@ -45,14 +50,17 @@ class Loader {
   }
 
  private:
+  MASKL_INLINE Corner corner_of_queries(u32 number) const {
+    const Item& item = shared_.stream.item(number);
+    return corner_of(args_.plan.grid.batch.q, item.sequence.q, item.b, item.first_head, item.first_row);
+  }
+
   MASKL_INLINE void load_queries(u32 number) {
     Barrier& filled = shared_.q_loaded.acquire(number);
     if (!elected()) return;
-    const Item& item = shared_.item(number);
     filled.arrive_expecting(Shared::query_bytes);
-    const Corner at = corner_of(args_.plan.grid.batch.q, item.sequence.q, item.b, item.first_head, item.first_query);
-    load_slabs<Shared::rows, Shared::slabs>(shared_address(shared_.q[number % Config::q_stages]), args_.q, at, filled,
-                                            TUNE_Q_EVICT);
+    load_slabs<Shared::rows, Shared::slabs>(shared_address(shared_.q[number % Config::q_stages]), args_.q,
+                                            corner_of_queries(number), filled, TUNE_Q_EVICT);
   }
 
   MASKL_INLINE void load_keys(const Tile& tile, u32 number, Barrier& filled) {
@@ -71,12 +79,11 @@ class Loader {
   /// A weight of zero does not cancel a NaN, so values past a sequence's end must be cleared, unless the tensor ends
   /// there too and the copy has already done it. Keys need no such care: their scores are replaced.
   MASKL_INLINE void load_values(u32 number) {
-    const Tile tile = shared_.tile(number);
-    const Axis& axis = args_.plan.grid.batch.kv;
+    const Tile tile = shared_.stream.tile(number);
+
     char* buffer = shared_.v[number % Config::kv_stages];
-    const i32 keys = shared_.item(tile.item).sequence.kv.len - tile.first_key;
-    const bool has_tail =
-        !Shared::is_fp8 && tile.is(Tile::ragged) && keys > 0 && (axis.starts != nullptr || axis.used != nullptr);
+    const i32 keys = shared_.stream.item(tile.item).sequence.kv.len - tile.first_column;
+    const bool has_tail = !Shared::is_fp8 && keys > 0 && keys < tile_keys && has_neighbours(args_.plan.grid.batch.kv);
 
     Barrier& filled = shared_.v_loaded.acquire(number);
     Barrier& landed =
@@ -85,26 +92,20 @@ class Loader {
     load_tile(tile, args_.v, buffer, landed);
     if (!has_tail) return;
     landed.wait(tails_++ % 2);
-    for (i32 slab = 0; slab < Shared::slabs; ++slab) {
-      uint4* chunks = reinterpret_cast<uint4*>(buffer) + slab * tile_keys * slab_chunks;
-#pragma unroll 1
-      for (i32 i = keys * slab_chunks + lane_index(); i < tile_keys * slab_chunks; i += warp_size) chunks[i] = uint4{};
-    }
-    fence_for_async_units();
-    __syncwarp();
+    clear_tail<tile_keys, Shared::slabs>(buffer, keys);
     if (elected()) filled.arrive();
   }
 
   /// Boxes that hold no key of the sequence are aimed outside the tensor, as a page out of range is.
   MASKL_INLINE void load_tile(const Tile& tile, const TensorMap& map, char* buffer, Barrier& done) const {
-    const Item& item = shared_.item(tile.item);
+    const Item& item = shared_.stream.item(tile.item);
     const u32 to = shared_address(buffer) + Shared::key_bytes - key_bytes;
     if constexpr (Config::paged) {
       const Pages& pages = args_.pages;
       __syncwarp();
 #pragma unroll 1
       for (i32 row = lane_index() * args_.box_keys; row < tile_keys; row += warp_size * args_.box_keys) {
-        const u32 key = tile.first_key + row;
+        const u32 key = tile.first_column + row;
         const u32 page = key / pages.page_size;
         Corner at{0, static_cast<i32>(key - page * pages.page_size), item.kv_head, -1};
         if (key < item.sequence.kv.len)
@@ -113,18 +114,9 @@ class Loader {
       }
       __syncwarp();
     } else if (elected()) {
-      Corner at = corner_of(args_.plan.grid.batch.kv, item.sequence.kv, item.b, item.kv_head, tile.first_key);
-      if (tile.first_key >= item.sequence.kv.len) at.outer = -1;
+      Corner at = corner_of(args_.plan.grid.batch.kv, item.sequence.kv, item.b, item.kv_head, tile.first_column);
+      if (tile.is(Tile::blank)) at.outer = -1;
       load_slabs<tile_keys, key_slabs>(to, map, at, done, TUNE_KV_EVICT);
-    }
-  }
-
-  template <i32 rows, i32 slabs>
-  static MASKL_INLINE void load_slabs(u32 to, const TensorMap& map, Corner at, Barrier& done, Eviction eviction) {
-#pragma unroll
-    for (i32 slab = 0; slab < slabs; ++slab) {
-      at.column = slab * slab_columns;
-      load_box(to + slab * rows * slab_row_bytes, map, at, done, eviction);
     }
   }
 

@@ -2,7 +2,9 @@
 // tile are multiplied together with the values of the tile before, even when that one ended another item.
 #pragma once
 
-#include "hopper/storage.cuh"
+#include "dropout_pattern.cuh"
+#include "hopper/forward/storage.cuh"
+#include "hopper/tiles.cuh"
 #include "softmax.cuh"
 
 namespace maskl::device {
@@ -59,7 +61,7 @@ class Consumer {
       if (!is_first) {
         if (moved) scale_rows(out_, factors);
       } else if (number > 0) {
-        store_item(shared_.tile(number - 1).item, finished);
+        store_item(shared_.stream.tile(number - 1).item, finished);
       }
       if (stops) break;
       pack_weights<Element>(scores_, weights_);
@@ -82,7 +84,7 @@ class Consumer {
 
   MASKL_INLINE u32 next_tile(u32 number) const {
     shared_.k_loaded.wait(number);
-    return __shfl_sync(all_lanes, shared_.tile(number).flags, 0);
+    return __shfl_sync(all_lanes, shared_.stream.tile(number).flags, 0);
   }
 
   MASKL_INLINE Context context_for(const Item& item) const {
@@ -93,29 +95,28 @@ class Consumer {
   MASKL_INLINE PairBits open_tile(u32 number, u32 flags) {
     PairBits bits{all_lanes, all_lanes};
     if ((flags & (Tile::first | Tile::evaluate)) == 0 || (flags & Tile::stop) != 0) return bits;
-    const Tile& tile = shared_.tile(number);
+    const Tile& tile = shared_.stream.tile(number);
     if ((flags & Tile::first) != 0) open_item(__shfl_sync(all_lanes, tile.item, 0));
     if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
-      const Item& item = shared_.item(tile.item);
+      const Item& item = shared_.stream.item(tile.item);
       const Extent &q = item.sequence.q, &kv = item.sequence.kv;
-      bits = evaluate_pairs < Mask,
-      Mask::is_large ? 1
-                     : 2 > (mask_, context_for(item), {q.offset + item.first_query + first_row_, q.offset + q.len - 1},
-                            {kv.offset + tile.first_key, kv.offset + kv.len - 1});
+      bits = evaluate_pairs<Mask, (Mask::is_large ? 1 : 2)>(
+          mask_, context_for(item), {q.offset + item.first_row + first_row_, q.offset + q.len - 1},
+          {kv.offset + tile.first_column, kv.offset + kv.len - 1});
     }
     return bits;
   }
 
   MASKL_INLINE void open_item(u32 number) {
     item_ = number;
-    if constexpr (Shared::is_fp8) scale_ = scale_of(shared_.item(number));
+    if constexpr (Shared::is_fp8) scale_ = scale_of(shared_.stream.item(number));
     if constexpr (!Score::is_identity) {
-      const Item& item = shared_.item(number);
+      const Item& item = shared_.stream.item(number);
       const Context c = context_for(item);
       score_head_ = Score::head(score_, c);
 #pragma unroll
       for (i32 row = 0; row < 2; ++row) {
-        const i32 query = min(item.first_query + first_row_ + row_in_warp(row), c.sequence.q.len - 1);
+        const i32 query = min(item.first_row + first_row_ + row_in_warp(row), c.sequence.q.len - 1);
         score_queries_[row] = Score::query(score_, c, score_head_, c.sequence.q.offset + query);
       }
     }
@@ -141,7 +142,7 @@ class Consumer {
       if constexpr (Config::q_in_registers) {
         multiply<Element, false>(scores_, &queries_[4 * step], keys.columns(step), step > 0);
       } else {
-        multiply<Element>(scores_, queries.columns(step), keys.columns(step), step > 0);
+        multiply<Element, false>(scores_, queries.columns(step), keys.columns(step), step > 0);
       }
     }
     commit_products();
@@ -165,7 +166,7 @@ class Consumer {
   MASKL_INLINE bool weigh(u32 number, u32 flags, PairBits bits, float (&factors)[2]) {
     if ((flags & (Config::q_in_registers ? Tile::first : Tile::last)) != 0) shared_.q_loaded.release(item_);
     if constexpr (!Score::is_identity) {
-      apply_score(shared_.tile(number));
+      apply_score(shared_.stream.tile(number));
     } else if (!(scale_ > 0)) {
       scale_rows(scores_, {scale_, scale_});
     }
@@ -175,37 +176,50 @@ class Consumer {
         bits = {mine[0], mine[warp_size]};
       }
       if ((flags & Tile::ragged) != 0) {
-        const u32 existing = bits_below(shared_.item(item_).sequence.kv.len - shared_.tile(number).first_key);
+        const u32 existing =
+            bits_below(shared_.stream.item(item_).sequence.kv.len - shared_.stream.tile(number).first_column);
         bits = {bits.rows[0] & existing, bits.rows[1] & existing};
       }
       drop_masked(scores_, bits);
       __syncwarp();
     }
     shared_.k_loaded.release(number);
-    return softmax_.absorb(scores_, unit_of_scores<Score>(scale_) * log2_e, factors);
+    const bool moved = softmax_.absorb(scores_, unit_of_scores<Score>(scale_) * log2_e, factors);
+    if constexpr (Config::dropout) apply_dropout(shared_.stream.tile(number));
+    return moved;
   }
 
   MASKL_INLINE void apply_score(const Tile& tile) {
-    const Context c = context_for(shared_.item(item_));
-    const i32 first_key = c.sequence.kv.offset + tile.first_key;
+    const Context c = context_for(shared_.stream.item(item_));
+    const i32 first_key = c.sequence.kv.offset + tile.first_column;
 #pragma unroll
     for (i32 bit = 0; bit < 32; ++bit) {
       const auto key = Score::key(score_, c, score_head_, first_key + column_of_bit(bit));
 #pragma unroll
       for (i32 row = 0; row < 2; ++row) {
-        float& score = scores_[4 * (bit / 2) + 2 * row + bit % 2];
+        float& score = scores_[accumulator_of(row, bit)];
         score = Score::pair(score_, c, score_head_, score_queries_[row], key, score * scale_);
       }
     }
   }
 
+  MASKL_INLINE void apply_dropout(const Tile& tile) {
+    const Item& item = shared_.stream.item(item_);
+    const DropoutPattern<true> pattern(args_.dropout, context_for(item));
+    const i32 first_q = item.sequence.q.offset + item.first_row + first_row_;
+#pragma unroll
+    for (i32 row = 0; row < 2; ++row) {
+      pattern.drop(scores_, row, first_q + row_in_warp(row), item.sequence.kv.offset + tile.first_column);
+    }
+  }
+
   /// Each warp stores its own 16 rows, so no barrier is needed.
   MASKL_INLINE void store_item(u32 number, const OnlineSoftmax& softmax) {
-    const Item& item = shared_.item(number);
+    const Item& item = shared_.stream.item(number);
     const Results& results = args_.results;
-    const i32 first_query = item.first_query + first_row_;
+    const i32 first_query = item.first_row + first_row_;
     const i32 rows = item.sequence.q.len - first_query;
-    Corner at =
+    const Corner at =
         corner_of(args_.plan.grid.batch.q, item.sequence.q, item.b, item.first_head + head_in_tile_, first_query);
     const float sink = value_for(results.sinks, at.head);
     RowResult finished[2];
@@ -214,32 +228,11 @@ class Consumer {
       finished[row] = finish_row(softmax.reference[row] * unit_of_scores<Score>(scale_of(item)),
                                  sum_over_row(softmax.sums[row]), sink);
       if constexpr (Shared::is_fp8) finished[row].factor *= value_for(args_.v_scale, item.kv_head);
+      if constexpr (Config::dropout) finished[row].factor *= args_.dropout.kept_scale;
     }
 
-    const char* staging = shared_.out[warp_];
-    wait_for_store_sources();
-    __syncwarp();
-#pragma unroll
-    for (i32 step = 0; step < depth_steps; ++step) {
-      const auto pair = [&](i32 i) {
-        const float factor = finished[i % 2].factor;
-        return pack<Element>(out_[8 * step + 2 * i] * factor, out_[8 * step + 2 * i + 1] * factor);
-      };
-      const u32 offset = swizzled<warp_rows>(lane_index() % warp_rows, 2 * step + lane_index() / warp_rows);
-      store_matrices(shared_address(staging) + offset, pair(0), pair(1), pair(2), pair(3));
-    }
-    fence_for_async_units();
-    __syncwarp();
-    if (rows < warp_rows) {
-      store_ragged(staging, at, rows);
-    } else if (elected()) {
-#pragma unroll
-      for (i32 slab = 0; slab < Shared::slabs; ++slab) {
-        at.column = slab * slab_columns;
-        store_box(args_.out, at, shared_address(staging) + slab * warp_rows * slab_row_bytes, TUNE_O_EVICT);
-      }
-      commit_stores();
-    }
+    store_rows<Element, warp_rows>(out_, {finished[0].factor, finished[1].factor}, shared_.out[warp_],
+                                   {args_.out, results.out, at, rows});
     // After the fence, which would wait for it. Of the four lanes that share two rows, the first two write one each.
     const i32 which = lane_index() % 4;
     if (results.lse.data != nullptr && which < 2 && row_in_warp(which) < rows) {
@@ -247,17 +240,6 @@ class Consumer {
           which == 0 ? finished[0].lse : finished[1].lse;
     }
     __syncwarp();
-  }
-
-  /// The copy engine clips only at the tensor's end, and the rows after these may be another sequence's.
-  MASKL_INLINE void store_ragged(const char* staging, Corner at, i32 rows) const {
-    constexpr i32 row_chunks = Shared::slabs * slab_chunks;
-#pragma unroll 1
-    for (i32 i = lane_index(); i < rows * row_chunks; i += warp_size) {
-      Element* row = row_of<Element>(args_.results.out, at.outer, at.head, at.row + i / row_chunks);
-      reinterpret_cast<uint4*>(row)[i % row_chunks] =
-          *reinterpret_cast<const uint4*>(staging + swizzled<warp_rows>(i / row_chunks, i % row_chunks));
-    }
   }
 
   const ForwardArguments& args_;

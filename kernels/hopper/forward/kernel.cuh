@@ -2,19 +2,10 @@
 // into a stream of tiles and a loader warp copies them in; the other warpgroups compute.
 #pragma once
 
-#ifndef TUNE_Q_EVICT
-#define TUNE_Q_EVICT Eviction::first
-#endif
-#ifndef TUNE_KV_EVICT
-#define TUNE_KV_EVICT Eviction::last
-#endif
-#ifndef TUNE_O_EVICT
-#define TUNE_O_EVICT Eviction::normal
-#endif
-#include "hopper/consumer.cuh"
-#include "hopper/loader.cuh"
+#include "hopper/forward/consumer.cuh"
+#include "hopper/forward/loader.cuh"
+#include "hopper/forward/widener.cuh"
 #include "hopper/scheduler.cuh"
-#include "hopper/widener.cuh"
 
 namespace maskl::device {
 
@@ -24,17 +15,12 @@ MASKL_INLINE void forward_kernel(const ForwardArguments& args, const typename Ma
   // The warpgroups' registers add up to what the block was launched with: 3 x 168 or 4 x 128.
   constexpr i32 producer_registers = Config::warpgroups == 2 ? 40 : 32;
   constexpr i32 consumer_registers = Config::warpgroups == 2 ? 232 : 160;
-  static_assert(sizeof(Storage<Config>) <= Config::shared_bytes);
 
-  extern __shared__ __align__(1024) char memory[];
-  Storage<Config>& shared = *reinterpret_cast<Storage<Config>*>(memory);
-  if (threadIdx.x == 0) shared.init();
-  __syncthreads();
-
+  Storage<Config>& shared = initialised_storage<Storage<Config>, Config::shared_bytes>();
   const i32 warp = warp_index();
   if (warp < warpgroup_warps) {
     shrink_registers<producer_registers>();
-    if (warp == 0) Scheduler<Config>(args, shared).run();
+    if (warp == 0) Scheduler<decltype(shared.stream), tile_keys, false>(args.plan, args.work, shared.stream).run();
     if (warp == 1) Loader<Config>(args, shared).run();
     if constexpr (Storage<Config>::is_fp8) {
       if (warp >= 2) run_widener(shared, warp == 2);

@@ -1,7 +1,7 @@
 // For e4m3 caches: a warp that widens each K or V tile in place, between the loader and the consumers.
 #pragma once
 
-#include "hopper/storage.cuh"
+#include "hopper/forward/storage.cuh"
 
 namespace maskl::device {
 
@@ -34,10 +34,10 @@ MASKL_INLINE void run_widener(Storage<Config>& shared, bool of_keys) {
   for (u32 number = 0;; ++number) {
     const u32 stage = number % Config::kv_stages;
     (of_keys ? shared.k_landed : shared.v_landed)[stage].wait(number / Config::kv_stages % 2);
-    const Tile tile = shared.tile(number);
+    const Tile tile = shared.stream.tile(number);
     if (!tile.is(Tile::stop)) {
       widen_tile<Config>((of_keys ? shared.k : shared.v)[stage],
-                         shared.item(tile.item).sequence.kv.len - tile.first_key);
+                         shared.stream.item(tile.item).sequence.kv.len - tile.first_column);
     }
     if (elected()) (of_keys ? shared.k_loaded : shared.v_loaded).filled[stage].arrive();
     if (tile.is(Tile::stop)) return;

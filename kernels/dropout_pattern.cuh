@@ -1,0 +1,41 @@
+// Dropout as attention kernels apply it.
+#pragma once
+
+#include "dropout.h"
+#include "softmax.cuh"
+
+namespace maskl::device {
+
+/// For one sequence and head. When it is not `enabled` it costs nothing.
+template <bool enabled>
+class DropoutPattern {
+ public:
+  MASKL_INLINE DropoutPattern(const Dropout& dropout, const Context& c)
+      : dropout_(dropout), keys_(enabled ? dropout_keys(dropout, c.b, c.h) : DropoutKeys{}) {}
+
+  MASKL_INLINE u32 query(i32 q) const { return dropout_query_word(keys_, q); }
+  MASKL_INLINE u32 key(i32 kv) const { return dropout_key_word(keys_, kv); }
+  MASKL_INLINE bool keeps(u32 query_word, u32 key_word) const {
+    return !enabled || dropout_keeps(query_word, key_word, dropout_.threshold);
+  }
+  /// What a pair's weight is multiplied by.
+  MASKL_INLINE float factor(u32 query_word, u32 key_word) const {
+    return keeps(query_word, key_word) ? (enabled ? dropout_.kept_scale : 1) : 0;
+  }
+
+  /// Zeroes the dropped weights in one of a thread's rows. Scaling the others is left to the row's last step.
+  template <i32 count>
+  MASKL_INLINE void drop(float (&weights)[count], i32 row, i32 q, i32 first_kv) const {
+    const u32 query_word = query(q);
+#pragma unroll
+    for (i32 bit = 0; bit < count / 2; ++bit) {
+      if (!keeps(query_word, key(first_kv + column_of_bit(bit)))) weights[accumulator_of(row, bit)] = 0;
+    }
+  }
+
+ private:
+  const Dropout& dropout_;
+  DropoutKeys keys_;
+};
+
+}  // namespace maskl::device

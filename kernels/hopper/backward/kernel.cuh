@@ -1,0 +1,27 @@
+// The backward kernel for sm_90a, over the transposed plan. Its warps have the roles that the forward kernel's have.
+#pragma once
+
+#include "hopper/backward/consumer.cuh"
+#include "hopper/backward/loader.cuh"
+#include "hopper/scheduler.cuh"
+
+namespace maskl::device {
+
+template <class Config, class Mask, class Score>
+MASKL_INLINE void backward_kernel(const BackwardArguments& args, const typename Mask::Data& mask,
+                                  const typename Score::Data& score) {
+  using Shared = BackwardStorage<Config>;
+  Shared& shared = initialised_storage<Shared, Config::shared_bytes>();
+  const i32 warp = warp_index();
+  if (warp < warpgroup_warps) {
+    shrink_registers<40>();
+    if (warp == 0)
+      Scheduler<decltype(shared.stream), Shared::step_queries, true>(args.plan, args.work, shared.stream).run();
+    if (warp == 1) BackwardLoader<Config>(args, shared).run();
+  } else {
+    grow_registers<232>();
+    BackwardConsumer<Config, Mask, Score>(args, mask, score, shared, warp - warpgroup_warps).run();
+  }
+}
+
+}  // namespace maskl::device

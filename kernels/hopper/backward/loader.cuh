@@ -1,0 +1,94 @@
+// The warp that starts the backward kernel's copies: K and V for each item, then Q, dO and statistics for each step.
+#pragma once
+
+#include "hopper/backward/storage.cuh"
+#include "hopper/tiles.cuh"
+
+namespace maskl::device {
+
+template <class Config>
+class BackwardLoader {
+  using Shared = BackwardStorage<Config>;
+
+ public:
+  MASKL_INLINE BackwardLoader(const BackwardArguments& args, Shared& shared) : args_(args), shared_(shared) {}
+
+  MASKL_INLINE void run() {
+    for (u32 number = 0;; ++number) {
+      shared_.stream.described.wait(number);
+      const Tile tile = shared_.stream.tile(number);
+      if (tile.is(Tile::stop)) {
+        Barrier& filled = shared_.queries_loaded.acquire(number);
+        if (elected()) filled.arrive();
+        return;
+      }
+      if (tile.is(Tile::first)) load_keys(tile.item);
+      load_queries(tile, number);
+      __syncwarp();
+      shared_.stream.described.release(number);
+    }
+  }
+
+ private:
+  MASKL_INLINE void load_keys(u32 number) {
+    const Item& item = shared_.stream.item(number);
+    const Extent& keys = item.sequence.q;
+    const Corner at = corner_of(args_.batch.kv, keys, item.b, item.kv_head, item.first_row);
+    load_pair<tile_keys>(shared_.k[number % 2], args_.k, shared_.v[number % 2], args_.v, at,
+                         has_neighbours(args_.batch.kv) ? keys.len - item.first_row : tile_keys,
+                         shared_.keys_loaded.acquire(number));
+  }
+
+  MASKL_INLINE void load_queries(const Tile& tile, u32 number) {
+    const Item& item = shared_.stream.item(tile.item);
+    const Extent& queries = item.sequence.kv;
+    const i32 head = item.first_head + tile.head_in_item();
+    const Corner at = corner_of(args_.batch.q, queries, item.b, head, tile.first_column);
+#if !TUNE_NO_PREFETCH
+    // The buffer is freed too late to hide a read from device memory.
+    if (!tile.is(Tile::blank) && elected()) {
+      prefetch_slabs<Shared::slabs>(args_.q, at);
+      prefetch_slabs<Shared::slabs>(args_.d_out, at);
+    }
+#endif
+    const u32 stage = number % Config::stages;
+    Barrier& filled = shared_.queries_loaded.acquire(number);
+    if (tile.is(Tile::blank)) {
+      if (elected()) filled.arrive();
+      return;
+    }
+    if (elected()) {
+      constexpr u32 bytes = sizeof(typename Shared::Statistics);
+      const i64 block = query_block<Shared::step_queries>(args_, item.b, head, queries, tile.first_column);
+      filled.expect(bytes);
+      load_bytes(shared_address(&shared_.statistics[stage]), args_.statistics + block * (bytes / sizeof(float)), bytes,
+                 filled);
+    }
+    load_pair<Shared::step_queries>(
+        shared_.q[stage], args_.q, shared_.d_out[stage], args_.d_out, at,
+        has_neighbours(args_.batch.q) ? queries.len - tile.first_column : Shared::step_queries, filled);
+  }
+
+  /// Loads the same rows of two tensors. Those from `kept` on become zeros.
+  template <i32 rows>
+  MASKL_INLINE void load_pair(char* first, const TensorMap& first_map, char* second, const TensorMap& second_map,
+                              Corner at, i32 kept, Barrier& filled) {
+    Barrier& landed = kept < rows ? shared_.landed : filled;
+    if (elected()) {
+      landed.arrive_expecting(2 * rows * Shared::slabs * slab_row_bytes);
+      load_slabs<rows, Shared::slabs>(shared_address(first), first_map, at, landed, Eviction::normal);
+      load_slabs<rows, Shared::slabs>(shared_address(second), second_map, at, landed, Eviction::normal);
+    }
+    if (kept >= rows) return;
+    landed.wait(tails_++ % 2);
+    clear_tail<rows, Shared::slabs>(first, kept);
+    clear_tail<rows, Shared::slabs>(second, kept);
+    if (elected()) filled.arrive();
+  }
+
+  const BackwardArguments& args_;
+  Shared& shared_;
+  u32 tails_ = 0;
+};
+
+}  // namespace maskl::device

@@ -1,0 +1,65 @@
+// The stream of tiles that a block's warps follow. Rows and columns are the plan's: queries and keys in the forward
+// pass, and keys and queries in the backward pass.
+#pragma once
+
+#include "hopper/async.cuh"
+
+namespace maskl::device {
+
+/// A row of tiles for some heads of one sequence.
+struct alignas(16) Item {
+  Sequence sequence;
+  i32 b;
+  i32 first_row;
+  i32 first_head;
+  i32 kv_head;
+  u32 ticket;
+  bool follows_a_row;  ///< In an unsorted schedule: the rank before this one is the same sequence's previous row.
+};
+
+struct alignas(16) Tile {
+  enum Flag : u32 {
+    first = 1,     ///< Of its item.
+    last = 2,      ///< Of its item.
+    has_bits = 4,  ///< Partial, with bits in the plan.
+    evaluate = 8,  ///< Partial, and the plan had no room for its bits.
+    ragged = 16,   ///< Some of its columns do not exist.
+    blank = 32,    ///< None of them does. An item that keeps nothing gets one such tile.
+    stop = 64,     ///< Not a tile: the stream has ended.
+  };
+  static constexpr i32 flag_bits = 8;
+
+  u32 flags;  ///< Above flag_bits, when an item's heads take turns: which of them this tile is for.
+  i32 first_column;
+  u32 item;  ///< Counts this block's items.
+  u32 slot;
+
+  MASKL_INLINE bool is(u32 any_of) const { return (flags & any_of) != 0; }
+  MASKL_INLINE i32 head_in_item() const { return static_cast<i32>(flags >> flag_bits); }
+};
+
+/// Consumers read the entry before their tile's, and trail the loader by at most `stages`.
+template <u32 stages>
+struct TileStream {
+  /// How far the scheduler runs ahead of the loader. More would hide more latency, but claim work too early.
+  static constexpr u32 lookahead = 2;
+  static constexpr u32 ring = 16;
+  static_assert(lookahead + stages + 3 <= ring);
+
+  Tile tiles[ring];
+  Item items[ring];
+  Pipeline<lookahead> described;  ///< Scheduler to loader.
+
+  MASKL_INLINE Tile& tile(u32 number) { return tiles[number % ring]; }
+  MASKL_INLINE Item& item(u32 number) { return items[number % ring]; }
+};
+
+/// A packed tensor has one outer entry, whose rows are all the tokens.
+MASKL_INLINE Corner corner_of(const Axis& axis, const Extent& extent, i32 b, i32 head, i32 row) {
+  return {0, extent.start + row, head, axis.starts != nullptr ? 0 : b};
+}
+
+/// Whether a tile that overhangs its sequence can read other data, where the copy engine would otherwise give zeros.
+MASKL_INLINE bool has_neighbours(const Axis& axis) { return axis.starts != nullptr || axis.used != nullptr; }
+
+}  // namespace maskl::device

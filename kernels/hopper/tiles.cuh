@@ -1,0 +1,88 @@
+// Whole tiles between global memory, shared memory and accumulators.
+#pragma once
+
+#include "hopper/async.cuh"
+#include "pair_bits.cuh"
+
+namespace maskl::device {
+
+/// Called by one thread. `rows` is the tile's; the map's box may have fewer.
+template <i32 rows, i32 slabs>
+MASKL_INLINE void load_slabs(u32 to, const TensorMap& map, Corner at, Barrier& done, Eviction eviction) {
+#pragma unroll
+  for (i32 slab = 0; slab < slabs; ++slab) {
+    at.column = slab * slab_columns;
+    load_box(to + slab * rows * slab_row_bytes, map, at, done, eviction);
+  }
+}
+
+template <i32 slabs>
+MASKL_INLINE void prefetch_slabs(const TensorMap& map, Corner at) {
+#pragma unroll
+  for (i32 slab = 0; slab < slabs; ++slab) prefetch_box(map, {slab * slab_columns, at.row, at.head, at.outer});
+}
+
+/// A warp zeroes a tile's rows from `kept` on, since a weight of zero would not cancel a NaN there.
+template <i32 rows, i32 slabs>
+MASKL_INLINE void clear_tail(char* tile, i32 kept) {
+  for (i32 slab = 0; slab < slabs; ++slab) {
+    uint4* chunks = reinterpret_cast<uint4*>(tile) + slab * rows * slab_chunks;
+#pragma unroll 1
+    for (i32 i = kept * slab_chunks + lane_index(); i < rows * slab_chunks; i += warp_size) chunks[i] = uint4{};
+  }
+  fence_for_async_units();
+  __syncwarp();
+}
+
+/// A warp writes 16 rows of a tile that has `rows`, from `first_row` on. pair(i) is accumulators 2 * i and 2 * i + 1.
+template <i32 rows, i32 columns, class Pair>
+MASKL_INLINE void stage_rows(u32 first_row, Pair pair) {
+#pragma unroll
+  for (i32 step = 0; step < columns / 16; ++step) {
+    const u32 offset = swizzled<rows>(lane_index() % warp_rows, 2 * step + lane_index() / warp_rows);
+    store_matrices(first_row + offset, pair(4 * step), pair(4 * step + 1), pair(4 * step + 2), pair(4 * step + 3));
+  }
+  fence_for_async_units();
+  __syncwarp();
+}
+
+/// Where a warp's 16 rows of a result go. Only the first `count` exist.
+struct RowsOut {
+  const TensorMap& map;
+  const Strided& tensor;
+  Corner at;
+  i32 count;
+};
+
+/// A warp scales its accumulators, and stores them by way of its own rows of a tile in shared memory. Those rows are
+/// busy until wait_for_store_sources().
+template <class Element, i32 rows, i32 count>
+MASKL_INLINE void store_rows(const float (&values)[count], const float (&factors)[2], const char* staging,
+                             RowsOut out) {
+  constexpr i32 slabs = 2 * count / slab_columns;
+  wait_for_store_sources();
+  __syncwarp();
+  stage_rows<rows, 2 * count>(shared_address(staging), [&](i32 i) {
+    return pack<Element>(values[2 * i] * factors[i % 2], values[2 * i + 1] * factors[i % 2]);
+  });
+  if (out.count < warp_rows) {
+    // The copy engine clips only at the tensor's end, and the rows after these may be another sequence's.
+    constexpr i32 row_chunks = slabs * slab_chunks;
+#pragma unroll 1
+    for (i32 i = lane_index(); i < out.count * row_chunks; i += warp_size) {
+      Element* row = row_of<Element>(out.tensor, out.at.outer, out.at.head, out.at.row + i / row_chunks);
+      reinterpret_cast<uint4*>(row)[i % row_chunks] =
+          *reinterpret_cast<const uint4*>(staging + swizzled<rows>(i / row_chunks, i % row_chunks));
+    }
+  } else if (elected()) {
+#pragma unroll
+    for (i32 slab = 0; slab < slabs; ++slab) {
+      out.at.column = slab * slab_columns;
+      store_box(out.map, out.at, shared_address(staging) + slab * rows * slab_row_bytes, TUNE_O_EVICT);
+    }
+    commit_stores();
+  }
+  __syncwarp();
+}
+
+}  // namespace maskl::device

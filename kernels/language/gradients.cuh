@@ -1,0 +1,66 @@
+// Sums the gradients of a score's parameters.
+#pragma once
+
+#include "language/reads.cuh"
+
+namespace maskl::device {
+
+/// A pair's score, and its derivatives by the scaled logit and by each read of a parameter that wants a gradient.
+template <i32 reads>
+struct Derived {
+  struct Read {
+    float* gradient;  ///< Null when the read is out of range.
+    float by_read;
+  };
+  float value;
+  float by_score;
+  Read of[reads > 0 ? reads : 1];
+};
+
+/// The element of a row-major `gradient` that matches a read of `tensor`.
+template <class Element, i32 rank, class... Index>
+MASKL_INLINE float* gradient_of(float* gradient, const TensorParam<Element, rank>& tensor, Index... indices) {
+  i64 offset = 0;
+  bool is_inside = true;
+  i32 axis = 0;
+  const auto descend = [&](auto index) {
+    const u32 size = static_cast<u32>(tensor.axes[axis++].size);
+    is_inside &= position_of(index, size) < size;
+    offset = offset * size + position_of(index, size);
+  };
+  (descend(indices), ...);
+  return is_inside ? gradient + offset : nullptr;
+}
+
+/// Neighbouring pairs tend to read the same element, so a thread adds to memory only when the element changes.
+class GradientRun {
+ public:
+  MASKL_INLINE void add(float* gradient, float amount) {
+    if (gradient != gradient_) {
+      flush();
+      gradient_ = gradient;
+    }
+    sum_ += amount;
+  }
+
+  /// Called by the whole warp, which adds once if all its lanes are on one element.
+  MASKL_INLINE void finish() {
+    const u64 mine = reinterpret_cast<u64>(gradient_);
+    if (__all_sync(all_lanes, mine == __shfl_sync(all_lanes, mine, 0))) {
+      sum_ = warp_sum(sum_);
+      if (lane_index() != 0) sum_ = 0;
+    }
+    flush();
+  }
+
+ private:
+  MASKL_INLINE void flush() {
+    if (gradient_ != nullptr && sum_ != 0) atomicAdd(gradient_, sum_);
+    sum_ = 0;
+  }
+
+  float* gradient_ = nullptr;
+  float sum_ = 0;
+};
+
+}  // namespace maskl::device
