@@ -20,15 +20,17 @@ target_link_libraries(_native PRIVATE maskl)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} BUILD_WITH_INSTALL_RPATH ON
                                          INSTALL_RPATH $ORIGIN/lib)
 
-file(GLOB sources CONFIGURE_DEPENDS maskl/*.py maskl/*.pyi maskl/py.typed)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS maskl/*.py maskl/*.pyi maskl/py.typed)
+set(prelude ${PROJECT_SOURCE_DIR}/grammar/prelude.maskl)
 add_custom_command(
   OUTPUT assembled
   COMMAND ${CMAKE_COMMAND} -E make_directory ${package}/lib ${package}/bin
-  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${sources} ${package}
+  COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/maskl ${package}
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${prelude} ${package}
   COMMAND ${CMAKE_STRIP} -o ${package}/lib/$<TARGET_SONAME_FILE_NAME:maskl> $<TARGET_FILE:maskl>
   COMMAND ${CMAKE_STRIP} -o ${package}/bin/masklc $<TARGET_FILE:masklc>
   COMMAND ${CMAKE_COMMAND} -E touch assembled
-  DEPENDS ${sources} maskl masklc
+  DEPENDS ${sources} ${prelude} maskl masklc
   VERBATIM)
 add_custom_target(maskl_python ALL DEPENDS assembled _native)
 
