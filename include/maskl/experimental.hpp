@@ -46,6 +46,15 @@ struct RowIndex {
 MASKL_API std::vector<ReferenceRow> reference(const Attention& attention, const Inputs& inputs,
                                               const std::vector<RowIndex>& rows);
 
+/// Gradients in float64, each row-major in the shape of its input.
+struct ReferenceGradients {
+  std::vector<double> dq{}, dk{}, dv{}, d_sinks{};
+  std::vector<std::vector<double>> d_params{};  ///< In the order asked for.
+};
+/// Takes the host arguments of a backward call, and writes to none. Rows whose gradients are all 0 cost no time.
+MASKL_API ReferenceGradients reference_gradients(const Attention& attention, const Inputs& inputs,
+                                                 const Outputs& outputs, const Gradients& gradients);
+
 /// Converts contiguous floats in host memory, to any float dtype but e4m3. Narrowing goes through f32.
 MASKL_API void convert(const void* from, DType from_dtype, void* to, DType to_dtype, std::int64_t count);
 

@@ -9,10 +9,7 @@ namespace maskl::api {
 /// Checks the shapes of q and k, the lengths and the offsets. It reads no data, and ignores v.
 abi::Batch batch_of(const Inputs& inputs);
 
-/// Without a query, a call has nothing to do.
-inline bool has_queries(const abi::Batch& batch) {
-  return batch.sequences > 0 && batch.heads > 0 && batch.q.max_len > 0;
-}
+using runtime::has_queries;
 
 /// Whether every sequence has max_len tokens, whatever the caller's memory holds.
 inline bool has_fixed_length(const abi::Axis& axis) { return axis.starts == nullptr && axis.used == nullptr; }
@@ -24,6 +21,9 @@ Signature tensor_signature(const Signature& signature);
 
 /// Checks what a forward pass reads besides its batch, and if `outputs` is not null, what it writes.
 runtime::Operands operands_of(const Inputs& inputs, const abi::Batch& batch, const Outputs* outputs);
+
+/// `tensor` is [outer, heads, rows] or, if packed, [tokens, heads], and perhaps a dim.
+runtime::Rows rows_of(const Tensor& tensor, bool packed);
 
 /// Checks the gradients of a call whose operands and parameters have been checked.
 runtime::GradientOperands gradients_of(const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,

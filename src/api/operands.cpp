@@ -29,15 +29,6 @@ std::int64_t last_size(std::string_view name, const Tensor& tensor) {
   return tensor.shape[tensor.rank - 1];
 }
 
-/// `tensor` is [outer, heads, rows] or [tokens, heads], and perhaps a dim.
-runtime::Rows rows_of(const Tensor& tensor, bool packed) {
-  const auto& strides = tensor.strides;
-  const int dim_axis = packed ? 2 : 3;
-  const std::int64_t dim_stride = dim_axis < tensor.rank ? strides[dim_axis] : 0;
-  if (packed) return {tensor.data, 1, tensor.shape[0], 0, strides[1], strides[0], dim_stride};
-  return {tensor.data, tensor.shape[0], tensor.shape[2], strides[0], strides[1], strides[2], dim_stride};
-}
-
 float checked_finite(std::string_view name, float value) {
   if (!std::isfinite(value)) fail(ErrorCode::argument, "{} must be finite; got {}", name, value);
   return value;
@@ -153,6 +144,14 @@ class GradientChecker {
 };
 
 }  // namespace
+
+runtime::Rows rows_of(const Tensor& tensor, bool packed) {
+  const auto& strides = tensor.strides;
+  const int dim_axis = packed ? 2 : 3;
+  const std::int64_t dim_stride = dim_axis < tensor.rank ? strides[dim_axis] : 0;
+  if (packed) return {tensor.data, 1, tensor.shape[0], 0, strides[1], strides[0], dim_stride};
+  return {tensor.data, tensor.shape[0], tensor.shape[2], strides[0], strides[1], strides[2], dim_stride};
+}
 
 Signature tensor_signature(const Inputs& inputs) {
   const int head_dim = checked_dim("q's dim", last_size("q", inputs.q));

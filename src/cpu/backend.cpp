@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/fail.hpp"
 #include "core/lazy.hpp"
 #include "core/out_of_memory.hpp"
+#include "cpu/backward.hpp"
 #include "cpu/forward.hpp"
 #include "cpu/threads.hpp"
 
@@ -30,25 +30,42 @@ class Kernels final : public runtime::Kernels {
     reporting_out_of_memory("planning", [&] { plan.fill(code(), queue.threads); });
   }
 
-  void forward(const Problem& problem, const void* memory, const runtime::Operands& operands, runtime::Scratch& scratch,
+  void forward(const Problem& problem, const void* plan, const runtime::Operands& operands, runtime::Scratch& scratch,
                const Queue& queue) const override {
-    TilePlan plan(program_, problem);
-    plan.place(memory);
-    Tables tables = score_tables(problem);
-    tables.place(scratch.take(tables.bytes()));
-    tables.fill(code().score_tokens, queue.threads);
-    const Forward call{code(), *usable_maths().front(), signature_, problem.batch, plan, tables, operands};
-    reporting_out_of_memory("the forward pass", [&] { run_forward(call, queue.threads); });
+    void* tables = scratch.take(workspace_bytes(problem));
+    run(problem, plan, tables, operands, queue, [&](const Pass& call) { run_forward(call, queue.threads); });
   }
 
-  void prepare_backward() const override { fail(ErrorCode::unsupported, "backward does not run on the CPU yet"); }
-  std::size_t backward_workspace_bytes(const runtime::Problem&, bool) const override { return 0; }
-  void backward(const runtime::Problem&, const void*, const runtime::Operands&, const runtime::GradientOperands&,
-                runtime::Scratch&, const runtime::Queue&) const override {
-    prepare_backward();
+  void prepare_backward() const override { code(); }
+
+  std::size_t backward_workspace_bytes(const Problem& problem, bool /*deterministic*/) const override {
+    return workspace_bytes(problem) + ParameterSums(program_, signature_, problem).bytes();
+  }
+
+  void backward(const Problem& problem, const void* plan, const runtime::Operands& operands,
+                const runtime::GradientOperands& gradients, runtime::Scratch& scratch,
+                const Queue& queue) const override {
+    auto* memory = static_cast<std::byte*>(scratch.take(backward_workspace_bytes(problem, gradients.deterministic)));
+    ParameterSums sums(program_, signature_, problem);
+    sums.start(memory);
+    run(problem, plan, memory + sums.bytes(), operands, queue,
+        [&](const Pass& call) { run_backward(call, gradients, sums, queue.threads); });
   }
 
  private:
+  void run(const Problem& problem, const void* plan_memory, void* table_memory, const runtime::Operands& operands,
+           const Queue& queue, const std::function<void(const Pass&)>& pass) const {
+    TilePlan plan(program_, problem);
+    Tables tables = score_tables(problem);
+    if (runtime::has_queries(problem.batch)) {
+      plan.place(plan_memory);
+      tables.place(table_memory);
+      tables.fill(code().score_tokens, queue.threads);
+    }
+    const Pass call{code(), *usable_maths().front(), signature_, problem.batch, plan, tables, operands};
+    reporting_out_of_memory("a pass over the tiles", [&] { pass(call); });
+  }
+
   const Code& code() const {
     return code_.get([&] { return std::make_unique<Code>(program_); });
   }

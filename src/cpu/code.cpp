@@ -15,6 +15,8 @@ Code::Code(const passes::Optimised& program)
     : machine_code(write_module(program)),
       mask(machine_code.find<MaskFunction>("mask")),
       score(program.graph[program.score.value].op == ir::Op::Var ? nullptr : machine_code.find<ScoreFunction>("score")),
+      derivatives(score != nullptr && program.derivatives ? machine_code.find<DerivativesFunction>("derivatives")
+                                                          : nullptr),
       bounds(machine_code.find<BoundsFunction>("bounds")),
       mask_tokens(find_all(machine_code, "mask_token", program.mask.tokens.size())),
       score_tokens(find_all(machine_code, "score_token", program.score.tokens.size())),

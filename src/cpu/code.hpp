@@ -13,7 +13,8 @@ struct Code {
 
   MachineCode machine_code;
   MaskFunction* mask;
-  ScoreFunction* score;  ///< Null if scores stay as they are.
+  ScoreFunction* score;              ///< Null if scores stay as they are.
+  DerivativesFunction* derivatives;  ///< Null then too, and if the program has none.
   BoundsFunction* bounds;
   std::vector<TokenFunction*> mask_tokens;
   std::vector<TokenFunction*> score_tokens;

@@ -4,8 +4,6 @@
 #include <array>
 #include <cmath>
 #include <limits>
-#include <memory>
-#include <new>
 
 #include "core/floats.hpp"
 #include "cpu/threads.hpp"
@@ -16,70 +14,16 @@ namespace {
 /// Up to this many queries are quicker one by one than as a panel.
 constexpr int most_single_rows = 4;
 
-/// Zeroed floats on a cache line's edge, so that no vector straddles two lines.
-class Buffer {
- public:
-  explicit Buffer(std::size_t count) : data_(new (alignment) float[count]()) {}
-  float* get() const { return data_.get(); }
-
- private:
-  static constexpr std::align_val_t alignment{64};
-  struct Delete {
-    void operator()(float* data) const { ::operator delete[](data, alignment); }
-  };
-  std::unique_ptr<float, Delete> data_;
-};
-
-/// A tile's keys or values as f32: in place where they already are, else copies.
-class CacheTile {
- public:
-  CacheTile(const Forward& call, const runtime::Rows& rows, int dim)
-      : call_(call),
-        rows_(rows),
-        dtype_(call.signature.kv_dtype.value_or(call.signature.dtype)),
-        dim_(dim),
-        // Rows that lie far apart tend to share a few cache sets, and then copying them is quicker.
-        in_place_(dtype_ == DType::f32 && rows.dim_stride == 1 && rows.row_stride <= dim),
-        copies_(static_cast<std::size_t>(tile_columns + 1) * dim) {}
-
-  /// A key that no row keeps is never read, so stale slots cannot matter. `wanted` is null if all are kept.
-  void load(std::int64_t b, std::int64_t head, std::int64_t first, int count, const KeepBits* wanted) {
-    for (int i = 0; i < count; ++i) {
-      const bool is_wanted = wanted == nullptr || wanted[i] != 0;
-      const auto index = is_wanted ? runtime::index_of(rows_, call_.operands.pages, b, head, first + i) : std::nullopt;
-      if (!index) {
-        each_[i] = copies_.get() + tile_columns * dim_;  // Zeros.
-      } else if (in_place_) {
-        each_[i] = static_cast<const float*>(rows_.data) + *index;
-      } else {
-        call_.math.widen(rows_.data, dtype_, *index, rows_.dim_stride, dim_, copies_.get() + i * dim_);
-        each_[i] = copies_.get() + i * dim_;
-      }
-    }
-  }
-
-  Vectors vectors(int first, int count) const { return {each_.data() + first, count, dim_}; }
-
- private:
-  const Forward& call_;
-  const runtime::Rows& rows_;
-  DType dtype_;
-  int dim_;
-  bool in_place_;
-  Buffer copies_;
-  std::array<const float*, tile_columns> each_{};
-};
-
 /// One thread's state.
 class RowOfTiles {
  public:
-  explicit RowOfTiles(const Forward& call)
+  explicit RowOfTiles(const Pass& call)
       : call_(call),
         operands_(call.operands),
         head_dim_(call.signature.head_dim),
         value_dim_(call.signature.value_dim),
-        keys_(call, operands_.k, head_dim_),
-        values_(call, operands_.v, value_dim_),
+        keys_(call.math, operands_.k, kv_dtype(), head_dim_, operands_.pages),
+        values_(call.math, operands_.v, kv_dtype(), value_dim_, operands_.pages),
         query_(static_cast<std::size_t>(head_dim_)),
         queries_(static_cast<std::size_t>(tile_rows) * head_dim_),
         scores_(std::size_t{tile_panels} * panel_scores),
@@ -103,12 +47,11 @@ class RowOfTiles {
   }
 
  private:
+  DType kv_dtype() const { return call_.signature.kv_dtype.value_or(call_.signature.dtype); }
   bool by_row() const { return rows_ <= most_single_rows; }
 
   /// Where a row starts in queries_ or out_, whose elements are then element_step() apart.
-  int start_of(int row, int dim) const {
-    return by_row() ? row * dim : row / panel_rows * panel_rows * dim + row % panel_rows;
-  }
+  int start_of(int row, int dim) const { return by_row() ? row * dim : start_in_panels(row, dim); }
   int element_step() const { return by_row() ? 1 : panel_rows; }
 
   void start() {
@@ -141,16 +84,10 @@ class RowOfTiles {
 
   /// Each panel goes from the first key that it keeps to the last.
   void add_partial_tile(int count) {
-    std::array<KeepBits, tile_columns> wanted{};
+    kept_.find(call_.code, mask_frame_, Block::partial, first_row_, rows_, first_key_, count);
+    load_caches(count, kept_.by_any_panel.data());
     for (int panel = 0; panel < panels_; ++panel) {
-      KeepBits* keep = keep_[panel].data();
-      call_.code.mask(mask_frame_.data(), first_row_ + panel * panel_rows, first_key_, count, keep);
-      const KeepBits in_range = rows_in_range(rows_ - panel * panel_rows);
-      for (int key = 0; key < count; ++key) wanted[key] |= keep[key] &= in_range;
-    }
-    load_caches(count, wanted.data());
-    for (int panel = 0; panel < panels_; ++panel) {
-      const KeepBits* keep = keep_[panel].data();
+      const KeepBits* keep = kept_.by_panel[panel].data();
       int first = 0;
       int end = count;
       while (first < end && keep[first] == 0) ++first;
@@ -171,6 +108,7 @@ class RowOfTiles {
       if (call_.code.score != nullptr)
         call_.code.score(score_frame_.data(), first_row_ + row, first_key_ + first, count, scores);
       call_.math.softmax(scores, keep, count, &top_[row], &total_[row], &rescale_[row]);
+      apply_dropout(call_, at_, first_row_ + row, first_key_ + first, count, scores);
     }
     products.gather(values_.vectors(first, count), scores_.get(), &rescale_[first_row], units,
                     out_.get() + first_row * value_dim_);
@@ -195,7 +133,7 @@ class RowOfTiles {
     }
   }
 
-  const Forward& call_;
+  const Pass& call_;
   const runtime::Operands& operands_;
   const int head_dim_;
   const int value_dim_;
@@ -209,13 +147,13 @@ class RowOfTiles {
   int rows_ = 0;
   int panels_ = 0;
 
-  CacheTile keys_;
-  CacheTile values_;
+  TokenTile keys_;
+  TokenTile values_;
   std::vector<float> query_;
   Buffer queries_;
   Buffer scores_;
   Buffer out_;
-  std::array<std::array<KeepBits, tile_columns>, tile_panels> keep_{};
+  KeptPairs kept_;
   std::array<float, tile_rows> top_{};
   std::array<float, tile_rows> total_{};
   std::array<float, tile_rows> rescale_{};
@@ -223,7 +161,7 @@ class RowOfTiles {
 
 }  // namespace
 
-void run_forward(const Forward& call, int threads) {
+void run_forward(const Pass& call, int threads) {
   // Neighbouring tasks share keys and values. Later rows go first, because under most masks they are the longest.
   std::vector<TileRow> rows = tile_rows_of(call.batch, call.batch.sequences, tile_rows);
   std::ranges::reverse(rows);

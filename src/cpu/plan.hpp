@@ -32,6 +32,10 @@ class TilePlan {
     }
   }
 
+  Block tile(TileRow row, std::int64_t h, std::int64_t column) const {
+    return static_cast<Block>(words_of(row, h)[column / tiles_per_word] >> 2 * (column % tiles_per_word) & 3);
+  }
+
  private:
   using Word = std::uint64_t;
   static constexpr std::int64_t tiles_per_word = 32;

@@ -79,6 +79,11 @@ struct Queue {
   int threads = 0;
 };
 
+/// Without a query, there is nothing to plan or to attend.
+inline bool has_queries(const abi::Batch& batch) {
+  return batch.sequences > 0 && batch.heads > 0 && batch.q.max_len > 0;
+}
+
 /// Whether a value is the same for every sequence of the batch.
 inline bool same_for_all_sequences(const abi::Batch& batch, bool uses_b) {
   return batch.sequences == 1 || (!uses_b && abi::is_uniform(batch.q) && abi::is_uniform(batch.kv));

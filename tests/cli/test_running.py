@@ -39,6 +39,14 @@ def test_run_matches_numpy_on_files(masklc, saved, flags, written, tolerance):
     assert np.linalg.norm(np.load("lse.npy") - lse) < tolerance * np.linalg.norm(lse)
 
 
+def test_backward_is_verified_and_timed(masklc):
+    program = ["causal", "--score", "score + slope[h] * (kv - q)", "--bind", "slope=[0.1, 0.02]", "--gradient", "slope"]
+    flags = [*program, "--len", 150, "--heads", 2, "--head-dim", 16, "--dropout", 0.2, "--backward", "--device", "cpu"]
+    errors = masklc.json("run", *flags, "--verify")["verify_gradients"]["errors"]
+    assert len(errors) == 4 and 0 < min(errors.values()) <= max(errors.values()) < 2e-5
+    assert masklc.json("bench", *flags)["backward_ms"] > 0
+
+
 def test_files_that_do_not_fit_are_refused(masklc):
     q, k, _ = save_operands("f4")
     assert "in the files it is 4" in masklc.error("run", "causal", *FILES, "--heads", 8)

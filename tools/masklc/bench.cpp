@@ -5,7 +5,7 @@
 
 #include "commands.hpp"
 #include "console.hpp"
-#include "problem.hpp"
+#include "gradients.hpp"
 
 namespace masklc {
 namespace {
@@ -33,28 +33,28 @@ std::vector<double> device_ms(const Call& call, const std::vector<Action>& actio
   return times;
 }
 
-/// Models hold their tensors as [batch, length, heads, dim].
-Shape token_major(Shape shape) {
-  std::swap(shape[1], shape[2]);
-  return shape;
-}
-
 /// Random q, k and v on the device, and room for the result.
 class Workload {
  public:
   explicit Workload(Call& call)
       : call_(call),
         sizes_(call.problem.sizes),
-        q_(random(sizes_.q(), 0)),
-        k_(random(sizes_.k(), 1)),
-        v_(random(sizes_.v(), 2)),
-        out_({call.dtype, token_major(sizes_.out())}, call.device) {
+        q_(normal(sizes_.q(), 0), call.device),
+        k_(normal(sizes_.k(), 1), call.device),
+        v_(normal(sizes_.v(), 2), call.device),
+        out_({call.dtype, tokens_first(sizes_.out())}, call.device) {
     call.inputs.q = q_.view().transposed(1, 2);
     call.inputs.k = k_.view().transposed(1, 2);
     call.inputs.v = v_.view().transposed(1, 2);
+    if (!call.problem.options.backward) return;
+    lse_.emplace(Array(maskl::DType::f32, sizes_.lse()), call.device);
+    gradients_.emplace(call, normal(sizes_.out(), 3), true);
   }
 
-  maskl::Outputs outputs() const { return {.out = out_.view().transposed(1, 2)}; }
+  maskl::Outputs outputs() const {
+    return {.out = out_.view().transposed(1, 2), .lse = lse_ ? std::optional(lse_->view()) : std::nullopt};
+  }
+  maskl::Gradients gradients() const { return gradients_ ? gradients_->on_device() : maskl::Gradients{}; }
 
   /// With queries of zeros and no score, every kept pair adds 1 to its row's sum of exponentials. So one more call
   /// counts the pairs of any mask, at any length. LSE's rounding moves a row of a million keys by a few.
@@ -68,8 +68,9 @@ class Workload {
     };
     std::erase_if(source.constants, only_in_score);
     std::erase_if(inputs.params, only_in_score);
-    const Resident zeros({call_.dtype, token_major(sizes_.q())}, call_.device);
+    const Resident zeros({call_.dtype, tokens_first(sizes_.q())}, call_.device);
     const Resident lse({maskl::DType::f32, sizes_.lse()}, call_.device);
+    inputs.dropout = 0;
     inputs.q = zeros.view().transposed(1, 2);
     maskl::compile(source).forward(inputs, {.out = outputs().out, .lse = lse.view()}, call_.run_options);
     call_.synchronize();
@@ -80,14 +81,16 @@ class Workload {
   }
 
  private:
-  Resident random(const Shape& shape, std::uint64_t stream) const {
+  Array normal(const Shape& shape, std::uint64_t stream) const {
     const std::uint64_t seed = random_bits(call_.problem.options.seed, stream);
-    return {Array::normal(call_.dtype, token_major(shape), seed), call_.device};
+    return Array::normal(call_.dtype, tokens_first(shape), seed);
   }
 
   const Call& call_;
   const Sizes& sizes_;
   Resident q_, k_, v_, out_;
+  std::optional<Resident> lse_;
+  std::optional<Gradients> gradients_;
 };
 
 void add_first_result(Report& report, double milliseconds, const experimental::Counters& before) {
@@ -106,6 +109,15 @@ void add_kernel(Report& report, double milliseconds, std::int64_t pairs, const S
   report.set("kernel_ms", milliseconds);
   report.set("tflops", tflops);
   report.set("kept_pairs", pairs);
+}
+
+/// Five products to forward's two, whatever a back end recomputes.
+void add_backward(Report& report, double milliseconds, std::int64_t pairs, const Sizes& sizes) {
+  const double flops = 2 * static_cast<double>(pairs) * static_cast<double>(3 * sizes.head_dim + 2 * sizes.value_dim);
+  const double tflops = flops / milliseconds / 1e9;
+  report.line("backward", "{:.4f} ms, {:.4g} TFLOP/s", milliseconds, tflops);
+  report.set("backward_ms", milliseconds);
+  report.set("backward_tflops", tflops);
 }
 
 Report measure(const Problem& problem, maskl::Device device) {
@@ -131,14 +143,24 @@ Report measure(const Problem& problem, maskl::Device device) {
   });
   add_first_result(report, first_ms, before);
 
-  const std::vector<double> times = device_ms(call, workload ? std::vector{update, forward} : std::vector{update});
+  std::vector<Action> actions{update};
+  if (workload) actions.push_back(forward);
+  if (workload && problem.options.backward) {
+    actions.emplace_back([&, gradients = workload->gradients()] {
+      attention->backward(*plan, call.inputs, outputs, gradients, call.run_options);
+    });
+    actions.back()();  // compiles
+  }
+  const std::vector<double> times = device_ms(call, actions);
   const auto plan_bytes = static_cast<std::int64_t>(attention->plan_bytes(call.inputs, call.run_options));
   report.line("plan", "{:.4f} ms, {}", times[0], byte_size(plan_bytes));
   report.set("plan_ms", times[0]);
   report.set("plan_bytes", plan_bytes);
   if (!workload) return report;
 
-  add_kernel(report, times[1], workload->kept_pairs(), problem.sizes);
+  const std::int64_t pairs = workload->kept_pairs();
+  add_kernel(report, times[1], pairs, problem.sizes);
+  if (problem.options.backward) add_backward(report, times[2], pairs, problem.sizes);
   if (call.on_gpu()) {
     const double host_us = 1000 * median_wall_ms(forward, 21);  // few enough that the launch queue never fills
     call.synchronize();

@@ -90,7 +90,22 @@ class Flags {
            [&block = options_.block](const std::string& given) { block = parse_block(given); });
   }
 
-  void seed() { count("--seed", options_.seed, 0, INT64_MAX, "Seeds the random q, k and v (0)"); }
+  void seed() { count("--seed", options_.seed, 0, INT64_MAX, "Seeds the random q, k and v, and dropout (0)"); }
+
+  /// What machine code for training depends on.
+  void training() {
+    real("--dropout", options_.dropout, "The probability of dropping a weight (0)");
+    command_.add_option("--gradient", options_.d_params, "In backward, a parameter of the score to differentiate by")
+        ->type_name("NAME")
+        ->allow_extra_args(false)
+        ->group(group_);
+  }
+
+  void backward(const std::string& help) {
+    flag("--backward", options_.backward, help);
+    flag("--deterministic", options_.deterministic, "Make backward bitwise repeatable on a GPU");
+    training();
+  }
 
   void program() {
     group_ = "Program";
@@ -204,10 +219,11 @@ class CommandLine {
                                   {"cubin", Format::cubin},
                                   {"llvm", Format::llvm}};
     flags.choice("FORMAT", "ir|cuda|ptx|cubin|llvm", options_.emit.format, formats, "What to print")->required();
-    flags.text("--kernel", "NAME", options_.emit.kernel, "forward, decode or plan (forward)");
+    flags.text("--kernel", "NAME", options_.emit.kernel, "forward, decode, backward or plan (forward)");
     flags.text("--arch", "NAME", options_.emit.arch, "The GPU to compile for (sm_90a)");
     flags.flag("--trace", options_.trace, "With ir, also list the simplifier's rewrites");
     flags.output("FILE", "Write the code there");
+    flags.training();
     flags.program();
     flags.signature();
   }
@@ -243,10 +259,12 @@ class CommandLine {
     once.flag("--verify", options_.verify, "Compare with float64, on sampled rows if the problem is large");
     once.count("--verify-rows", options_.verify_rows, 1, most_positions, "Verify this many rows of each head");
     once.real("--tolerance", options_.tolerance, "Verify against this relative error (the dtype's accuracy bound)");
+    once.backward("Also run backward, from a random gradient of the output");
     once.problem();
 
     Flags timed = add("bench", bench, "Time compiling, planning and the kernel", "causal --len 8k --heads 32");
     timed.flag("--plan-only", options_.plan_only, "Time planning alone, without allocating q, k and v");
+    timed.backward("Also time backward");
     timed.seed();
     timed.problem();
   }

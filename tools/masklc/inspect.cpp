@@ -77,7 +77,9 @@ Report emit(const Options& options) {
   request.signature = {.dtype = options.dtype.value_or(request.signature.dtype),
                        .head_dim = static_cast<int>(sizes.head_dim),
                        .value_dim = static_cast<int>(sizes.value_dim),
-                       .params = program.bound_types()};
+                       .params = program.bound_types(),
+                       .dropout = options.dropout > 0,
+                       .d_params = options.d_params};
 
   Report report;
   const Progress progress("compiling");

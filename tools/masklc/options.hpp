@@ -48,6 +48,9 @@ struct Options {
   std::optional<std::int64_t> verify_rows;
   std::optional<double> tolerance;
   bool plan_only = false;
+  bool backward = false, deterministic = false;
+  std::vector<std::string> d_params;
+  std::optional<float> dropout;
 
   // cache
   bool clear = false;

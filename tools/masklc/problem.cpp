@@ -65,6 +65,7 @@ Problem::Problem(const Options& given, const Sizes& chosen)
       sizes(chosen),
       q_offset(offset_for(sizes, given.q_offset, "--q-offset")),
       kv_offset(offset_for(sizes, given.kv_offset, "--kv-offset")) {
+  if (!given.d_params.empty() && !given.backward) fail<UsageError>("--gradient goes with --backward");
   warn_of_forgotten_offset(*this);
 }
 
@@ -78,7 +79,10 @@ Call::Call(const Problem& posed, Device where, std::optional<DType> element)
     : problem(posed),
       device(where),
       dtype(element.value_or(posed.options.dtype.value_or(on_gpu() ? DType::bf16 : DType::f32))),
-      run_options{.check_reads = posed.options.check_reads, .threads = posed.options.threads} {
+      run_options{.check_reads = posed.options.check_reads,
+                  .threads = posed.options.threads,
+                  .for_backward = posed.options.backward,
+                  .deterministic = posed.options.deterministic} {
   inputs.q = maskl::Tensor::view(nullptr, dtype, device, problem.sizes.q());
   inputs.k = maskl::Tensor::view(nullptr, dtype, device, problem.sizes.k());
   inputs.v = maskl::Tensor::view(nullptr, dtype, device, problem.sizes.v());
@@ -87,6 +91,8 @@ Call::Call(const Problem& posed, Device where, std::optional<DType> element)
     inputs.params.push_back({name, array != nullptr ? place(*array) : std::get<maskl::Value>(value)});
   }
   inputs.scale = problem.options.scale;
+  inputs.dropout = problem.options.dropout.value_or(0);
+  inputs.seed = problem.options.seed;
   inputs.q_offset = place(problem.q_offset);
   inputs.kv_offset = place(problem.kv_offset);
 }

@@ -22,6 +22,9 @@ struct Sizes {
   Shape lse() const { return {batch, heads, q_len}; }
 };
 
+/// Models hold their tensors as [batch, length, heads, dim].
+inline Shape tokens_first(const Shape& shape) { return {shape[0], shape[2], shape[1], shape[3]}; }
+
 /// From the flags. Without a default, the lengths must be given.
 Sizes sizes_of(const Options& options, std::optional<std::int64_t> default_length = {});
 

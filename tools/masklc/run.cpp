@@ -91,7 +91,18 @@ Report attend(const Problem& problem, const std::optional<Operands>& given, mask
   call.describe(report);
   summarise(sums, report);
   report.set("compilations", maskl::experimental::counters().compilations);
-  if (options.verify || options.verify_rows || options.tolerance) verify(problem, operands, result, sums, report);
+  const bool verifying = options.verify || options.verify_rows || options.tolerance;
+  if (verifying) verify(problem, operands, result, sums, report);
+  if (!options.backward) return report;
+
+  const Array d_out = Array::normal(call.dtype, problem.sizes.out(), random_bits(options.seed, 3));
+  if (verifying) keep_only_verified_rows(problem, d_out);
+  const Gradients gradients(call, d_out);
+  problem.program.attention.backward(call.inputs, {.out = out.view(), .lse = lse.view()}, gradients.on_device(),
+                                     call.run_options);
+  call.synchronize();
+  gradients.summarise(report);
+  if (verifying) verify_gradients(problem, operands, {result.view(), sums.view()}, gradients, report);
   return report;
 }
 

@@ -1,6 +1,7 @@
 #include "verify.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -19,8 +20,8 @@ double accuracy_bound(maskl::DType dtype) {
   return dtype == maskl::DType::bf16 ? 4e-3 : dtype == maskl::DType::f16 ? 6e-4 : 1e-5;
 }
 
-std::int64_t rows_per_head(const Problem& problem) {
-  constexpr std::int64_t quick_pairs = 1 << 24, fewest_rows = 16;
+std::int64_t rows_per_head(const Problem& problem, std::int64_t quick_pairs) {
+  constexpr std::int64_t fewest_rows = 16;
   const Sizes& sizes = problem.sizes;
   const std::int64_t quick_rows = quick_pairs / std::max<std::int64_t>(sizes.batch * sizes.heads * sizes.kv_len, 1);
   return std::min(sizes.q_len, problem.options.verify_rows.value_or(std::max(quick_rows, fewest_rows)));
@@ -70,17 +71,39 @@ Errors errors_of(const std::vector<ReferenceRow>& wanted, const std::vector<RowI
   return errors;
 }
 
+Call host_call(const Problem& problem, const Operands& operands) {
+  Call host(problem, maskl::Device::cpu(), operands.q.dtype());
+  host.inputs.q = operands.q.view();
+  host.inputs.k = operands.k.view();
+  host.inputs.v = operands.v.view();
+  return host;
+}
+
+/// The worst relative L2 error among equal parts of a gradient. One that cancels to nothing, as dq does with a single
+/// key, is judged against a scale of 1.
+double worst_error(const Array& got, const std::vector<double>& wanted, std::int64_t parts) {
+  double worst = 0;
+  for (std::int64_t part = 0; part < parts && !wanted.empty(); ++part) {
+    const std::int64_t size = got.elements() / parts;
+    double squared_error = 0, squared_norm = 0;
+    for (std::int64_t i = part * size; i < (part + 1) * size; ++i) {
+      squared_error += std::pow(distance(got.get(i), wanted[i]), 2);
+      squared_norm += std::pow(size_if_finite(wanted[i]), 2);
+    }
+    worst =
+        std::max(worst, std::sqrt(squared_error / (squared_norm < 1e-20 ? static_cast<double>(size) : squared_norm)));
+  }
+  return worst;
+}
+
 }  // namespace
 
 void verify(const Problem& problem, const Operands& operands, const Array& out, const Array& lse, Report& report) {
   const Progress progress("verifying in float64");
   const Sizes& sizes = problem.sizes;
-  Call host(problem, maskl::Device::cpu(), out.dtype());
-  host.inputs.q = operands.q.view();
-  host.inputs.k = operands.k.view();
-  host.inputs.v = operands.v.view();
+  const Call host = host_call(problem, operands);
 
-  const std::int64_t count = rows_per_head(problem), planes = sizes.batch * sizes.heads;
+  const std::int64_t count = rows_per_head(problem, 1 << 24), planes = sizes.batch * sizes.heads;
   std::vector<Errors> errors(std::max<std::int64_t>(planes, 1));
   in_parallel(planes, 1, [&](std::int64_t plane, std::int64_t) {
     const std::vector<RowIndex> rows = sample_rows(sizes, plane, count);
@@ -104,6 +127,43 @@ void verify(const Problem& problem, const Operands& operands, const Array& out, 
   const std::int64_t plane = (worst->out > bound ? worst : worst_lse) - errors.begin();
   report.failure = fmt::format("the {} differs from float64 by more than {:.0e}, most for b = {}, h = {}",
                                worst->out > bound ? "output" : "LSE", bound, plane / sizes.heads, plane % sizes.heads);
+}
+
+void keep_only_verified_rows(const Problem& problem, const Array& d_out) {
+  const Sizes& sizes = problem.sizes;
+  const std::size_t row_bytes = bytes_of(d_out.dtype(), {sizes.value_dim});
+  for (std::int64_t plane = 0; plane < sizes.batch * sizes.heads; ++plane) {
+    std::int64_t next = 0;
+    for (const RowIndex& kept : sample_rows(sizes, plane, rows_per_head(problem, 1 << 22))) {
+      std::fill_n(d_out.data() + (plane * sizes.q_len + next) * row_bytes, (kept.row - next) * row_bytes, std::byte{});
+      next = kept.row + 1;
+    }
+  }
+}
+
+void verify_gradients(const Problem& problem, const Operands& operands, const maskl::Outputs& outputs,
+                      const Gradients& gradients, Report& report) {
+  const Progress progress("verifying gradients in float64");
+  auto reference = maskl::experimental::reference_gradients(
+      problem.program.attention, host_call(problem, operands).inputs, outputs, gradients.on_host());
+  const double bound = problem.options.tolerance.value_or(2 * accuracy_bound(operands.q.dtype()));
+  const std::array of_tensors{&reference.dq, &reference.dk, &reference.dv};
+  std::string errors, beyond;
+  for (std::size_t i = 0; i < gradients.written().size(); ++i) {
+    const auto& [name, resident] = gradients.written()[i];
+    const Array& got = resident.fetch();
+    const double error = i < of_tensors.size() ? worst_error(got, *of_tensors[i], got.shape()[0] * got.shape()[1])
+                                               : worst_error(got, reference.d_params[i - of_tensors.size()], 1);
+    errors += fmt::format("{:.2e} in {}, ", error, name);
+    report.set("verify_gradients/errors/" + name, error);
+    if (error > bound) beyond = name;
+  }
+  report.line("verify", "{}: error {}bound {:.2g}", beyond.empty() ? "passed" : "FAILED", errors, bound);
+  report.set("verify_gradients/passed", beyond.empty());
+  report.set("verify_gradients/bound", bound);
+  if (!beyond.empty() && report.failure.empty()) {
+    report.failure = fmt::format("{} differs from float64 by more than {:.2g}", beyond, bound);
+  }
 }
 
 }  // namespace masklc

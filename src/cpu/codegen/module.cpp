@@ -33,10 +33,11 @@ class Function {
         module_(module),
         graph_(module.program.graph),
         part_(part),
-        order_(graph_.post_order(roots)) {}
+        roots_(std::move(roots)),
+        order_(graph_.post_order(roots_)) {}
 
   /// Floats that decide nothing may then be approximated.
-  void allow_approximation() { reproducible_ = ir::reproducible_floats(graph_, std::span(&order_.back(), 1)); }
+  void allow_approximation() { reproducible_ = ir::reproducible_floats(graph_, roots_); }
 
   /// Writes each node that has no value yet and uses nothing of `later`.
   void write(const Leaf& leaf, ir::Uses later = 0) {
@@ -55,6 +56,22 @@ class Function {
     const Reg offset = out.slot(static_cast<std::size_t>(of_queries ? Var::QOffset : Var::KvOffset));
     const Reg position = out.resize(out.binary("add", offset, first), Kind::i32);
     return lanes == 1 ? position : out.binary("add", position, lane_numbers(lanes));
+  }
+
+  /// Which element of its parameter a Load or a Scalar reaches, in row-major order; -1 if none.
+  Reg element_of(ir::Id read) {
+    const ir::Node& node = graph_[read];
+    const Reg zero = integer(Kind::i64, 0);
+    Reg element = zero;
+    Reg in_range = integer(Kind::i1, 1);
+    for (std::size_t axis = 0; axis < node.args.size(); ++axis) {
+      const Reg size = out.slot(slots.size(static_cast<std::size_t>(node.imm), axis));
+      const Reg index = out.resize(values_.at(node.args[axis]), Kind::i64);
+      const Reg position = out.select(out.compare("slt", index, zero), out.binary("add", index, size), index);
+      in_range = out.binary("and", in_range, out.compare("ult", position, size));
+      element = out.binary("add", out.binary("mul", element, size), position);
+    }
+    return out.select(in_range, element, integer(Kind::i64, -1));
   }
 
   void finish(std::string_view name) { module_.definitions += out.finish(name); }
@@ -103,14 +120,35 @@ class Function {
   Module& module_;
   const ir::Graph& graph_;
   const passes::Hoisted& part_;
+  std::vector<ir::Id> roots_;
   std::vector<ir::Id> order_;
   std::vector<bool> reproducible_;
   std::unordered_map<ir::Id, Reg> values_;
 };
 
-/// A MaskFunction or a ScoreFunction. Queries lie across lanes, and what ignores the key is computed before the loop.
-void write_pairs(Module& module, const passes::Hoisted& part, std::string_view name) {
-  Function function(module, part, {part.value});
+/// Stores the derivatives of one key's pairs.
+void store_derivatives(Function& function, const passes::Derivatives& derivatives, const Reg& slopes, const Reg& reads,
+                       const Reg& key) {
+  Writer& out = function.out;
+  const auto store = [&](const Reg& value, const Reg& panel, std::size_t offset) {
+    const Reg start = out.advance(panel, integer(Kind::i64, static_cast<std::int64_t>(offset)), 1);
+    out.store(out.spread(value, panel_rows), out.advance(start, key, panel_rows * bits_of(value.kind) / 8));
+  };
+  store(function[derivatives.by_score], slopes, 0);
+  std::size_t offset = 0;
+  for (const auto& [read, derivative] : derivatives.by_read) {
+    store(function.element_of(read), reads, offset + offsetof(ReadSlopes, elements));
+    store(function[derivative], reads, offset + offsetof(ReadSlopes, slopes));
+    offset += sizeof(ReadSlopes);
+  }
+}
+
+/// A MaskFunction, a ScoreFunction or, given derivatives, a DerivativesFunction. Queries lie across lanes, and what
+/// ignores the key is computed before the loop.
+void write_pairs(Module& module, const passes::Hoisted& part, std::string_view name,
+                 const passes::Derivatives* derivatives = nullptr) {
+  Function function(module, part,
+                    derivatives != nullptr ? derivatives->roots_with(part.value) : std::vector{part.value});
   Writer& out = function.out;
   const bool is_score = &part == &module.program.score;
   if (is_score) function.allow_approximation();
@@ -118,6 +156,8 @@ void write_pairs(Module& module, const passes::Hoisted& part, std::string_view n
   const Reg first_column = out.argument("column");
   const Reg count = out.argument("count");
   const Reg results = out.argument(is_score ? "scores" : "keep");
+  const Reg slopes = derivatives != nullptr ? out.argument("slopes") : Reg{};
+  const Reg reads = derivatives != nullptr ? out.argument("reads") : Reg{};
 
   Reg column;
   Reg address;
@@ -139,6 +179,7 @@ void write_pairs(Module& module, const passes::Hoisted& part, std::string_view n
     function.write(leaf);
     const Reg value = out.spread(function[part.value], panel_rows);
     out.store(is_score ? value : out.pack(value), address);
+    if (derivatives != nullptr) store_derivatives(function, *derivatives, slopes, reads, step);
   });
   function.finish(name);
 }
@@ -194,6 +235,7 @@ std::string write_module(const passes::Optimised& program) {
   Module module{program};
   write_part(module, program.mask, "mask");
   write_part(module, program.score, "score");
+  if (program.derivatives) write_pairs(module, program.score, "derivatives", &*program.derivatives);
   for (std::size_t i = 0; i < program.bounds.summaries.size(); ++i) {
     write_tokens(module, program.mask, program.bounds.summaries[i].value, numbered("summary", i));
   }

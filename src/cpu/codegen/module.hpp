@@ -1,6 +1,7 @@
 // The functions that a program compiles to. Rows and columns count from a sequence's first token.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -14,6 +15,14 @@ namespace maskl::cpu {
 using MaskFunction = void(const Cell* frame, std::int64_t row, std::int64_t column, std::int64_t count, KeepBits* keep);
 /// "score": the same pairs' scores, in place.
 using ScoreFunction = void(const Cell* frame, std::int64_t row, std::int64_t column, std::int64_t count, float* scores);
+/// For each pair of a panel, the element of a parameter that one read reaches, or -1, and the score's slope by it.
+struct ReadSlopes {
+  std::array<std::int64_t, panel_scores> elements;
+  std::array<float, panel_scores> slopes;
+};
+/// "derivatives": as "score", with its slopes by the logit and by each of the reads in the program's Derivatives.
+using DerivativesFunction = void(const Cell* frame, std::int64_t row, std::int64_t column, std::int64_t count,
+                                 float* scores, float* slopes, ReadSlopes* reads);
 /// "mask_token_I", "score_token_I" and "summary_I": the values of panel_rows tokens from `first` on.
 using TokenFunction = void(const Cell* frame, std::int64_t first, Cell* values);
 

@@ -74,17 +74,19 @@ template <int Rows, int Panels>
   if constexpr (Panels > 1) gather_panels<8, 1>(values, weights, rescale, panels, out);
 }
 
+[[gnu::flatten]] inline float dot(const float* x, const float* y, int dim) {
+  Floats sums{};
+  int d = 0;
+  for (; d + width <= dim; d += width) sums += load(x + d) * load(y + d);
+  float sum = sum_of(sums);
+  for (; d < dim; ++d) sum += x[d] * y[d];
+  return sum;
+}
+
 [[gnu::flatten]] inline void score_rows(Vectors keys, const float* queries, int rows, float* scores) {
   for (int key = 0; key < keys.count; ++key) {
-    const float* other = keys.each[key];
     for (int row = 0; row < rows; ++row) {
-      const float* query = queries + row * keys.dim;
-      Floats sums{};
-      int d = 0;
-      for (; d + width <= keys.dim; d += width) sums += load(query + d) * load(other + d);
-      float sum = sum_of(sums);
-      for (; d < keys.dim; ++d) sum += query[d] * other[d];
-      scores[key * panel_rows + row] = sum;
+      scores[key * panel_rows + row] = dot(queries + row * keys.dim, keys.each[key], keys.dim);
     }
   }
 }
@@ -146,6 +148,40 @@ inline void drop_masked(float* scores, const KeepBits* keep, int count) {
   }
 }
 
+[[gnu::flatten]] inline void drop(const abi::Dropout& dropout, abi::DropoutKeys head, int q, int kv, int count,
+                                  float* panel) {
+  const abi::u32 threshold = dropout.threshold;
+  const float scale = dropout.kept_scale;
+  abi::u32 query_words[panel_rows];
+  for (int lane = 0; lane < panel_rows; ++lane) query_words[lane] = abi::dropout_query_word(head, q + lane);
+  for (int key = 0; key < count; ++key, panel += panel_rows) {
+    const abi::u32 key_word = abi::dropout_key_word(head, kv + key);
+#pragma GCC unroll 1  // Unrolled, it would not be vectorised.
+    for (int lane = 0; lane < panel_rows; ++lane) {
+      panel[lane] *= abi::dropout_keeps(query_words[lane], key_word, threshold) ? scale : 0;
+    }
+  }
+}
+
+[[gnu::flatten]] inline void softmax_gradient(float* scores, const KeepBits* keep, int count, const float* lse,
+                                              const float* baselines, float* gradients) {
+  drop_masked(scores, keep, count);
+  for (int first = 0; first < count * panel_rows; first += width) {
+    const Floats score = load(scores + first);
+    const Floats weight = score == -infinity ? Floats{} : weight_of(score - load(lse + first % panel_rows));
+    const Floats gradient = weight * (load(gradients + first) - load(baselines + first % panel_rows));
+    store(scores + first, weight);
+    store(gradients + first, weight == 0.0F ? Floats{} : gradient);
+  }
+}
+
+[[gnu::flatten]] inline void chain(const float* slopes, int count, float* gradients) {
+  for (int first = 0; first < count * panel_rows; first += width) {
+    const Floats gradient = load(gradients + first);
+    store(gradients + first, gradient == 0.0F ? gradient : gradient * load(slopes + first));
+  }
+}
+
 template <DType dtype>
 inline void widen_as(const void* data, std::int64_t first, std::int64_t stride, int dim, float* __restrict row) {
   int d = 0;
@@ -186,9 +222,16 @@ inline void widen_as(const void* data, std::int64_t first, std::int64_t stride, 
 /// The products work on blocks of `Rows` by `Panels`.
 template <int Rows, int Panels>
 constexpr Math math_with(const char* name) {
-  return {
-      name,       {score_panels<Rows, Panels>, gather_panels<Rows, Panels>}, {score_rows, gather_rows}, softmax, widen,
-      approximate};
+  return {name,
+          {score_panels<Rows, Panels>, gather_panels<Rows, Panels>},
+          {score_rows, gather_rows},
+          softmax,
+          widen,
+          approximate,
+          drop,
+          softmax_gradient,
+          chain,
+          dot};
 }
 
 }  // namespace

@@ -148,6 +148,7 @@ Inputs Arena::send(Inputs inputs) {
     if (*tensor) *tensor = send(**tensor);
   }
   for (Param& param : inputs.params) send_held(param.value);
+  send_held(inputs.seed);
   send_held(inputs.q_offset);
   send_held(inputs.kv_offset);
   if (inputs.k_scale) send_held(*inputs.k_scale);
@@ -161,13 +162,45 @@ Outputs Arena::send(Outputs outputs) {
   return outputs;
 }
 
-void Arena::fetch(const Outputs& host) {
+Gradients Arena::send(Gradients gradients) {
+  for (Tensor* tensor : {&gradients.d_out, &gradients.dq, &gradients.dk, &gradients.dv}) *tensor = send(*tensor);
+  for (auto* tensor : {&gradients.d_lse, &gradients.d_sinks}) {
+    if (*tensor) *tensor = send(**tensor);
+  }
+  for (Param& param : gradients.d_params) param.value = send(std::get<Tensor>(param.value.held));
+  return gradients;
+}
+
+void Arena::fetch(const Tensor& host) {
   if (!on_gpu()) return;
   experimental::synchronize(tested_device());
-  for (const Tensor& tensor : {host.out, host.lse.value_or(host.out)}) {
-    const Buffer& buffer = buffer_of(tensor);
-    if (buffer.twin) buffer.twin->download(buffer.host.get());
-  }
+  const Buffer& buffer = buffer_of(host);
+  if (buffer.twin) buffer.twin->download(buffer.host.get());
+}
+
+void Arena::fetch(const Outputs& host) {
+  fetch(host.out);
+  if (host.lse) fetch(*host.lse);
+}
+
+void Arena::fetch(const Gradients& host) {
+  for (const Tensor& tensor : written_in(host)) fetch(tensor);
+}
+
+std::vector<Tensor> written_in(const Gradients& gradients) {
+  std::vector<Tensor> tensors{gradients.dq, gradients.dk, gradients.dv};
+  if (gradients.d_sinks) tensors.push_back(*gradients.d_sinks);
+  for (const Param& param : gradients.d_params) tensors.push_back(std::get<Tensor>(param.value.held));
+  return tensors;
+}
+
+std::vector<double> elements_of(const Tensor& host) {
+  std::vector<double> values;
+  for_each_pair(host, host, [&](std::int64_t offset, std::int64_t) {
+    values.push_back(host.dtype == DType::f64 ? static_cast<const double*>(host.data)[offset]
+                                              : load_float(host.data, host.dtype, offset));
+  });
+  return values;
 }
 
 double get(const Tensor& host, const Sizes& index) {

@@ -45,8 +45,11 @@ class Arena {
   Tensor send(const Tensor& host);
   Inputs send(Inputs inputs);
   Outputs send(Outputs outputs);
+  Gradients send(Gradients gradients);
   /// Waits for the device, then copies the twins back.
+  void fetch(const Tensor& host);
   void fetch(const Outputs& host);
+  void fetch(const Gradients& host);
 
  private:
   struct Buffer {
@@ -61,8 +64,13 @@ class Arena {
   std::uint64_t random_state_ = 0;
 };
 
+/// What backward writes.
+std::vector<Tensor> written_in(const Gradients& gradients);
+
 /// Fewer indices than axes reach the first element of the rest.
 double get(const Tensor& host, const Sizes& index);
+/// Of a float tensor, in row-major order.
+std::vector<double> elements_of(const Tensor& host);
 void set(const Tensor& host, const Sizes& index, double value);
 void fill(const Tensor& host, double value);
 void copy(const Tensor& from, const Tensor& to);

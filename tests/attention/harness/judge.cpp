@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <sstream>
 
+#include "attention/harness/words.hpp"
 #include "core/floats.hpp"
 
 namespace maskl::test {
@@ -12,27 +12,12 @@ namespace {
 
 constexpr double poison = std::numeric_limits<double>::quiet_NaN();
 
-template <class... Parts>
-std::string words(const Parts&... parts) {
-  std::ostringstream text;
-  ((text << parts << ' '), ...);
-  return text.str();
-}
-
-double accuracy_bound(DType dtype) { return dtype == DType::bf16 ? 4e-3 : (dtype == DType::f16 ? 6e-4 : 1e-5); }
 double lse_bound(DType dtype) { return dtype == DType::f32 ? 1e-4 : 2e-3; }
 
 std::int64_t entry(const Tensor& list, std::int64_t index) { return static_cast<std::int64_t>(get(list, {index})); }
 
 std::int64_t sequences_in(const Inputs& inputs) {
   return inputs.cu_seqlens_q ? inputs.cu_seqlens_q->shape[0] - 1 : inputs.q.shape[0];
-}
-
-/// The rows of one sequence and head.
-Tensor rows_of(const Tensor& output, const Inputs& inputs, std::int64_t b, std::int64_t h) {
-  const Tensor head = select(output, 1, h);
-  if (!inputs.cu_seqlens_q) return select(head, 0, b);
-  return slice(head, 0, entry(*inputs.cu_seqlens_q, b), entry(*inputs.cu_seqlens_q, b + 1));
 }
 
 /// Every row, or if that costs the reference too much, rows at the edges of tiles and evenly spread ones.
@@ -62,8 +47,8 @@ std::string fault_in_poison(const Tensor& out, const std::optional<Tensor>& lse,
 
 std::string fault_in_head(const Outputs& outputs, const Attention& attention, const Inputs& inputs, std::int64_t b,
                           std::int64_t h) {
-  const Tensor out = rows_of(outputs.out, inputs, b, h);
-  const auto lse = outputs.lse ? std::optional(rows_of(*outputs.lse, inputs, b, h)) : std::nullopt;
+  const Tensor out = rows_of(outputs.out, inputs.cu_seqlens_q, b, h);
+  const auto lse = outputs.lse ? std::optional(rows_of(*outputs.lse, inputs.cu_seqlens_q, b, h)) : std::nullopt;
   std::int64_t used = std::min(out.shape[0], inputs.max_q_len.value_or(out.shape[0]));
   if (inputs.q_lens) used = std::clamp<std::int64_t>(entry(*inputs.q_lens, b), 0, used);
   if (std::string fault = fault_in_poison(out, lse, used); !fault.empty()) return fault;
@@ -105,6 +90,11 @@ Block tried(const std::function<bool(std::int64_t, std::int64_t)>& keeps, std::i
 }
 
 }  // namespace
+
+Tensor rows_of(const Tensor& tensor, const std::optional<Tensor>& starts, std::int64_t b, std::int64_t h) {
+  const Tensor head = select(tensor, 1, h);
+  return starts ? slice(head, 0, entry(*starts, b), entry(*starts, b + 1)) : select(head, 0, b);
+}
 
 Outputs poisoned_outputs(Arena& arena, const Inputs& inputs) {
   Sizes shape(inputs.q.shape.begin(), inputs.q.shape.begin() + inputs.q.rank - 1);

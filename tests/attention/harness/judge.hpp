@@ -8,6 +8,11 @@
 
 namespace maskl::test {
 
+inline double accuracy_bound(DType dtype) { return dtype == DType::bf16 ? 4e-3 : (dtype == DType::f16 ? 6e-4 : 1e-5); }
+
+/// The rows of one sequence and head. `starts` is given for a packed tensor.
+Tensor rows_of(const Tensor& tensor, const std::optional<Tensor>& starts, std::int64_t b, std::int64_t h);
+
 /// Contiguous outputs, full of NaN.
 Outputs poisoned_outputs(Arena& arena, const Inputs& inputs);
 
