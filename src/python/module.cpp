@@ -71,8 +71,35 @@ void forward(const Attention& attention, const nb::tuple& given, const ShapedPla
   }
 }
 
-ShapedPlan plan(const Attention& attention, const nb::tuple& given, nb::handle workspace) {
+/// (d_out, d_lse, dq, dk, dv, d_params, d_sinks), of which d_lse and d_sinks may be None.
+Gradients gradients_from(const nb::tuple& given, Device device) {
+  Gradients gradients{.d_out = tensor_of(given[0], "d_out"),
+                      .dq = tensor_of(given[2], "dq", Use::write),
+                      .dk = tensor_of(given[3], "dk", Use::write),
+                      .dv = tensor_of(given[4], "dv", Use::write),
+                      .d_params = params_of(given[5], device)};
+  if (!given[1].is_none()) gradients.d_lse = tensor_of(given[1], "d_lse");
+  if (!given[6].is_none()) gradients.d_sinks = tensor_of(given[6], "d_sinks", Use::write);
+  return gradients;
+}
+
+void backward(const Attention& attention, const nb::tuple& given, const ShapedPlan* plan, nb::handle out,
+              nb::handle lse, const nb::tuple& given_gradients, nb::handle allocate) {
   Call call = call_from(given);
+  const Outputs outputs{.out = tensor_of(out, "out"), .lse = tensor_of(lse, "lse")};
+  const Gradients gradients = gradients_from(given_gradients, call.inputs.q.device);
+  call.options.allocator = std::make_shared<FrameworkAllocator>(allocate, given[0]);
+  const nb::gil_scoped_release released;
+  if (plan != nullptr) {
+    attention.backward(plan->plan, call.inputs, outputs, gradients, call.options);
+  } else {
+    attention.backward(call.inputs, outputs, gradients, call.options);
+  }
+}
+
+ShapedPlan plan(const Attention& attention, const nb::tuple& given, bool for_backward, nb::handle workspace) {
+  Call call = call_from(given);
+  call.options.for_backward = for_backward;
   const Inputs& inputs = call.inputs;
   call.options.workspace = workspace_of(workspace, inputs.q.device);
   return {without_gil([&] { return attention.plan(inputs, call.options); }), inputs.q, inputs.k, inputs.v};
@@ -83,14 +110,17 @@ void update(ShapedPlan& shaped, nb::handle params, const nb::dict& options, std:
   without_gil([&] { shaped.plan.update(call.inputs, call.options); });
 }
 
-void prepare(const Attention& attention, const nb::tuple& given) {
-  const Call call = call_from(given);
-  without_gil([&] { attention.prepare(signature_of(call.inputs)); });
+void prepare(const Attention& attention, const nb::tuple& given, bool backward, const nb::list& d_params) {
+  Signature signature = signature_of(call_from(given).inputs);
+  signature.backward = backward;
+  for (const nb::handle name : d_params) signature.d_params.push_back(nb::cast<std::string>(name));
+  without_gil([&] { attention.prepare(signature); });
 }
 
 template <auto size>
-std::size_t bytes_for(const Attention& attention, const nb::tuple& given) {
-  const Call call = call_from(given);
+std::size_t bytes_for(const Attention& attention, const nb::tuple& given, bool for_backward) {
+  Call call = call_from(given);
+  call.options.for_backward = for_backward;
   return without_gil([&] { return (attention.*size)(call.inputs, call.options); }) + workspace_alignment;
 }
 
@@ -122,7 +152,9 @@ Attention compile_source(std::string mask, std::string score, nb::handle constan
 
 nb::list parameters(const Attention& attention) {
   nb::list result;
-  for (const Parameter& each : attention.parameters()) result.append(nb::make_tuple(each.type.name, each.in_mask));
+  for (const Parameter& each : attention.parameters()) {
+    result.append(nb::make_tuple(each.type.name, each.in_mask, each.in_score));
+  }
   return result;
 }
 
@@ -158,6 +190,7 @@ void define(nb::module_& module) {
   nb::class_<ShapedPlan>(module, "Plan").def("update", update).def("block_mask", planned_block_mask);
   nb::class_<Attention>(module, "Attention")
       .def("forward", forward, "call"_a, "plan"_a.none(), "out"_a, "lse"_a.none(), "workspace"_a.none(), "allocate"_a)
+      .def("backward", backward, "call"_a, "plan"_a.none(), "out"_a, "lse"_a, "gradients"_a, "allocate"_a)
       .def("plan", plan)
       .def("prepare", prepare)
       .def("plan_bytes", bytes_for<&Attention::plan_bytes>)

@@ -35,19 +35,53 @@ def grid(device, batch, heads, q_len, kv_len):
     return b[:, None, None, None], h[:, None, None], q[:, None], kv
 
 
-def reference(q, k, v, mask_mod=None, score_mod=None, *, q_offset=0, scale=None, sinks=None):
-    """The output and the log-sum-exp."""
-    k, v = (each.detach().double().repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
-    scores = q.detach().double() @ k.mT * (scale or q.shape[-1] ** -0.5)
+def reference(q, k, v, mask_mod=None, score_mod=None, *, q_offset=0, scale=None, sinks=None, factors=1):
+    """The output and the log-sum-exp, with gradients. `factors` multiply the weights, as dropout does."""
+    k, v = (each.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = q.double() @ k.mT * (scale or q.shape[-1] ** -0.5)
     b, h, rows, columns = grid(q.device, *scores.shape)
     if score_mod:
         scores = score_mod(scores, b, h, rows + q_offset, columns)
     if mask_mod:
         scores = scores.masked_fill(~mask_mod(b, h, rows + q_offset, columns), -math.inf)
-    lse = scores.logsumexp(-1)
+    empty = scores.isneginf().all(-1)
+    lse = scores.masked_fill(empty[..., None], 0).logsumexp(-1).masked_fill(empty, -math.inf)
     if sinks is not None:
         lse = lse.logaddexp(sinks.double()[:, None])
-    return (scores - lse[..., None]).exp().nan_to_num(0) @ v, lse
+    return ((scores - lse.masked_fill(empty, 0)[..., None]).exp() * factors) @ v, lse
+
+
+def dropout_factors(device, shape, dropout, seed=None):
+    """What dropout multiplies each pair's weight by. Without a seed, for the next call that draws one."""
+    batch, heads, q_len, kv_len = shape
+    q, v = randn(device, batch, heads, q_len, 64) * 0, torch.eye(64, device=device).expand(batch, heads, 64, 64)
+    v, parts = v.to(q.dtype).contiguous(), []
+    for first in range(0, kv_len, 64):
+        with torch.random.fork_rng([device] if device == "cuda" else []):
+            parts.append(maskl.attention(q, v, v, q_offset=0, kv_offset=first, dropout=dropout, seed=seed))
+    return (torch.cat(parts, -1)[..., :kv_len] != 0).double() / (1 - dropout)
+
+
+def learned(*tensors):
+    return [each.detach().requires_grad_() for each in tensors]
+
+
+def gradients(results, inputs, arriving):
+    return torch.autograd.grad(results, inputs, arriving, retain_graph=True)
+
+
+def assert_gradients(results, inputs, exact, arriving=None):
+    """Judges a result, or an output and its log-sum-exp, and their gradients, by `exact` on the inputs in float64."""
+    results = results if isinstance(results, tuple) else (results,)
+    arriving = [torch.randn_like(each) for each in results] if arriving is None else [arriving]
+    doubles = learned(*[each.double() for each in inputs])
+    expected = exact(*doubles)
+    expected = expected[: len(results)] if isinstance(expected, tuple) else (expected,)
+    bound = max(BOUNDS[each.dtype] for each in (results[0], inputs[0]))
+    assert (results[0] - expected[0]).norm() <= bound * expected[0].norm()
+    wanted = gradients(expected, doubles, [each.double() for each in arriving])
+    for index, (got, gradient) in enumerate(zip(gradients(results, inputs, arriving), wanted, strict=True)):
+        assert (got - gradient).norm() <= 2 * bound * gradient.norm(), f"input {index}"
 
 
 def assert_output(got, expected):

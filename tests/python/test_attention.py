@@ -142,20 +142,6 @@ def test_plans_work_in_inference_mode(device):
         assert_attention(out, q, k, v, keep)
 
 
-def test_forward_works_on_tensors_that_require_grad_and_backward_raises(device):
-    q, k, v = qkv(device)
-    out = maskl.attention(q, k.requires_grad_(), v, "causal")
-    assert_attention(out, q, k, v, causal)
-    with raises("unsupported", "no backward pass"):
-        out.mul_(2).sum().backward()
-
-
-def test_a_parameter_that_requires_grad_does_not_silently_go_without():
-    out = maskl.attention(*qkv("cpu"), score="score * t", params={"t": torch.ones((), requires_grad=True)})
-    with raises("unsupported", "no backward pass"):
-        out.sum().backward()
-
-
 def test_a_forgotten_offset_warns_once():
     q, k, v = qkv("cpu", 1, 100)
     with warnings.catch_warnings(record=True) as seen:
@@ -195,6 +181,8 @@ def test_an_error_in_the_text_has_a_code_and_a_span_and_survives_pickling():
         ({"q_offset": "start"}, "argument", "q_offset must be an int"),
         ({"q_offset": 1.5}, "argument", "q_offset must be an int"),
         ({"scale": "big"}, "argument", "scale must be a number"),
+        ({"dropout": 1}, "argument", "dropout must be at least 0 and below 1"),
+        ({"dropout": 0.1, "seed": 0.5}, "argument", "seed must be an int"),
         ({"plan": 1}, "argument", "plan must come from"),
         ({"mask": "t[q + 1] > 0", "params": {"t": torch.ones(8)}, "check_reads": True}, "bad_read", "t"),
     ],

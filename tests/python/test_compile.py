@@ -5,14 +5,16 @@ import pytest
 import torch
 from maskl.flash import flash_attn_func
 from maskl.flex import and_masks, create_block_mask, flex_attention
-from support import assert_attention, causal, on_gpu, qkv, raises
+from support import assert_attention, assert_gradients, causal, dropout_factors, learned, on_gpu, qkv, raises, reference
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 
 @pytest.fixture
 def backend(device):
     torch._dynamo.reset()
-    return CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
+    with torch._functorch.config.patch(donated_buffer=False):  # tests keep a graph for another backward
+        yield CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
 
 
 def window(w):
@@ -58,12 +60,56 @@ def test_a_graph_can_compile_plan_and_write_to_out(device, backend):
     assert_attention(out, q, k, v, window(9), scale=0.1)
 
 
-def test_compiled_forward_works_with_gradients_and_backward_raises(device, backend):
-    x = qkv(device)[0].transpose(1, 2).requires_grad_()
-    out = torch.compile(lambda x: flash_attn_func(x, x, x, causal=True), fullgraph=True, backend=backend)(x)
-    assert_attention(out.transpose(1, 2), *[x.transpose(1, 2)] * 3, causal)
-    with raises("unsupported", "no backward pass"):
+def test_one_graph_trains_at_every_length(device, backend):
+    @torch.compile(fullgraph=True, backend=backend, dynamic=True)
+    def attend(q, k, v, gain, sinks, w):
+        params = {"w": w, "gain": gain}
+        return maskl.attention(q, k, v, "window(w)", "score * gain[h]", params=params, sinks=sinks, return_lse=True)
+
+    def exact(q, k, v, gain, sinks):
+        return reference(q, k, v, window(w), lambda s, b, h, q, kv: s * gain[h], sinks=sinks)
+
+    for length, w in [(200, 30), (90, 8)]:
+        inputs = learned(*qkv(device, length), torch.rand(4, device=device), torch.rand(4, device=device))
+        assert_gradients(attend(*inputs, w), inputs, exact)
+    assert backend.frame_count == 1
+
+
+def test_a_graph_trains_with_dropout_checkpointing_and_one_tensor_thrice(device, backend):
+    @torch.compile(fullgraph=True, backend=backend)
+    def attend(x):
+        return checkpoint(lambda x: flash_attn_func(x, x, x, 0.25, 0.02, causal=True), x, use_reentrant=False)
+
+    inputs = learned(qkv(device)[0].transpose(1, 2))
+    factors = dropout_factors(device, (2, 4, 200, 200), 0.25)
+    with torch._inductor.config.patch(fallback_random=True):  # so that the seed is the one that eager mode draws
+        out = attend(*inputs).transpose(1, 2)
+    assert_gradients(out, inputs, lambda x: reference(*[x.transpose(1, 2)] * 3, causal, scale=0.02, factors=factors))
+
+
+def test_a_graph_trains_with_a_plan_and_a_buffer_and_catches_an_update(device, backend):
+    inputs, attention = learned(*qkv(device)), maskl.compile("window(w)", constants={"w": 9})
+    plan, buffer = attention.plan(*inputs), torch.empty_like(inputs[0])
+    out = torch.compile(lambda *x: attention(*x, plan=plan, out=buffer), fullgraph=True, backend=backend)(*inputs)
+    assert torch.equal(out, buffer)
+    assert_gradients(out, inputs, lambda *x: reference(*x, window(9)))
+    plan.update()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+def test_flex_trains_a_captured_tensor_inside_a_graph_under_autocast(device, backend):
+    inputs = learned(*[each.float() for each in qkv(device, heads=2, dtype=torch.bfloat16)], torch.randn(9).to(device))
+
+    def biased(table):
+        return lambda s, b, h, q, kv: s + 2 * table[(q - kv) % 9]
+
+    @torch.compile(fullgraph=True, backend=backend)
+    def attend(q, k, v, table):
+        with torch.autocast(device, torch.bfloat16):
+            return flex_attention(q, k, v, biased(table), create_block_mask(causal, None, None, 200, 200, device))
+
+    assert_gradients(attend(*inputs), inputs, lambda q, k, v, table: reference(q, k, v, causal, biased(table)))
 
 
 def test_flex_is_traced_inside_a_graph(device, backend):
@@ -117,6 +163,10 @@ def test_a_module_can_be_exported():
     q, k, v = qkv("cpu")
     for out in exported(q, k, v):
         assert_attention(out, q, k, v, causal)
+
+    inputs = learned(q, k, v)
+    for out in torch.export.export(Layer(), tuple(inputs)).module()(*inputs):
+        assert_gradients(out, inputs, lambda *x: reference(*x, causal))
 
 
 def test_torch_compile_keeps_the_order_of_operands():

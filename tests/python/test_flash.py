@@ -1,7 +1,19 @@
 import pytest
 import torch
+from maskl import flash
 from maskl.flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-from support import assert_attention, causal, ints, qkv, raises, randn
+from support import (
+    assert_attention,
+    assert_gradients,
+    causal,
+    dropout_factors,
+    ints,
+    learned,
+    qkv,
+    raises,
+    randn,
+    reference,
+)
 
 
 def swapped(*tensors):
@@ -53,6 +65,24 @@ def test_varlen_matches_its_sequences(device, paged):
         assert_attention((got, lse[None, :, rows]), *inputs, causal, q_offset=offset)
 
 
+@pytest.mark.parametrize("form", ["qkvpacked", "kvpacked", "varlen_qkvpacked", "varlen_kvpacked"])
+def test_the_packed_forms_train_with_dropout(device, form):
+    (packed,) = learned(randn(device, 2, 100, 3, 4, 64))
+    given = packed.flatten(0, 1) if "varlen" in form else packed
+    arguments = [given] if "qkv" in form else [given.select(-3, 0), given.narrow(-3, 1, 2)]
+    if "varlen" in form:
+        arguments += [ints(device, [0, 100, 200])] * len(arguments) + [100] * len(arguments)
+    factors = dropout_factors(device, (2, 4, 100, 100), 0.2)
+    out = getattr(flash, f"flash_attn_{form}_func")(*arguments, 0.2, 0.1, True, deterministic=True)
+    out = out.view(2, 100, 4, 64).transpose(1, 2)
+    assert_gradients(out, [packed], lambda x: reference(*swapped(*x.unbind(2)), causal, scale=0.1, factors=factors))
+
+
+def test_a_packed_tensor_of_another_shape_is_refused():
+    with raises("argument", r"\[batch, length, 3, heads, dim\].*\(1, 8, 2, 4, 64\)"):
+        flash.flash_attn_qkvpacked_func(torch.ones(1, 8, 2, 4, 64))
+
+
 @pytest.mark.parametrize("layout", ["plain", "indexed", "paged"])
 def test_kvcache_appends_and_then_attends(device, layout):
     q, new = randn(device, 2, 3, 4, 64), randn(device, 2, 2, 3, 2, 64)
@@ -88,7 +118,6 @@ def test_kvcache_takes_one_length_or_none(device):
 @pytest.mark.parametrize(
     ("function", "name", "value"),
     [
-        (flash_attn_func, "dropout_p", 0.1),
         (flash_attn_with_kvcache, "rotary_cos", torch.ones(1)),
         (flash_attn_with_kvcache, "num_splits", 4),
     ],

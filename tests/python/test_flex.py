@@ -3,7 +3,7 @@ import inspect
 import pytest
 import torch
 from maskl.flex import AuxRequest, BlockMask, create_block_mask, flex_attention
-from support import assert_attention, causal, no_new_kernels, on_gpu, qkv, raises
+from support import assert_attention, assert_gradients, causal, learned, no_new_kernels, on_gpu, qkv, raises, reference
 from torch.nn.attention import flex_attention as theirs
 
 
@@ -34,6 +34,30 @@ def test_a_mask_and_a_score_match_the_reference_and_other_closures_reuse_the_ker
     check(150, 20.0)
     with no_new_kernels():
         check(31, 7.0)
+
+
+def test_gradients_reach_captured_tensors_and_shared_keys(device):
+    q, k, v = qkv(device, heads=2)
+    inputs = learned(q, k[:1], v[:1], torch.randn(2, 17, device=device))
+    blocks = create_block_mask(documents(document_ids(device), 150), 2, None, 200, 200, device)
+
+    def biased(table):
+        return lambda s, b, h, q, kv: s + table.tanh()[h, (q - kv).clamp(0, 16)]
+
+    with torch.no_grad():
+        flex_attention(*inputs[:3], biased(inputs[3]), blocks)
+    results = flex_attention(*inputs[:3], biased(inputs[3]), blocks, return_lse=True)
+    assert all(plan._serves_backward for _, plan in blocks._plans._plans.values())
+    assert_gradients(results, inputs, lambda q, k, v, table: reference(q, k, v, blocks.mask_mod, biased(table)))
+
+
+def test_detach_never_lets_a_gradient_through():
+    *inputs, bias = learned(*qkv("cpu", 8, heads=2), torch.randn(8))
+    flex_attention(*inputs, lambda s, b, h, q, kv: s + bias.detach()[kv].detach()).sum().backward()
+    assert bias.grad is None
+    for score in (lambda s, b, h, q, kv: s + bias[kv].detach(), lambda s, b, h, q, kv: s * s.detach()):
+        with raises("unsupported", "detach"):
+            flex_attention(*inputs, score)
 
 
 def test_one_batch_of_keys_serves_every_query(device):

@@ -47,6 +47,12 @@ class Pair:
             got, expected = run(self.ours).float(), run(self.eager)
         assert (got - expected).norm() < self.tolerance * expected.norm()
 
+    def assert_same_gradients(self, loss_of):
+        for model in (self.ours, self.eager):
+            (loss_of(model) * 64).backward()  # scaled, so that float16 does not underflow
+        for (name, got), expected in zip(self.ours.named_parameters(), self.eager.parameters(), strict=True):
+            assert (got.grad - expected.grad).norm() < 2 * self.tolerance * expected.grad.norm(), name
+
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_logits_match_eager_with_left_padding_and_a_cache(device, name):
@@ -72,6 +78,15 @@ def test_generation_with_a_static_cache_matches_eager(name):
     )
 
 
+@pytest.mark.parametrize(("name", "checkpointed"), [("gemma2", False), ("gemma2", True), ("gpt_oss", False)])
+def test_gradients_match_eager(device, name, checkpointed):
+    pair = Pair(name, device)
+    if checkpointed:
+        pair.ours.train().gradient_checkpointing_enable()
+    labels = pair.tokens.masked_fill(~pair.real.roll(1, 1) | ~pair.real, -100)
+    pair.assert_same_gradients(lambda model: model(pair.tokens, pair.real, labels=labels, use_cache=False).loss)
+
+
 def test_packed_rows_keep_their_documents_apart():
     pair = Pair("llama")
     tokens, positions = pair.tokens[:1], torch.cat([torch.arange(15), torch.arange(25)])[None]
@@ -93,8 +108,9 @@ def test_a_dense_mask_from_the_caller_is_applied():
 
 def test_an_encoder_and_decoder_with_position_biases_match_eager():
     sizes = {"vocab_size": 100, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
-    pair = Pair("t5", auto=transformers.AutoModelForSeq2SeqLM, **sizes)
+    pair = Pair("t5", auto=transformers.AutoModelForSeq2SeqLM, decoder_start_token_id=0, **sizes)
     pair.assert_same(lambda model: model(pair.tokens, pair.real, decoder_input_ids=pair.tokens[:, :9]).logits)
+    pair.assert_same_gradients(lambda model: model(pair.tokens, pair.real, labels=pair.tokens[:, :9].clone()).loss)
 
 
 def test_a_model_compiles_as_one_graph():
@@ -107,9 +123,14 @@ def test_a_model_compiles_as_one_graph():
     pair.assert_same(run)
 
 
-def test_dropout_and_attention_weights_are_refused():
+def test_dropout_applies_in_training_alone():
     pair = Pair("llama", **SMALL, attention_dropout=0.1)
+    pair.assert_same(lambda model: model(pair.tokens).logits)
+    pair.ours.train()
+    assert not torch.equal(pair.ours(pair.tokens).logits, pair.ours(pair.tokens).logits)
+
+
+def test_attention_weights_are_refused():
+    pair = Pair("llama")
     with raises("unsupported", "output_attentions"):
         pair.ours(pair.tokens, output_attentions=True)
-    with raises("unsupported", "dropout"):
-        pair.ours.train()(pair.tokens)

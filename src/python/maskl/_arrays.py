@@ -1,12 +1,16 @@
 """What MaskL needs from the library that owns the tensors. This class serves NumPy, and _torch.py has torch's."""
 
+import math
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from maskl._error import Error
+
+QKV: TypeAlias = tuple[Any, Any, Any]
+SEEDS = 2**62
 
 
 class Arrays:
@@ -28,6 +32,23 @@ class Arrays:
     def empty_lse(self, q: Any) -> Any:
         return np.empty(q.shape[:-1], np.float32)
 
+    def new_results(self, qkv: QKV, options: Mapping[str, Any], out: Any, with_lse: bool) -> tuple[Any, Any]:
+        """The output, unless it is given, and the log-sum-exp if it is wanted. Rows past q_lens are filled in."""
+        q, _, v = qkv
+        has_unused_rows = options.get("q_lens") is not None
+        if out is None:
+            if not (q.ndim and getattr(v, "ndim", 0)):
+                raise Error("q and v must be tensors of [batch, heads, length, dim], or of [tokens, heads, dim]")
+            out = self.empty_output(q, v.shape[-1])
+            if has_unused_rows:
+                out[...] = 0
+        lse = None
+        if with_lse:
+            lse = self.empty_lse(q)
+            if has_unused_rows:
+                lse[...] = -math.inf
+        return out, lse
+
     def shaped(self, like: Any, shape: tuple[int, ...]) -> Any:
         """A tensor on the same device of which only the shape matters."""
         return np.broadcast_to(np.float16(0), shape)
@@ -35,9 +56,25 @@ class Arrays:
     def mark_changed(self, out: Any) -> None:
         """Tells the library that MaskL wrote to a tensor."""
 
-    def guard_gradients(self, result: Any, inputs: tuple[Any, ...], *named: Mapping[str, Any] | None) -> Any:
-        """The result, such that asking for its gradient is an error."""
-        return result
+    def new_seed(self, q: Any) -> Any:
+        """A seed for dropout, from the library's own generator."""
+        return int(np.random.randint(SEEDS, dtype=np.int64))
+
+    def autocast(self, qkv: QKV, options: Mapping[str, Any]) -> QKV:
+        """q, k and v in the dtype that the library wants attention to run in."""
+        return qkv
+
+    def wants_gradients(self, qkv: QKV, params: Mapping[str, Any] | None, options: Mapping[str, Any]) -> bool:
+        return False
+
+    def will_run_backward(self, qkv: QKV, params: Mapping[str, Any] | None, options: Mapping[str, Any]) -> bool:
+        """Gradients are wanted, and there can be some. Forward alone works on a cache, whatever requires grad."""
+        return self.wants_gradients(qkv, params, options) and not reads_a_cache(qkv, options)
+
+
+def reads_a_cache(qkv: QKV, options: Mapping[str, Any]) -> bool:
+    """Whether the keys and values are paged or of 8 bits."""
+    return options.get("page_table") is not None or getattr(qkv[1], "itemsize", None) == 1
 
 
 NUMPY = Arrays()
@@ -46,6 +83,7 @@ NUMPY = Arrays()
 def arrays_of(q: object) -> Arrays:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(q, torch.Tensor):
+        import maskl._op  # noqa: F401 (registers the operators, if torch was imported after maskl)
         import maskl._torch as with_torch
 
         return with_torch.TORCH

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, overload
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 
 from maskl import _block_mask
-from maskl._arrays import Arrays, arrays_of, is_compiling
+from maskl._arrays import QKV, Arrays, arrays_of, is_compiling
 from maskl._block_mask import BlockMask
 from maskl._error import Error
 from maskl._plan import Plan
@@ -96,43 +95,58 @@ class Attention:
         """Attention on q's device and the current stream. Without a plan it plans first.
 
         The output is laid out like q. With `return_lse` the result is (output, log-sum-exp), the second in float32.
+        Both have gradients, which reach q, k, v, the sinks and the score's parameters.
         """
         arrays = arrays_of(q)
-        concrete = arrays.is_concrete(q)
-        has_unused_rows = options.get("q_lens") is not None
-        if out is None:
-            if not (q.ndim and getattr(v, "ndim", 0)):
-                raise Error("q and v must be tensors of [batch, heads, length, dim], or of [tokens, heads, dim]")
-            out = arrays.empty_output(q, v.shape[-1])
-            if has_unused_rows:
-                out[...] = 0
-        elif concrete:
-            arrays.mark_changed(out)
-        lse = None
-        if return_lse:
-            lse = arrays.empty_lse(q)
-            if has_unused_rows:
-                lse[...] = -math.inf
+        qkv = arrays.autocast((q, k, v), options) if out is None else (q, k, v)
         if plan is not None:
             if not isinstance(plan, Plan):
                 raise Error(f"plan must come from Attention.plan, but is a {type(plan).__name__}")
             if plan._options.get("batch_invariant"):
                 options["batch_invariant"] = True
+        if options.get("dropout") and options.get("seed") is None:
+            options["seed"] = arrays.new_seed(q)
 
-        qkv = (q, k, v)
-        if concrete:
-            self._run(arrays, qkv, params, options, plan, (out, lse, workspace))
+        if not arrays.wants_gradients(qkv, params, options):
+            results = self._attend(arrays, qkv, params, options, plan, out, workspace, with_lse=return_lse)
+        elif arrays.is_concrete(q):
+            import maskl._autograd as autograd
+
+            results = autograd.attend(self, qkv, params, options, plan, out, workspace)
         else:
             import maskl._op as op
 
-            op.attend(self, qkv, params, options, plan, (out, lse, workspace))
-        out = arrays.guard_gradients(out, qkv, params, options)
-        return (out, arrays.guard_gradients(lse, qkv, params, options)) if return_lse else out
+            results = op.attend_with_gradients(self, qkv, params, options, plan, out, workspace)
+        return results if return_lse else results[0]
+
+    def _attend(
+        self,
+        arrays: Arrays,
+        qkv: QKV,
+        params: Params | None,
+        options: Mapping[str, Any],
+        plan: Plan | None,
+        out: Any,
+        workspace: Any,
+        *,
+        with_lse: bool,
+    ) -> tuple[Any, Any]:
+        """The output and the log-sum-exp, without gradients."""
+        results = arrays.new_results(qkv, options, out, with_lse)
+        if arrays.is_concrete(qkv[0]):
+            if out is not None:
+                arrays.mark_changed(out)
+            self._run(arrays, qkv, params, options, plan, (*results, workspace))
+        else:
+            import maskl._op as op
+
+            op.attend(self, qkv, params, options, plan, (*results, workspace))
+        return results
 
     def _run(
         self,
         arrays: Arrays,
-        qkv: tuple[Any, Any, Any],
+        qkv: QKV,
         params: Params | None,
         options: Mapping[str, Any],
         plan: Plan | None,
@@ -159,31 +173,38 @@ class Attention:
     ) -> Plan:
         """Plans for these shapes, offsets and mask parameters. The data of q, k and v is not read.
 
-        A `workspace` of `plan_bytes` becomes the plan's home for its whole life.
+        A `workspace` of `plan_bytes` becomes the plan's home for its whole life. The plan also serves backward if
+        something that it is given requires grad.
         """
         plan = Plan(params, options)
         if arrays_of(q).is_concrete(q):
-            plan._build(self._program, (q, k, v), workspace)
+            plan._build(self._program, *_planned_call((q, k, v), params, options), workspace)
             self._program.check_offset(q, k, options)
         return plan
 
     def prepare(
         self, q: Array, k: Array, v: Array, *, params: Params | None = None, **options: Unpack[Options]
     ) -> None:
-        """Compiles the kernels for these types and head dims now, for every length. Other threads run meanwhile."""
-        self._program.native.prepare((q, k, v, params, options, 0))
+        """Compiles the kernels for these types and head dims now, for every length. Other threads run meanwhile.
+
+        That includes backward, for whatever requires grad.
+        """
+        call, backward = _planned_call((q, k, v), params, options)
+        scored = [name for name in params or () if name in self._program.score_names] if backward else []
+        learned = [name for name in scored if getattr(call[3][name], "requires_grad", False)]
+        self._program.native.prepare(call, backward, learned)
 
     def plan_bytes(
         self, q: Array, k: Array, v: Array, *, params: Params | None = None, **options: Unpack[Options]
     ) -> int:
         """The size of the workspace that `plan` needs."""
-        return self._program.native.plan_bytes((q, k, v, params, options, 0))
+        return self._program.native.plan_bytes(*_planned_call((q, k, v), params, options))
 
     def workspace_bytes(
         self, q: Array, k: Array, v: Array, *, params: Params | None = None, **options: Unpack[Options]
     ) -> int:
         """The size of the workspace that a call needs with a plan. Without one it needs `plan_bytes` more."""
-        return self._program.native.workspace_bytes((q, k, v, params, options, 0))
+        return self._program.native.workspace_bytes(*_planned_call((q, k, v), params, options))
 
     def block_mask(
         self,
@@ -215,6 +236,13 @@ class Attention:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Attention, (self._mask, self._score, self._constants)
+
+
+def _planned_call(qkv: QKV, params: Params | None, options: Mapping[str, Any]) -> tuple[Any, bool]:
+    """The native arguments of a call that is yet to come, and whether backward will follow it."""
+    arrays = arrays_of(qkv[0])
+    call = (*arrays.autocast(qkv, options), params, options, arrays.stream(qkv[0]))
+    return call, arrays.will_run_backward(qkv, params, options)
 
 
 def compile(

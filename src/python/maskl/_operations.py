@@ -196,6 +196,7 @@ OPERATIONS: dict[str, Operation] = {
     "short": _conversion(torch.int16),
     "bool": _conversion(BOOL),
     "clone": lambda rec, value: rec.term(value),
+    "detach": lambda rec, value: rec.detached(rec.term(value)),
     "full_like": _full_like,
     "ones_like": lambda rec, like, **keywords: _full_like(rec, like, _ONE, **keywords),
     "zeros_like": lambda rec, like, **keywords: _full_like(rec, like, _ZERO, **keywords),
@@ -241,7 +242,7 @@ _SYNONYMS = {
     "ge": ("greater_equal",),
     "full_like": ("new_tensor",),
     "to": ("type", "type_as"),
-    "clone": ("detach", "contiguous"),
+    "clone": ("contiguous",),
 }
 for _name, _others in _SYNONYMS.items():
     OPERATIONS.update(dict.fromkeys(_others, OPERATIONS[_name]))

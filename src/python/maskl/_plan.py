@@ -39,11 +39,7 @@ def is_capturing(tensor: Any) -> bool:
 def find_plan(memory: Any, tensors: Iterable[Any]) -> Plan | None:
     """None if torch has copied the plan's memory or tensors, as it does for the CUDA graphs that it makes itself."""
     plan = _by_address.get(memory.data_ptr())
-    if plan is None:
-        return None
-    planned = planned_values(plan._program, plan._params, plan._options)
-    needed = {value.data_ptr() for _, value in planned if hasattr(value, "data_ptr")}
-    return plan if needed <= {tensor.data_ptr() for tensor in tensors} else None
+    return plan if plan is not None and plan._was_made_from(tensors) else None
 
 
 class Plan:
@@ -61,14 +57,16 @@ class Plan:
         self._options = dict(options)
         self._native: _native.Plan | None = None
         self._memory: Any = None
+        self._serves_backward = False
+        self._updates = 0
 
-    def _build(self, program: Program, qkv: tuple[Any, Any, Any], workspace: Any) -> None:
-        q, k, _ = qkv
-        arrays = arrays_of(q)
-        stream = arrays.stream(q)
-        call = (*qkv, self._params, self._options, stream)
-        self._memory = arrays.allocate(q, program.native.plan_bytes(call)) if workspace is None else workspace
-        self._native = program.native.plan(call, self._memory)
+    def _build(self, program: Program, call: Any, for_backward: bool, workspace: Any) -> None:
+        q, k, *_, stream = call
+        if workspace is None:
+            workspace = arrays_of(q).allocate(q, program.native.plan_bytes(call, for_backward))
+        self._memory = workspace
+        self._native = program.native.plan(call, for_backward, workspace)
+        self._serves_backward = for_backward
         self._program = program
         self._streams = {stream}
         self._replayed = False
@@ -82,6 +80,12 @@ class Plan:
         self._replayed = self._replayed or is_capturing(self._memory)
         planned = [] if self._replayed else planned_values(self._program, self._params, self._options)
         self._watched = [(name, value, seen) for name, value in planned if (seen := version_of(value)) is not None]
+
+    def _was_made_from(self, tensors: Iterable[Any]) -> bool:
+        """Whether the torch tensors that the plan reads are among these, and not just copies of them."""
+        planned = [] if self._native is None else planned_values(self._program, self._params, self._options)
+        needed = {value.data_ptr() for _, value in planned if hasattr(value, "data_ptr")}
+        return needed <= {tensor.data_ptr() for tensor in tensors}
 
     def _use_on(self, stream: int) -> None:
         """Keeps torch from reusing the plan's memory while another stream may still read it."""
@@ -115,6 +119,9 @@ class Plan:
         new_params, new_options = {**self._params, **(params or {})}, {**self._options, **options}
         native.update(new_params, new_options, stream)
         self._params, self._options = new_params, new_options
+        # A backward pass that waits on this plan sees the count, or in a compiled graph the memory's version.
+        self._updates += 1
+        arrays_of(self._memory).mark_changed(self._memory)
         self._watch()
 
     def block_mask(self, block_size: BlockSize = 128) -> BlockMask:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from maskl._arrays import version_of
+from maskl._arrays import QKV, version_of
 from maskl._attention import Attention
 from maskl._plan import Plan, is_capturing, planned_values
 from maskl._program import Program
@@ -21,12 +21,8 @@ class PlanCache:
     def __reduce__(self) -> tuple[Any, ...]:
         return PlanCache, ()
 
-    def attend(
-        self, attention: Attention, qkv: tuple[torch.Tensor, ...], params: dict[str, Any], **options: Any
-    ) -> Any:
-        if torch.is_autocast_enabled(qkv[0].device.type):  # as torch's own attention functions do
-            qkv = tuple([each.to(torch.get_autocast_dtype(each.device.type)) for each in qkv])
-        q, k, v = [with_contiguous_rows(each) for each in qkv]
+    def attend(self, attention: Attention, qkv: QKV, params: dict[str, Any], **options: Any) -> Any:
+        q, k, v = [with_contiguous_rows(each) for each in TORCH.autocast(qkv, options)]
         return_lse = options.pop("return_lse", False)
         plan = None
         # A CUDA graph must hold the planning too, so that its replays follow the parameters.
@@ -34,9 +30,7 @@ class PlanCache:
             plan = self._plan(attention, (q, k, v), params, options)
         return attention(q, k, v, params=params, plan=plan, return_lse=return_lse, **options)
 
-    def _plan(
-        self, attention: Attention, qkv: tuple[torch.Tensor, ...], params: dict[str, Any], options: dict[str, Any]
-    ) -> Plan | None:
+    def _plan(self, attention: Attention, qkv: QKV, params: dict[str, Any], options: dict[str, Any]) -> Plan | None:
         q, k, v = qkv
         program = attention._program
         key: list[Any] = [q.shape, k.shape, v.shape, q.dtype, k.dtype, q.device, TORCH.stream(q)]
@@ -48,6 +42,7 @@ class PlanCache:
             else:
                 return None
         entry = self._plans.get(program)
-        if entry is None or entry[0] != tuple(key):
+        trains = TORCH.will_run_backward(qkv, params, options)
+        if entry is None or entry[0] != tuple(key) or (trains and not entry[1]._serves_backward):
             entry = self._plans[program] = tuple(key), attention.plan(q, k, v, params=params, **options)
         return entry[1]

@@ -19,8 +19,9 @@ class Program:
     def __init__(self, native: _native.Attention) -> None:
         self.native = native
         parameters = native.parameters()
-        self.names = tuple(name for name, _ in parameters)
-        self.mask_names = frozenset(name for name, in_mask in parameters if in_mask)
+        self.names = tuple(name for name, _, _ in parameters)
+        self.mask_names = frozenset(name for name, in_mask, _ in parameters if in_mask)
+        self.score_names = frozenset(name for name, _, in_score in parameters if in_score)
         self._offset_checked = False
 
     def check_offset(self, q: Any, k: Any, options: Mapping[str, Any]) -> None:

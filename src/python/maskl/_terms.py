@@ -124,6 +124,16 @@ class Recorder:
         widened = Term(term.text, dtype, term.needs)
         return widened if term.weak or torch.promote_types(term.dtype, dtype) == dtype else self.wrapped(widened)
 
+    def detached(self, term: Term) -> Term:
+        """The language cannot stop a gradient, so this is only for values that have none. A mask's never do."""
+        if self._prefix == "m" or term.dtype != FLOAT or not torch.is_grad_enabled():
+            return term
+        texts = [term.text, *[each for each in term.needs.values() if isinstance(each, str)]]
+        learns = [each.requires_grad for each in term.needs.values() if isinstance(each, torch.Tensor)]
+        if any(learns) or "score" in " ".join(texts):
+            raise cannot_trace("detach on a value that has a gradient; detach a captured tensor before indexing it")
+        return term
+
     def wrapped(self, term: Term) -> Term:
         """Overflows as the term's dtype does."""
         if term.dtype not in _NARROW:

@@ -1,28 +1,14 @@
-"""torch's streams, allocator and autograd."""
+"""torch's streams, allocator, generator and modes."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from maskl import _op
-from maskl._arrays import Arrays
+from maskl._arrays import QKV, SEEDS, Arrays, reads_a_cache
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-
-class _ForwardOnly(torch.autograd.Function):
-    """Ties a result to its inputs, so that backward fails rather than leaving them without gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, result: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
-        ctx.inputs = [(each.shape, each.dtype) for each in inputs]
-        return result.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        missing = _op.backward(gradient)
-        return None, *[missing.to(dtype).expand(shape) for shape, dtype in ctx.inputs]
+_AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class _TorchArrays(Arrays):
@@ -60,18 +46,29 @@ class _TorchArrays(Arrays):
         if isinstance(out, torch.Tensor):
             torch.autograd.graph.increment_version(out)
 
-    def guard_gradients(self, result: Any, inputs: tuple[Any, ...], *named: Mapping[str, Any] | None) -> Any:
+    def new_seed(self, q: torch.Tensor) -> torch.Tensor:
+        # Drawn on the device, so that each replay of a CUDA graph draws another, and checkpointing the same one.
+        return torch.randint(SEEDS, (), device=q.device)
+
+    def autocast(self, qkv: QKV, options: Mapping[str, Any]) -> QKV:
+        """As torch's own attention functions do, but a whole cache is never copied."""
+        device = "cuda" if qkv[0].is_cuda else "cpu"
+        if not torch.is_autocast_enabled(device) or reads_a_cache(qkv, options):
+            return qkv
+        dtype = torch.get_autocast_dtype(device)
+        q, k, v = [
+            each.to(dtype) if isinstance(each, torch.Tensor) and each.dtype in _AUTOCAST else each for each in qkv
+        ]
+        return q, k, v
+
+    def wants_gradients(self, qkv: QKV, params: Mapping[str, Any] | None, options: Mapping[str, Any]) -> bool:
         if not torch.is_grad_enabled():
-            return result
-        for values in named:
-            if values:
-                inputs += tuple(values.values())
-        wanting: list[torch.Tensor] = []
-        for each in inputs:
-            # torch.compile refuses a Function that is given one tensor twice.
-            if isinstance(each, torch.Tensor) and each.requires_grad and not any(each is seen for seen in wanting):
-                wanting.append(each)
-        return _ForwardOnly.apply(result, *wanting) if wanting else result  # type: ignore[no-untyped-call]
+            return False
+        named = params.values() if params is not None and hasattr(params, "values") else ()
+        for each in (*qkv, *named, *options.values()):  # noqa: SIM110 (a generator would double the time)
+            if isinstance(each, torch.Tensor) and each.requires_grad:
+                return True
+        return False
 
 
 TORCH = _TorchArrays()

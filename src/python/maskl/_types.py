@@ -44,6 +44,12 @@ class Options(TypedDict, total=False):
     v_scale: float | Tensor | None
     sinks: Tensor | None
     """float32 [heads]: one more logit in each row's softmax, which carries no value."""
+    dropout: float | None
+    """The probability, below 1, of dropping a weight after softmax. It applies whenever it is given."""
+    seed: int | Tensor | None
+    """An int or a 0-d int64 tensor that decides what is dropped. Unless given, each call draws one."""
+    deterministic: bool | None
+    """Makes backward on a GPU bitwise repeatable. Unless given, it follows torch.use_deterministic_algorithms."""
     batch_invariant: bool | None
     """Makes each sequence's result bitwise independent of the rest of its batch."""
     check_reads: bool | None

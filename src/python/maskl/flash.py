@@ -1,7 +1,6 @@
 """flash-attn's interface on MaskL: `from maskl.flash import flash_attn_func`.
 
-As there, tensors are [batch, length, heads, dim], and the last query lines up with the last key. Results are always
-bitwise repeatable, so `deterministic` holds either way.
+As there, tensors are [batch, length, heads, dim], and the last query lines up with the last key.
 """
 
 from typing import Any
@@ -12,7 +11,15 @@ from maskl._attention import Attention
 from maskl._error import Error, unsupported
 from maskl._torch import with_contiguous_rows
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
 
 
 def _expression(
@@ -51,9 +58,16 @@ def _heads_first(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return with_contiguous_rows(tensor).transpose(1, 2)
 
 
-def _refuse_dropout(dropout_p: float) -> None:
-    if dropout_p != 0:
-        raise unsupported(f"dropout, but dropout_p is {dropout_p}")
+def _unpacked(name: str, packed: torch.Tensor, axes: int) -> tuple[torch.Tensor, ...]:
+    """A view for each letter of the name."""
+    if packed.ndim != axes or packed.shape[-3] != len(name):
+        layout = f"[{'batch, length' if axes == 5 else 'tokens'}, {len(name)}, heads, dim]"
+        raise Error(f"{name} must be {layout}, but its shape is {tuple(packed.shape)}")
+    return packed.unbind(-3)
+
+
+def _training(dropout_p: float, deterministic: bool) -> dict[str, Any]:
+    return {"dropout": dropout_p, "deterministic": deterministic or None}
 
 
 def _attend_padded(
@@ -83,9 +97,10 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """The output. With `return_attn_probs`: the output, the log-sum-exp, and None for the dropout mask."""
-    _refuse_dropout(dropout_p)
     expression = _expression(causal, window_size, softcap, alibi_slopes)
-    out, lse = _attend_padded(expression, (q, k, v), return_attn_probs, scale=softmax_scale)
+    out, lse = _attend_padded(
+        expression, (q, k, v), return_attn_probs, scale=softmax_scale, **_training(dropout_p, deterministic)
+    )
     return (out, lse, None) if return_attn_probs else out
 
 
@@ -114,7 +129,6 @@ def flash_attn_varlen_func(
 
     `seqused_k` gives each sequence's number of keys, in which case paged keys need no `cu_seqlens_k`.
     """
-    _refuse_dropout(dropout_p)
     attention, params = _expression(causal, window_size, softcap, alibi_slopes)
     options: dict[str, Any] = {"max_q_len": max_seqlen_q, "max_kv_len": max_seqlen_k, "kv_lens": seqused_k}
     if block_table is None:
@@ -126,10 +140,87 @@ def flash_attn_varlen_func(
         if seqused_k is None and cu_seqlens_k is not None:
             options["kv_lens"] = cu_seqlens_k.diff()
     options.update(params=params, cu_seqlens_q=cu_seqlens_q, q_offset="end", scale=softmax_scale, out=out)
+    options.update(_training(dropout_p, deterministic))
     if not return_attn_probs:
         return attention(with_contiguous_rows(q), k, v, **options)
     result, lse = attention(with_contiguous_rows(q), k, v, return_lse=True, **options)
     return result, lse.T, None
+
+
+def flash_attn_qkvpacked_func(
+    qkv: torch.Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is [batch, length, 3, heads, dim]."""
+    q, k, v = _unpacked("qkv", qkv, 5)
+    rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+    return flash_attn_func(q, k, v, *rest)
+
+
+def flash_attn_kvpacked_func(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is [batch, length, 2, heads, dim]."""
+    k, v = _unpacked("kv", kv, 5)
+    rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+    return flash_attn_func(q, k, v, *rest)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is [tokens, 3, heads, dim]."""
+    q, k, v = _unpacked("qkv", qkv, 4)
+    rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *rest)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """kv is [tokens, 2, heads, dim]."""
+    k, v = _unpacked("kv", kv, 4)
+    rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rest)
 
 
 def _append(cache: torch.Tensor, new: torch.Tensor, lengths: torch.Tensor, page_table: torch.Tensor | None) -> None:

@@ -94,8 +94,6 @@ def _attend(
     output_attentions: bool = False,
     **_for_other_layers: Any,
 ) -> tuple[torch.Tensor, None]:
-    if dropout:
-        raise unsupported(f"attention dropout, which is {dropout} here; call model.eval()")
     if output_attentions:
         raise unsupported('output_attentions=True; use attn_implementation="eager" for that')
 
@@ -122,7 +120,9 @@ def _attend(
     params, offsets = _on(query.device, params), _on(query.device, mask.offsets)
     sinks = None if s_aux is None else s_aux.float()
     attention = Attention(keep, None if score == "score" else score)
-    out = mask.plans.attend(attention, (query, key, value), params, scale=scaling, sinks=sinks, **offsets)
+    out = mask.plans.attend(
+        attention, (query, key, value), params, scale=scaling, sinks=sinks, dropout=dropout, **offsets
+    )
     return out.transpose(1, 2).contiguous(), None
 
 
