@@ -16,6 +16,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "maskl/error.hpp"
@@ -209,8 +210,11 @@ class MASKL_API Attention {
   const Source& source() const;
   const std::vector<Parameter>& parameters() const;
 
-  /// Compiles and loads the signature's kernels now. Otherwise their first use does.
+  /// Compiles and loads the signature's kernels now. Otherwise their first use does. It may run on another thread, as
+  /// under std::async, and holds up only the calls that need the same kernels.
   void prepare(const Signature& signature) const;
+  /// Whether that has been done. It does not wait for a compiler.
+  bool is_prepared(const Signature& signature) const;
 
   /// Reads the shapes and types of q, k and v, never their data, which may be null.
   Plan plan(const Inputs& inputs, const RunOptions& options = {}) const;
@@ -242,6 +246,29 @@ class MASKL_API Attention {
 
 /// Parses and checks. No machine code is made until a Signature is known.
 MASKL_API Attention compile(const Source& source);
+
+/// From attention over two disjoint sets of keys, makes the attention over their union. Both parts need their lse, and
+/// a row whose lse is -inf adds nothing, whatever it holds. Each out is f16, bf16 or f32, with any strides. `merged`
+/// may be either part. Of the options, only the stream applies.
+MASKL_API void merge(const Outputs& first, const Outputs& second, const Outputs& merged,
+                     const RunOptions& options = {});
+
+/// The bytes of a bundle: the source, the signatures and their GPU kernels, which every later release can load. It
+/// needs NVRTC but no GPU, and ignores the signatures' devices.
+MASKL_API std::string export_bundle(const Attention& attention, const std::vector<Signature>& signatures);
+
+struct LoadOptions {
+  /// Whether to compile kernels that the bundle lacks, or holds from another release. If not, needing one is an error.
+  bool allow_compiling = true;
+};
+
+struct Bundle {
+  Attention attention;
+  std::vector<Signature> signatures{};  ///< On GPU 0.
+};
+
+/// The bundled kernels run without NVRTC. They are machine code, so load only bundles that you trust.
+MASKL_API Bundle load_bundle(std::string_view bytes, const LoadOptions& options = {});
 
 /// The release, as "major.minor.patch".
 MASKL_API const char* version();

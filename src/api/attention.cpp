@@ -3,25 +3,21 @@
 #include "core/fail.hpp"
 
 namespace maskl {
-namespace {
 
 using api::Need;
 using detail::Access;
 
-/// A binding of the given type, for finding a variant before there is a call.
-Param placeholder_of(const ParamType& type) {
-  if (type.is_tensor || type.rank != 0) return {type.name, Tensor{.dtype = type.dtype, .rank = type.rank}};
-  if (type.dtype == DType::boolean) return {type.name, false};
-  if (type.dtype == DType::f32) return {type.name, 0.0F};
-  if (type.dtype == DType::i64) return {type.name, 0};
-  fail(ErrorCode::binding, "the host scalar '{}' must be bool, i64 or f32; got {}", type.name, name_of(type.dtype));
+namespace {
+
+const runtime::Kernels& backward_kernels_of(const api::Variant& variant, const Signature& signature) {
+  return variant.backward_kernels(api::differentiable_set(variant.parameters(), signature.d_params));
 }
 
 }  // namespace
 
-detail::AttentionState::AttentionState(const Source& text)
+detail::AttentionState::AttentionState(const Source& text, std::optional<api::Bundled> bundled)
     : source(text),
-      variants(text),
+      variants(text, std::move(bundled)),
       parameters(variants.parsed().lower({}, lang::Purpose::Inspect).program.graph.parameters()) {}
 
 const detail::AttentionState& Access::state_of(const Attention& attention) {
@@ -44,15 +40,14 @@ const Source& Attention::source() const { return Access::state_of(*this).source;
 const std::vector<Parameter>& Attention::parameters() const { return Access::state_of(*this).parameters; }
 
 void Attention::prepare(const Signature& signature) const {
-  Params params;
-  for (const ParamType& type : signature.params) params.push_back(placeholder_of(type));
-  api::Arguments unused;
-  const api::Variants& variants = Access::state_of(*this).variants;
-  const api::Variant& variant = variants.find(api::tensor_signature(signature), params, Need::MaskAndScore, unused);
-  if (signature.backward) {
-    variant.backward_kernels(api::differentiable_set(variant.parameters(), signature.d_params)).prepare_backward();
-  }
+  const api::Variant& variant = Access::state_of(*this).variants.find(signature);
+  if (signature.backward) backward_kernels_of(variant, signature).prepare_backward();
   variant.kernels().prepare();
+}
+
+bool Attention::is_prepared(const Signature& signature) const {
+  const api::Variant& variant = Access::state_of(*this).variants.find(signature);
+  return variant.is_prepared() && (!signature.backward || backward_kernels_of(variant, signature).is_prepared());
 }
 
 Plan Attention::plan(const Inputs& inputs, const RunOptions& options) const {

@@ -95,7 +95,7 @@ Call::Call(const Variants& variants, const Inputs& inputs, Need need)
     : Call(variants, tensor_signature(inputs), inputs, need) {}
 
 std::size_t plan_bytes_of(const Call& call, PlanKind kind) {
-  if (kind.for_backward) check_trainable(call.variant->tensors());
+  if (kind.for_backward) call.variant->check_plans_backward();
   return has_queries(call.batch) ? aligned_size(call.variant->kernels().plan_bytes(call.problem(kind))) : 0;
 }
 

@@ -12,7 +12,7 @@
 namespace maskl::detail {
 
 struct AttentionState {
-  explicit AttentionState(const Source& text);
+  explicit AttentionState(const Source& text, std::optional<api::Bundled> bundled = {});
 
   Source source;
   api::Variants variants;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/layout.hpp"
 #include "cache/cache.hpp"
 #include "core/fail.hpp"
 #include "cpu/backend.hpp"
@@ -23,6 +24,15 @@ ParamType type_of(const Value& value) {
 bool has_type(const Value& value, const ParamType& type) {
   const ParamType own = type_of(value);
   return own.dtype == type.dtype && own.rank == type.rank && own.is_tensor == type.is_tensor;
+}
+
+/// A binding of the given type, for finding a variant before there is a call.
+Param placeholder_of(const ParamType& type) {
+  if (type.is_tensor || type.rank != 0) return {type.name, Tensor{.dtype = type.dtype, .rank = type.rank}};
+  if (type.dtype == DType::boolean) return {type.name, false};
+  if (type.dtype == DType::f32) return {type.name, 0.0F};
+  if (type.dtype == DType::i64) return {type.name, 0};
+  fail(ErrorCode::binding, "the host scalar '{}' must be bool, i64 or f32; got {}", type.name, name_of(type.dtype));
 }
 
 /// Covers everything of the program that a plan's contents depend on.
@@ -64,8 +74,9 @@ void check_trainable(const Signature& tensors) {
        tensors.paged ? "paged" : "e4m3");
 }
 
-Variant::Variant(const lang::Parsed& parsed, Signature tensors, std::span<const ParamType> types, Need need)
-    : tensors_(std::move(tensors)) {
+Variant::Variant(const lang::Parsed& parsed, Signature tensors, std::span<const ParamType> types, Need need,
+                 const Bundled* bundled)
+    : tensors_(std::move(tensors)), bundled_(bundled) {
   if (need == Need::Mask) {
     parsed.lower(types, lang::Purpose::MaskOnly);  // For its errors.
     // The score stays in, because part of it may move into the mask.
@@ -93,8 +104,30 @@ bool Variant::bind(const Params& params, Need need, Arguments& arguments) const 
   return bound == params.size();
 }
 
-std::unique_ptr<runtime::Kernels> Variant::make_kernels(passes::Optimised optimised, Signature signature) const {
+Signature Variant::signature() const {
+  Signature signature = tensors_;
   for (const Parameter& parameter : parameters()) signature.params.push_back(parameter.type);
+  return signature;
+}
+
+Signature Variant::backward_signature(const passes::ParameterSet& wanted) const {
+  check_trainable(tensors_);
+  Signature backward = signature();
+  backward.backward = true;
+  for (std::size_t i = 0; i < parameters().size(); ++i) {
+    if (wanted[i]) backward.d_params.push_back(parameters()[i].type.name);
+  }
+  return backward;
+}
+
+ir::Program Variant::without_score() const {
+  ir::Program mask = program();
+  mask.score = mask.graph.var(ir::Var::Score);
+  return mask;
+}
+
+std::unique_ptr<runtime::Kernels> Variant::make_kernels(passes::Optimised optimised, const Signature& signature) const {
+  if (bundled_ != nullptr) bundled_->check_kernels(optimised, signature);
   if (signature.device == Device::cpu()) return cpu::make_kernels(optimised, signature);
   return cuda::make_kernels(std::move(optimised), signature);
 }
@@ -103,7 +136,7 @@ const Variant::Compiled& Variant::compiled() const {
   return compiled_.get([&] {
     passes::Optimised optimised = passes::optimise(program());
     auto compiled = std::make_unique<Compiled>(Compiled{digest_of_mask(optimised), nullptr});
-    compiled->kernels = make_kernels(std::move(optimised), tensors_);
+    compiled->kernels = make_kernels(std::move(optimised), signature());
     return compiled;
   });
 }
@@ -112,20 +145,22 @@ const runtime::Kernels& Variant::backward_kernels(const passes::ParameterSet& wa
   const std::lock_guard lock(finding_backward_);
   std::unique_ptr<runtime::Kernels>& kernels = backward_kernels_[wanted];
   if (kernels) return *kernels;
-  check_trainable(tensors_);
-  Signature signature = tensors_;
-  signature.backward = true;
-  for (std::size_t i = 0; i < parameters().size(); ++i) {
-    if (wanted[i]) signature.d_params.push_back(parameters()[i].type.name);
-  }
-  kernels = make_kernels(passes::optimise(program(), {.backward = wanted}), std::move(signature));
+  const Signature signature = backward_signature(wanted);
+  kernels = make_kernels(passes::optimise(program(), {.backward = wanted}), signature);
   return *kernels;
+}
+
+void Variant::check_plans_backward() const {
+  check_trainable(tensors_);
+  if (bundled_ == nullptr || plans_backward_) return;
+  bundled_->check_kernels(passes::optimise(program()), backward_signature({}));
+  plans_backward_ = true;
 }
 
 const runtime::BlockMasker& Variant::block_masker() const {
   return block_masker_.get([&] {
-    ir::Program mask = program();
-    mask.score = mask.graph.var(ir::Var::Score);
+    const ir::Program mask = without_score();
+    if (bundled_ != nullptr) bundled_->check_block_masker(mask, signature());
     if (tensors_.device == Device::cpu()) return cpu::make_block_masker(mask);
     return cuda::make_block_masker(passes::optimise(mask), tensors_.device);
   });
@@ -146,13 +181,22 @@ const Variant& Variants::find(const Signature& tensors, const Params& params, Ne
   if (const Variant* known = search(tensors, params, need, arguments)) return *known;
   std::vector<ParamType> types;
   for (const Param& param : params) types.push_back(type_of(param));
-  std::unique_ptr<Link> link(new Link{Variant(parsed_, tensors, types, need), first_.load()});
+  if (bundled_ && need == Need::Mask) types = bundled_->completed(tensors, std::move(types));
+  const Bundled* bundled = bundled_ ? &*bundled_ : nullptr;
+  std::unique_ptr<Link> link(new Link{Variant(parsed_, tensors, types, need, bundled), first_.load()});
   if (link->variant.parameters().size() > ir::max_parameters || !link->variant.bind(params, need, arguments)) {
     fail(ErrorCode::internal, "the lowered program's parameters are not those that were bound");
   }
   const Link* added = links_.emplace_back(std::move(link)).get();
   first_.store(added, std::memory_order_release);
   return added->variant;
+}
+
+const Variant& Variants::find(const Signature& signature) const {
+  Params params;
+  for (const ParamType& type : signature.params) params.push_back(placeholder_of(type));
+  Arguments unused;
+  return find(tensor_signature(signature), params, Need::MaskAndScore, unused);
 }
 
 }  // namespace maskl::api

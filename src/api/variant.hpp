@@ -7,10 +7,12 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "api/bundled.hpp"
 #include "core/lazy.hpp"
 #include "lang/lang.hpp"
 #include "passes/pipeline.hpp"
@@ -43,11 +45,18 @@ void check_trainable(const Signature& tensors);
 
 class Variant {
  public:
-  /// `tensors` has no parameters, and its defaults are filled in.
-  Variant(const lang::Parsed& parsed, Signature tensors, std::span<const ParamType> types, Need need);
+  /// `tensors` has no parameters, and its defaults are filled in. `bundled` is null unless a bundle was loaded.
+  Variant(const lang::Parsed& parsed, Signature tensors, std::span<const ParamType> types, Need need,
+          const Bundled* bundled);
 
   const Signature& tensors() const { return tensors_; }
+  /// With the parameters' types.
+  Signature signature() const;
+  /// The same with backward, for the gradients of those parameters. Fails for tensors that have no backward.
+  Signature backward_signature(const passes::ParameterSet& wanted) const;
   const ir::Program& program() const { return lowered_.program; }
+  /// What a block mask is made from.
+  ir::Program without_score() const;
   const std::vector<Parameter>& parameters() const { return program().graph.parameters(); }
   const std::vector<lang::BareIndex>& bare_indices() const { return lowered_.bare_indices; }
 
@@ -56,6 +65,9 @@ class Variant {
 
   const runtime::Kernels& kernels() const { return *compiled().kernels; }
   const runtime::Kernels& backward_kernels(const passes::ParameterSet& wanted) const;
+  /// Fails unless kernels() can make a plan for backward.
+  void check_plans_backward() const;
+  bool is_prepared() const { return compiled_.is_made() && kernels().is_prepared(); }
   /// Equal for two variants when their optimised masks are, whatever their scores.
   const std::string& mask_digest() const { return compiled().mask_digest; }
   const runtime::BlockMasker& block_masker() const;
@@ -66,14 +78,16 @@ class Variant {
     std::unique_ptr<runtime::Kernels> kernels;
   };
   const Compiled& compiled() const;
-  std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised optimised, Signature signature) const;
+  std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised optimised, const Signature& signature) const;
 
   Signature tensors_;
+  const Bundled* bundled_;
   lang::Lowered lowered_;
   /// False when the types of some of the score's parameters are guesses.
   bool can_run_ = true;
   Lazy<Compiled> compiled_;
   Lazy<runtime::BlockMasker> block_masker_;
+  mutable std::atomic<bool> plans_backward_{false};
   mutable std::mutex finding_backward_;
   mutable std::unordered_map<passes::ParameterSet, std::unique_ptr<runtime::Kernels>> backward_kernels_;
 };
@@ -81,11 +95,13 @@ class Variant {
 /// A list that only grows, so that finding a variant takes no lock.
 class Variants {
  public:
-  explicit Variants(const Source& source) : parsed_(source) {}
+  Variants(const Source& source, std::optional<Bundled> bundled) : parsed_(source), bundled_(std::move(bundled)) {}
 
   const lang::Parsed& parsed() const { return parsed_; }
   /// The variant for those bindings, made if need be. It fills `arguments`.
   const Variant& find(const Signature& tensors, const Params& params, Need need, Arguments& arguments) const;
+  /// The same before there is a call.
+  const Variant& find(const Signature& signature) const;
 
  private:
   struct Link {
@@ -95,6 +111,7 @@ class Variants {
   const Variant* search(const Signature& tensors, const Params& params, Need need, Arguments& arguments) const;
 
   lang::Parsed parsed_;
+  std::optional<Bundled> bundled_;
   mutable std::atomic<const Link*> first_{nullptr};
   mutable std::mutex adding_;
   mutable std::vector<std::unique_ptr<Link>> links_;

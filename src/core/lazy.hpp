@@ -21,6 +21,8 @@ class Lazy {
     return *value_;
   }
 
+  bool is_made() const { return ready_.load(std::memory_order_acquire) != nullptr; }
+
  private:
   mutable std::atomic<const T*> ready_{nullptr};
   mutable std::mutex making_;

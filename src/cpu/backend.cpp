@@ -20,6 +20,7 @@ class Kernels final : public runtime::Kernels {
       : program_(std::move(program)), signature_(std::move(signature)) {}
 
   void prepare() const override { code(); }
+  bool is_prepared() const override { return code_.is_made(); }
 
   std::size_t plan_bytes(const Problem& problem) const override { return TilePlan(program_, problem).bytes(); }
   std::size_t workspace_bytes(const Problem& problem) const override { return score_tables(problem).bytes(); }

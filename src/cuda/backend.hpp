@@ -17,8 +17,16 @@ namespace maskl::cuda {
 std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const Signature& signature);
 std::unique_ptr<runtime::BlockMasker> make_block_masker(passes::Optimised program, Device device);
 
-/// The source of every module that make_kernels() can need for this signature, whose device is ignored.
+/// The source of every module that the result of make_kernels() can load, which is what a bundle holds: with
+/// derivatives in the program, for backward(); else for forward() and plan(), and if the signature has `backward`, for
+/// a plan that serves it. The signature's device is ignored.
 std::vector<std::string> module_sources(const passes::Optimised& program, const Signature& signature);
+
+/// The same for make_block_masker().
+std::string block_masker_source(const passes::Optimised& program);
+
+/// What bundles are compiled for.
+inline constexpr const char* exported_arch = "sm_90a";
 
 /// For the formats cuda, ptx and cubin.
 std::string emit(const passes::Optimised& program, const experimental::EmitOptions& options);

@@ -84,4 +84,8 @@ std::unique_ptr<runtime::BlockMasker> make_block_masker(passes::Optimised progra
   return std::make_unique<DeviceBlockMasker>(std::move(program), device);
 }
 
+std::string block_masker_source(const passes::Optimised& program) {
+  return Planner::source(ProgramData::of_mask(program));
+}
+
 }  // namespace maskl::cuda

@@ -34,7 +34,7 @@ experimental::Finding find(Describe describe) {
 std::string emit(const passes::Optimised& program, const experimental::EmitOptions& options) {
   std::string source = source_of(program, options);
   if (options.format == experimental::Format::ptx) return compile(source, options.arch).ptx;
-  if (options.format == experimental::Format::cubin) return *cached_cubin(source, options.arch);
+  if (options.format == experimental::Format::cubin) return *cached_image(source, options.arch);
   return source;
 }
 

@@ -1,6 +1,4 @@
 // One program's kernels on one GPU: compiled at first use, and launched from a plan.
-#include <future>
-
 #include "core/lazy.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/decode/decoder.hpp"
@@ -8,7 +6,7 @@
 #include "cuda/hopper/forward.hpp"
 #include "cuda/layout.hpp"
 #include "cuda/operands.hpp"
-#include "cuda/platform/nvrtc.hpp"
+#include "cuda/platform/images.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -29,11 +27,7 @@ std::vector<std::string> backward_sources(const DeviceProgram& program) {
 
 /// Compiles side by side. Loading stays on the calling thread, whose context is current.
 std::vector<Module> load_all(const std::vector<std::string>& sources, const Gpu& gpu) {
-  std::vector<std::future<std::shared_ptr<const std::string>>> compiling;
-  compiling.reserve(sources.size());
-  for (const std::string& source : sources)
-    compiling.push_back(std::async(std::launch::async, cached_cubin, source, gpu.arch()));
-  for (auto& cubin : compiling) cubin.get();
+  images_of(sources, gpu.arch());
   std::vector<Module> modules;
   modules.reserve(sources.size());
   for (const std::string& source : sources) modules.emplace_back(source, gpu);
@@ -70,6 +64,8 @@ class DeviceKernels final : public runtime::Kernels {
     const ContextScope scope(gpu_);
     backward_kernels();
   }
+
+  bool is_prepared() const override { return optimised_.derivatives ? backward_.is_made() : forward_.is_made(); }
 
   std::size_t plan_bytes(const runtime::Problem& problem) const override {
     return PlanParts(program_, problem, nullptr, mask_words).bytes;
@@ -183,8 +179,9 @@ std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const 
 
 std::vector<std::string> module_sources(const passes::Optimised& program, const Signature& signature) {
   const DeviceProgram device_program(program, signature);
+  if (program.derivatives) return backward_sources(device_program);
   std::vector<std::string> sources = forward_sources(device_program);
-  if (program.derivatives) std::ranges::move(backward_sources(device_program), std::back_inserter(sources));
+  if (signature.backward) sources.push_back(Planner::source(device_program.mask, true));
   return sources;
 }
 

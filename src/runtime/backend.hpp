@@ -26,6 +26,8 @@ class Kernels {
 
   /// Compiles and loads everything that plan() and forward() can need. They do so themselves if this was not called.
   virtual void prepare() const = 0;
+  /// Whether that has been done; for a signature with `backward`, whether prepare_backward() has.
+  virtual bool is_prepared() const = 0;
 
   virtual std::size_t plan_bytes(const Problem& problem) const = 0;
   virtual std::size_t workspace_bytes(const Problem& problem) const = 0;

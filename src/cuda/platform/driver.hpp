@@ -3,23 +3,27 @@
 
 #include <cuda.h>
 
+#include <memory>
 #include <string>
 
+#include "maskl/error.hpp"
 #include "maskl/tensor.hpp"
 
 namespace maskl::cuda {
 
 // Each is looked up as CUDA 12.0 defined it, and has the same signature in cuda.h since then.
-#define MASKL_DRIVER_FUNCTIONS(X)                                                                             \
-  X(Init)                                                                                                     \
-  X(DriverGetVersion) X(GetErrorName) X(GetErrorString) X(DeviceGet) X(DeviceGetCount) X(DeviceGetName)       \
-      X(DeviceGetAttribute) X(DevicePrimaryCtxRetain) X(CtxGetDevice) X(CtxPushCurrent) X(CtxPopCurrent)      \
-          X(CtxSynchronize) X(LibraryLoadData) X(LibraryGetKernel) X(KernelGetFunction) X(KernelSetAttribute) \
-              X(LaunchKernelEx) X(MemAlloc) X(MemFree) X(MemPoolCreate) X(MemPoolSetAttribute)                \
-                  X(MemAllocFromPoolAsync) X(MemFreeAsync) X(MemsetD32Async) X(MemcpyHtoD) X(MemcpyDtoH)      \
-                      X(StreamSynchronize) X(StreamIsCapturing) X(StreamGetId) X(StreamWaitEvent)             \
-                          X(ThreadExchangeStreamCaptureMode) X(EventCreate) X(EventDestroy) X(EventRecord)    \
-                              X(EventElapsedTime) X(TensorMapEncodeTiled)
+// clang-format off
+#define MASKL_DRIVER_FUNCTIONS(X) \
+  X(Init) X(DriverGetVersion) X(GetErrorName) X(GetErrorString) X(DeviceGet) X(DeviceGetCount) X(DeviceGetName) \
+  X(DeviceGetAttribute) X(DevicePrimaryCtxRetain) X(CtxGetDevice) X(CtxPushCurrent) X(CtxPopCurrent) \
+  X(CtxSynchronize) X(LibraryLoadData) X(LibraryGetKernel) X(KernelGetFunction) X(KernelSetAttribute) \
+  X(LaunchKernelEx) X(MemAlloc) X(MemFree) X(MemPoolCreate) X(MemPoolSetAttribute) X(MemAllocFromPoolAsync) \
+  X(MemFreeAsync) X(MemsetD32Async) X(MemcpyHtoD) X(MemcpyDtoH) X(StreamSynchronize) X(StreamIsCapturing) \
+  X(StreamGetId) X(StreamWaitEvent) X(ThreadExchangeStreamCaptureMode) X(EventCreate) X(EventDestroy) X(EventRecord) \
+  X(EventElapsedTime) X(TensorMapEncodeTiled) X(StreamCreate) X(StreamDestroy) X(StreamBeginCapture) \
+  X(StreamEndCapture) X(GraphInstantiateWithFlags) X(GraphLaunch) X(GraphDestroy) X(GraphExecDestroy) X(MemcpyAsync) \
+  X(MemGetInfo)
+// clang-format on
 
 struct Driver {
 #define MASKL_DECLARE(name) decltype(&cu##name) name;
@@ -67,6 +71,19 @@ class ContextScope {
  private:
   bool pushed_ = false;
 };
+
+/// Calls `destroy` on the handle, in a context of its GPU, when the last copy goes.
+template <class Thing, class Destroy>
+std::shared_ptr<Thing> owned(const Gpu& gpu, Thing* handle, Destroy destroy) {
+  return {handle, [&gpu, destroy](Thing* last) {
+            try {
+              const ContextScope scope(gpu);
+              destroy(last);
+            } catch (const Error&) {
+              // The context is gone, and what it held with it.
+            }
+          }};
+}
 
 /// Lets this thread load code and make pools while some stream is being captured.
 class RelaxedCapture {

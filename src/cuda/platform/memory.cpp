@@ -104,7 +104,8 @@ DeviceBuffer::DeviceBuffer(Device device, std::size_t bytes) : device_(device), 
   const cuda::ContextScope scope(cuda::gpu_of(device));
   CUdeviceptr address = 0;
   cuda::check(cuda::driver().MemAlloc(&address, std::max<std::size_t>(bytes, 1)), "allocate memory");
-  data_.reset(reinterpret_cast<void*>(address), [](void* data) { cuda::driver().MemFree(cuda::address_of(data)); });
+  data_ = cuda::owned(cuda::gpu_of(device), reinterpret_cast<void*>(address),
+                      [](void* data) { cuda::driver().MemFree(cuda::address_of(data)); });
 }
 
 void DeviceBuffer::upload(const void* host) {

@@ -5,16 +5,16 @@
 #include <unordered_map>
 
 #include "core/fail.hpp"
-#include "cuda/platform/nvrtc.hpp"
+#include "cuda/platform/images.hpp"
 
 namespace maskl::cuda {
 namespace {
 
-CUlibrary load_once(const std::string& cubin) {
+CUlibrary load_once(const std::string& bytes) {
   static std::mutex mutex;
   static auto& loaded = *new std::unordered_map<std::string, CUlibrary>;
   const std::scoped_lock lock(mutex);
-  auto& [image, library] = *loaded.try_emplace(cubin, nullptr).first;
+  auto& [image, library] = *loaded.try_emplace(bytes, nullptr).first;
   if (library == nullptr) {
     const RelaxedCapture relaxed;
     check(driver().LibraryLoadData(&library, image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
@@ -47,7 +47,7 @@ void Kernel::launch(const LaunchShape& shape, CUstream stream, std::initializer_
 }
 
 Module::Module(const std::string& source, const Gpu& gpu)
-    : gpu_(&gpu), library_(load_once(*cached_cubin(source, gpu.arch()))) {}
+    : gpu_(&gpu), library_(load_once(*image_of(source, gpu.arch()))) {}
 
 Kernel Module::kernel(const char* name, int shared_bytes) const {
   const RelaxedCapture relaxed;

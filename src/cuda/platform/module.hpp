@@ -30,10 +30,10 @@ class Kernel {
   int shared_bytes_ = 0;
 };
 
-/// Never unloaded, since a captured graph may hold its kernels. Equal cubins are loaded once.
+/// Never unloaded, since a captured graph may hold its kernels. Equal images are loaded once.
 class Module {
  public:
-  /// Compiles, unless the cache has it.
+  /// Compiles, unless a bundle or the cache has it.
   Module(const std::string& source, const Gpu& gpu);
 
   /// Loads the kernel into the current context now, because loading at its first launch may synchronise.

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <mutex>
@@ -39,6 +40,7 @@ struct Nvrtc {
   const char* (*error_text)(int);
   Output log, ptx, cubin;
   int major, minor;
+  std::vector<int> capabilities;
   std::filesystem::path path;
 };
 
@@ -96,6 +98,16 @@ Nvrtc load_nvrtc() {
   bind(api.cubin.copy, "nvrtcGetCUBIN");
   version(&api.major, &api.minor);
 
+  int (*count_capabilities)(int*) = nullptr;
+  int (*list_capabilities)(int*) = nullptr;
+  bind(count_capabilities, "nvrtcGetNumSupportedArchs");
+  bind(list_capabilities, "nvrtcGetSupportedArchs");
+  int count = 0;
+  count_capabilities(&count);
+  api.capabilities.resize(static_cast<std::size_t>(count));
+  list_capabilities(api.capabilities.data());
+  std::ranges::sort(api.capabilities);
+
   Dl_info where{};
   if (dladdr(reinterpret_cast<void*>(version), &where) != 0) api.path = where.dli_fname;
   // NVRTC opens this by name, which fails where its wheel has no run path, unless it is loaded already.
@@ -109,8 +121,11 @@ const Nvrtc& nvrtc() {
   return api;
 }
 
-std::vector<std::string> flags_for(const std::string& arch) {
-  std::vector<std::string> flags{"--gpu-architecture=" + arch, "--std=c++17", "--ptxas-options=-v"};
+bool is_virtual(const std::string& target) { return target.starts_with("compute_"); }
+
+std::vector<std::string> flags_for(const std::string& target) {
+  std::vector<std::string> flags{"--gpu-architecture=" + target, "--std=c++17"};
+  if (!is_virtual(target)) flags.emplace_back("--ptxas-options=-v");
   const int version = 100 * nvrtc().major + nvrtc().minor;
   // Both keep NVRTC from changing the process: by setrlimit, and by starting CUDA for a cache of its own.
   if (version >= 1204) flags.emplace_back("--modify-stack-limit=false");
@@ -138,7 +153,9 @@ std::string describe_nvrtc() {
   return fmt::format("NVRTC {}.{} ({})", nvrtc().major, nvrtc().minor, nvrtc().path.string());
 }
 
-Compiled compile(const std::string& source, const std::string& arch) {
+const std::vector<int>& known_capabilities() { return nvrtc().capabilities; }
+
+Compiled compile(const std::string& source, const std::string& target) {
   const Nvrtc& api = nvrtc();
   std::vector<const char*> names;
   std::vector<const char*> texts;
@@ -146,7 +163,7 @@ Compiled compile(const std::string& source, const std::string& arch) {
     names.push_back(file.name);
     texts.push_back(file.text.data());
   }
-  const std::vector<std::string> flags = flags_for(arch);
+  const std::vector<std::string> flags = flags_for(target);
   std::vector<const char*> options;
   options.reserve(flags.size());
   for (const std::string& flag : flags) options.push_back(flag.c_str());
@@ -159,16 +176,22 @@ Compiled compile(const std::string& source, const std::string& arch) {
   ++counted::compilations;
   status = api.compile(program, static_cast<int>(options.size()), options.data());
   std::string log = without_terminator(api.log.of(program));
-  if (status != success) fail(ErrorCode::compiler, "NVRTC failed for {}: {}\n{}", arch, api.error_text(status), log);
+  if (status != success) fail(ErrorCode::compiler, "NVRTC failed for {}: {}\n{}", target, api.error_text(status), log);
   return {without_terminator(api.ptx.of(program)), api.cubin.of(program), std::move(log)};
 }
 
-std::shared_ptr<const std::string> cached_cubin(const std::string& source, const std::string& arch) {
+std::string tag_of(const std::string& source, const std::string& target) {
+  return cache::Key().add("source", source).add("kernels", kernels_digest()).add("target", target).digest();
+}
+
+std::shared_ptr<const std::string> cached_image(const std::string& source, const std::string& target) {
   cache::Key key;
-  key.add("source", source).add("kernels", kernels_digest());
-  key.add("nvrtc", fmt::format("{}.{}", nvrtc().major, nvrtc().minor));
-  for (const std::string& flag : flags_for(arch)) key.add("flag", flag);
-  return cache::get_or_build(key, [&] { return compile(source, arch).cubin; });
+  key.add("module", tag_of(source, target)).add("nvrtc", fmt::format("{}.{}", nvrtc().major, nvrtc().minor));
+  for (const std::string& flag : flags_for(target)) key.add("flag", flag);
+  return cache::get_or_build(key, [&] {
+    Compiled compiled = compile(source, target);
+    return std::move(is_virtual(target) ? compiled.ptx : compiled.cubin);
+  });
 }
 
 }  // namespace maskl::cuda

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 namespace maskl::cuda {
 
@@ -15,10 +16,18 @@ struct Compiled {
   std::string log;  ///< With ptxas's count of registers and spills for each kernel.
 };
 
-/// Compiles `source`, which may include the files of kernels/, for an arch such as "sm_90a".
-Compiled compile(const std::string& source, const std::string& arch);
+/// The compute capabilities that it compiles for, such as 90, in rising order.
+const std::vector<int>& known_capabilities();
 
-/// The same cubin, through the cache.
-std::shared_ptr<const std::string> cached_cubin(const std::string& source, const std::string& arch);
+/// Compiles `source`, which may include the files of kernels/, for a target such as "sm_90a". A virtual target, such
+/// as "compute_90a", gives no cubin.
+Compiled compile(const std::string& source, const std::string& target);
+
+/// A digest of what a module means: its source, all the files of kernels/, and the target. So it changes whenever the
+/// launch interface can have. NVRTC's version is left out, so that finding a bundled module needs no NVRTC.
+std::string tag_of(const std::string& source, const std::string& target);
+
+/// Through the cache: the cubin, or for a virtual target the PTX.
+std::shared_ptr<const std::string> cached_image(const std::string& source, const std::string& target);
 
 }  // namespace maskl::cuda

@@ -1,0 +1,54 @@
+#include <algorithm>
+
+#include "api/bundle_format.hpp"
+#include "api/layout.hpp"
+#include "api/state.hpp"
+#include "core/fail.hpp"
+#include "cuda/backend.hpp"
+#include "cuda/merge.hpp"
+#include "cuda/platform/images.hpp"
+
+namespace maskl {
+namespace {
+
+/// Of every module that calls with this signature can load.
+std::vector<std::string> sources_for(const api::Variant& variant, const Signature& signature) {
+  std::vector<std::string> sources = cuda::module_sources(passes::optimise(variant.program()), signature);
+  if (signature.backward) {
+    const passes::ParameterSet wanted = api::differentiable_set(variant.parameters(), signature.d_params);
+    const passes::Optimised derived = passes::optimise(variant.program(), {.backward = wanted});
+    std::ranges::move(cuda::module_sources(derived, signature), std::back_inserter(sources));
+  }
+  sources.push_back(cuda::block_masker_source(passes::optimise(variant.without_score())));
+  sources.emplace_back(cuda::merge_source);
+  return sources;
+}
+
+}  // namespace
+
+std::string export_bundle(const Attention& attention, const std::vector<Signature>& signatures) {
+  if (signatures.empty()) fail(ErrorCode::argument, "a bundle needs at least one signature");
+  api::BundleContents contents{attention.source()};
+  for (Signature given : signatures) {
+    given.device = Device::cuda();
+    const api::Variant& variant = detail::Access::state_of(attention).variants.find(given);
+    const Signature signature =
+        given.backward ? variant.backward_signature(api::differentiable_set(variant.parameters(), given.d_params))
+                       : variant.signature();
+    if (std::ranges::count(contents.signatures, signature) > 0) continue;
+    contents.signatures.push_back(signature);
+    contents.images_by_tag.merge(cuda::images_of(sources_for(variant, signature), cuda::exported_arch));
+  }
+  return api::write_bundle(contents);
+}
+
+Bundle load_bundle(std::string_view bytes, const LoadOptions& options) {
+  const api::BundleContents contents = api::read_bundle(bytes);
+  for (const Signature& signature : contents.signatures) api::tensor_signature(signature);  // For its errors.
+  const api::Bundled bundled{contents.signatures, compile(contents.source).parameters(), options};
+  cuda::add_bundled_images(contents.images_by_tag);
+  return {detail::Access::attention(std::make_shared<detail::AttentionState>(contents.source, bundled)),
+          contents.signatures};
+}
+
+}  // namespace maskl

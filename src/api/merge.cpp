@@ -1,0 +1,131 @@
+#include "cuda/merge.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "api/checks.hpp"
+#include "core/fail.hpp"
+#include "core/floats.hpp"
+
+namespace maskl {
+namespace {
+
+using api::Checked;
+
+/// `like` is the first part's out. An lse has its shape without the dim.
+Checked checked(std::string_view name, const Tensor& tensor, const Tensor& like, bool is_lse) {
+  const Checked result{name, tensor, api::check_readable(name, tensor, tensor.device)};
+  if (tensor.device != like.device) {
+    fail(ErrorCode::argument, "'{}' must be on {}, where first.out is; it is on {}", name, api::text_of(like.device),
+         api::text_of(tensor.device));
+  }
+  if (is_lse) {
+    api::check_dtype(name, tensor, {DType::f32});
+    api::check_sizes(name, tensor, api::shape_of(like).first(like.rank - 1), "of first.out without its dim");
+  } else {
+    api::check_dtype(name, tensor, {DType::f16, DType::bf16, DType::f32});
+    api::check_sizes(name, tensor, api::shape_of(like), "of first.out");
+  }
+  return result;
+}
+
+/// Strides that never multiply an index do not matter.
+bool is_same_view(const Tensor& one, const Tensor& other) {
+  if (one.data != other.data || one.dtype != other.dtype || one.rank != other.rank) return false;
+  for (int axis = 0; axis < one.rank; ++axis) {
+    if (one.shape[axis] > 1 && one.strides[axis] != other.strides[axis]) return false;
+  }
+  return true;
+}
+
+void check_output(const Checked& output, std::span<const Checked> inputs) {
+  api::check_writable(output);
+  for (const Checked& input : inputs) {
+    if (!is_same_view(output.tensor, input.tensor)) api::check_apart(output, input);
+  }
+}
+
+void check_merge(const Outputs& first, const Outputs& second, const Outputs& merged) {
+  const Tensor& like = first.out;
+  if (!first.lse || !second.lse) fail(ErrorCode::argument, "merge needs the lse of both parts");
+  if (like.rank != 3 && like.rank != 4) {
+    fail(ErrorCode::argument, "'first.out' must have 4 axes, or 3 when packed; got {}", like.rank);
+  }
+  api::check_device(like.device);
+  const std::array inputs{checked("first.out", like, like, false), checked("first.lse", *first.lse, like, true),
+                          checked("second.out", second.out, like, false),
+                          checked("second.lse", *second.lse, like, true)};
+  const Checked out = checked("merged.out", merged.out, like, false);
+  check_output(out, inputs);
+  if (!merged.lse) return;
+  const Checked lse = checked("merged.lse", *merged.lse, like, true);
+  check_output(lse, inputs);
+  api::check_apart(lse, out);
+}
+
+/// A packed tensor has two axes of rows, which become the last two of three.
+abi::MergeTensor rows_of(const Tensor& tensor, int row_axes) {
+  abi::MergeTensor rows{tensor.data, {}, tensor.strides[row_axes], abi::MergeTensor::f32};
+  std::copy_n(tensor.strides.begin(), row_axes, std::end(rows.row_strides) - row_axes);
+  if (tensor.dtype != DType::f32)
+    rows.format = tensor.dtype == DType::f16 ? abi::MergeTensor::f16 : abi::MergeTensor::bf16;
+  return rows;
+}
+
+abi::MergePart part_of(const Outputs& outputs) {
+  const int row_axes = outputs.out.rank - 1;
+  return {rows_of(outputs.out, row_axes), rows_of(outputs.lse.value_or(Tensor{}), row_axes)};
+}
+
+class HostRow {
+ public:
+  HostRow(const abi::MergeTensor& tensor, const abi::MergeArguments& arguments, abi::u32 row)
+      : tensor_(tensor),
+        dtype_(std::array{DType::f16, DType::bf16, DType::f32}[tensor.format]),
+        start_(start_of(tensor, arguments, row)) {}
+
+  float get(int d) const { return load_float(tensor_.data, dtype_, start_ + d * tensor_.dim_stride); }
+  void set(int d, float value) const { store_float(tensor_.data, dtype_, start_ + d * tensor_.dim_stride, value); }
+
+ private:
+  const abi::MergeTensor& tensor_;
+  DType dtype_;
+  std::int64_t start_;
+};
+
+void merge_on_host(const abi::MergeArguments& arguments) {
+  for (abi::u32 row = 0; row < arguments.rows; ++row) {
+    const abi::MergeWeights weights = weights_of(arguments, row);
+    const HostRow first(arguments.first.out, arguments, row);
+    const HostRow second(arguments.second.out, arguments, row);
+    const HostRow merged(arguments.merged.out, arguments, row);
+    for (int d = 0; d < arguments.dim; ++d) merged.set(d, weighted_sum(weights, first.get(d), second.get(d)));
+    if (arguments.merged.lse.data != nullptr) lse_of(arguments.merged, arguments, row) = weights.lse;
+  }
+}
+
+}  // namespace
+
+void merge(const Outputs& first, const Outputs& second, const Outputs& merged, const RunOptions& options) {
+  check_merge(first, second, merged);
+  const std::int64_t rows = first.lse->elements();
+  if (rows == 0) return;
+  if (rows > std::numeric_limits<std::int32_t>::max()) {
+    fail(ErrorCode::limit, "merge takes fewer than 2^31 rows; got {}", rows);
+  }
+  const auto size = [&](int from_end) { return static_cast<abi::u32>(first.out.shape[first.out.rank - from_end]); };
+  const abi::MergeArguments arguments{part_of(first),
+                                      part_of(second),
+                                      part_of(merged),
+                                      static_cast<abi::u32>(rows),
+                                      size(3),
+                                      size(2),
+                                      static_cast<abi::i32>(size(1))};
+  if (first.out.device == Device::cpu()) {
+    merge_on_host(arguments);
+  } else {
+    cuda::merge(arguments, first.out.device, options.stream);
+  }
+}
+
+}  // namespace maskl
