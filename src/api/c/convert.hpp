@@ -1,0 +1,33 @@
+// From the structs of maskl.h to those of maskl.hpp.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "core/fail.hpp"
+#include "maskl/maskl.h"
+#include "maskl/maskl.hpp"
+
+namespace maskl::c {
+
+template <class T>
+T& required(std::string_view name, T* pointer) {
+  if (pointer == nullptr) fail(ErrorCode::argument, "'{}' must not be null", name);
+  return *pointer;
+}
+
+/// Flags that this release does not know are an `unsupported` error.
+void check_flags(std::uint32_t flags, std::uint32_t known);
+
+Source source_of(const maskl_source* given);
+/// The result lasts until this thread's next call. It is reused, so that a planned call allocates nothing.
+const Inputs& inputs_of(const maskl_inputs* given);
+Outputs outputs_of(const maskl_outputs* given);
+/// Reused as the inputs are.
+const Gradients& gradients_of(const maskl_gradients* given);
+/// With the names in d_params, and nothing else.
+Gradients wanted_gradients_of(const maskl_gradients* given);
+Signature signature_of(const maskl_signature* given);
+RunOptions options_of(const maskl_run_options* given);
+
+}  // namespace maskl::c
