@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-COMMANDS = ["check", "emit", "show", "eval", "blocks", "run", "bench", "cache", "doctor"]
+COMMANDS = ["check", "emit", "show", "eval", "blocks", "run", "bench", "export", "cache", "doctor"]
 
 
 @pytest.mark.parametrize("command", COMMANDS)

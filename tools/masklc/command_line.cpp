@@ -153,11 +153,12 @@ class Flags {
     flag("--check-reads", options_.check_reads, "Fail on a parameter read that is out of range; slow");
   }
 
- private:
-  void repeated(const std::string& name, std::vector<std::string>& values, const std::string& help) {
-    command_.add_option(name, values, help)->type_name("NAME=VALUE")->allow_extra_args(false)->group(group_);
+  void repeated(const std::string& name, std::vector<std::string>& values, const std::string& help,
+                const std::string& type = "NAME=VALUE") {
+    command_.add_option(name, values, help)->type_name(type)->allow_extra_args(false)->group(group_);
   }
 
+ private:
   CLI::App& command_;
   Options& options_;
   std::string group_ = "Options";
@@ -179,6 +180,7 @@ class CommandLine {
     add_inspecting_commands();
     add_mask_commands();
     add_running_commands();
+    add_export_command();
     add_housekeeping_commands();
   }
 
@@ -267,6 +269,20 @@ class CommandLine {
     timed.backward("Also time backward");
     timed.seed();
     timed.problem();
+  }
+
+  void add_export_command() {
+    Flags flags = add("export", export_bundle, "Write a bundle of GPU kernels, which runs without NVRTC",
+                      "'causal && doc[q] == doc[kv]' --type 'doc=i32[1]' -o documents.maskl");
+    flags.output("FILE", "Write the bundle there");
+    flags.program();
+    flags.repeated("--type", options_.types, "A parameter's type: i32[2] is a tensor of rank 2, and i64 a host scalar",
+                   "NAME=TYPE");
+    flags.signature();
+    flags.choice("--layout", "contiguous|paged|both", options_.paged,
+                 {{"contiguous", false}, {"paged", true}, {"both", std::nullopt}},
+                 "How keys and values lie; packed ones are contiguous (both)");
+    flags.flag("--e4m3", options_.e4m3, "Keys and values are 8-bit floats");
   }
 
   void add_housekeeping_commands() {

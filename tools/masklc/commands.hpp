@@ -12,6 +12,7 @@ Report eval(const Options& options);
 Report blocks(const Options& options);
 Report run(const Options& options);
 Report bench(const Options& options);
+Report export_bundle(const Options& options);
 Report cache(const Options& options);
 Report doctor(const Options& options);
 

@@ -52,6 +52,11 @@ struct Options {
   std::vector<std::string> d_params;
   std::optional<float> dropout;
 
+  // export
+  std::vector<std::string> types;
+  std::optional<bool> paged;
+  bool e4m3 = false;
+
   // cache
   bool clear = false;
 };
