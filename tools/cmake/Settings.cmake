@@ -14,6 +14,10 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 # Floats that decide a mask must round the same way on every back end, so nothing is contracted unasked.
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -ffp-contract=off -ffunction-sections -fdata-sections)
 add_link_options(LINKER:--gc-sections)
+# When it optimises, GCC 12 sees an overlap in every "text" + std::string.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  add_compile_options($<$<CONFIG:Release,RelWithDebInfo,MinSizeRel>:-Wno-restrict>)
+endif()
 if(MASKL_WERROR)
   add_compile_options(-Werror)
 endif()
