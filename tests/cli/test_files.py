@@ -119,6 +119,7 @@ def test_an_npz_is_named_as_an_archive(masklc):
         "[3 0\n 7]",
         "[3; 0; 7]",
         "(3, 0, 7,)",
+        "// exported\n[3, 0, 7]  // ids",
         "array([3, 0, 7], dtype=int32)",
         "tensor([3., 0., 7.], device='cuda:0')",
     ],

@@ -30,9 +30,11 @@ class ListReader {
 
  private:
   void skip_blanks() {
-    while (!rest_.empty() && std::string_view(" \t\n#").find(rest_[0]) != std::string_view::npos) {
+    while (!rest_.empty()) {
+      const bool is_comment = rest_.starts_with('#') || rest_.starts_with("//");
+      if (!is_comment && std::string_view(" \t\n").find(rest_[0]) == std::string_view::npos) return;
       line_ += rest_[0] == '\n' ? 1 : 0;
-      rest_.remove_prefix(rest_[0] == '#' ? std::min(rest_.find('\n'), rest_.size()) : 1);
+      rest_.remove_prefix(is_comment ? std::min(rest_.find('\n'), rest_.size()) : 1);
     }
   }
 
