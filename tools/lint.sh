@@ -13,4 +13,4 @@ say "ruff (mypy ran with the Python tests)"
 .deps/python/bin/ruff format --check .
 
 say "clang-tidy"
-sources cpp | xargs -0 -n 1 -P "$(nproc)" clang-tidy -p "$build" --quiet 2> >(grep -v ' generated\.$' >&2)
+sources 'c|cpp|cuh' | xargs -0 python3 tools/scripts/tidy.py "$build"

@@ -38,7 +38,7 @@ class Dialect {
   std::string index(ir::Id id, const std::string& text);
   std::string read(ir::Id id, std::span<const std::string> operands);
   std::string on_ints(ir::Id id, std::span<const std::string> operands);
-  std::string on_floats(ir::Id id, std::span<const std::string> operands) const;
+  std::string on_floats(ir::Id id, std::span<const std::string> x) const;
   std::string as(std::string_view type, ir::Id id, const std::string& text);
 
   const ir::Graph& graph_;
