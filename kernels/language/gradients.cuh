@@ -17,18 +17,20 @@ struct Derived {
   Read of[reads > 0 ? reads : 1];
 };
 
+/// Not a lambda, because NVRTC takes a generic one for host code.
+template <class Index>
+MASKL_INLINE void descend(i64& offset, bool& is_inside, u32 size, Index index) {
+  is_inside &= position_of(index, size) < size;
+  offset = offset * size + position_of(index, size);
+}
+
 /// The element of a row-major `gradient` that matches a read of `tensor`.
 template <class Element, i32 rank, class... Index>
 MASKL_INLINE float* gradient_of(float* gradient, const TensorParam<Element, rank>& tensor, Index... indices) {
   i64 offset = 0;
   bool is_inside = true;
   i32 axis = 0;
-  const auto descend = [&](auto index) {
-    const u32 size = static_cast<u32>(tensor.axes[axis++].size);
-    is_inside &= position_of(index, size) < size;
-    offset = offset * size + position_of(index, size);
-  };
-  (descend(indices), ...);
+  (descend(offset, is_inside, static_cast<u32>(tensor.axes[axis++].size), indices), ...);
   return is_inside ? gradient + offset : nullptr;
 }
 
