@@ -15,10 +15,10 @@ std::string text_of(const ParamType& type) {
 }
 
 std::string text_of(const Signature& signature) {
-  std::string text = signature.head_dim == 0
-                         ? "a block mask"
-                         : fmt::format("{} of dim {} over {} {}", name_of(signature.dtype), signature.head_dim,
-                                       signature.paged ? "paged" : "contiguous", name_of(*signature.kv_dtype));
+  std::string text = signature.head_dim == 0 ? "a block mask"
+                                             : fmt::format("{} of dim {} over {} {}", name_of(signature.dtype),
+                                                           signature.head_dim, signature.paged ? "paged" : "contiguous",
+                                                           name_of(signature.kv_dtype.value_or(signature.dtype)));
   if (signature.dropout) text += " with dropout";
   if (signature.backward) text += " with backward";
   for (const std::string& name : signature.d_params) text += " d_" + name;

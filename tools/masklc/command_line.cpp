@@ -275,13 +275,15 @@ class CommandLine {
     Flags flags = add("export", export_bundle, "Write a bundle of GPU kernels, which runs without NVRTC",
                       "'causal && doc[q] == doc[kv]' --type 'doc=i32[1]' -o documents.maskl");
     flags.output("FILE", "Write the bundle there");
+    flags.flag("--backward", options_.backward, "Add the backward kernels");
+    flags.training();
     flags.program();
     flags.repeated("--type", options_.types, "A parameter's type: i32[2] is a tensor of rank 2, and i64 a host scalar",
                    "NAME=TYPE");
     flags.signature();
     flags.choice("--layout", "contiguous|paged|both", options_.paged,
                  {{"contiguous", false}, {"paged", true}, {"both", std::nullopt}},
-                 "How keys and values lie; packed ones are contiguous (both)");
+                 "How keys and values lie; packed ones are contiguous (both; with --backward, contiguous)");
     flags.flag("--e4m3", options_.e4m3, "Keys and values are 8-bit floats");
   }
 

@@ -30,6 +30,12 @@ ParamType parse_type(const std::string& given) {
       "--type takes NAME=DTYPE[RANK] for a tensor, as in doc=i32[2], or NAME=DTYPE for a host scalar, not '{}'", given);
 }
 
+std::string description_of(const maskl::Signature& signature) {
+  return fmt::format("{} of dim {} over {} {}{}{}", name_of(signature.dtype), signature.head_dim,
+                     signature.paged ? "paged" : "contiguous", name_of(signature.kv_dtype.value_or(signature.dtype)),
+                     signature.dropout ? " with dropout" : "", signature.backward ? " with backward" : "");
+}
+
 /// Those that are given, and for the rest what their use suggests.
 std::vector<ParamType> parameter_types(const Program& program, const Options& options) {
   std::vector<ParamType> types = program.bound_types();
@@ -44,6 +50,7 @@ std::vector<ParamType> parameter_types(const Program& program, const Options& op
 
 Report export_bundle(const Options& options) {
   if (options.output.empty()) fail<UsageError>("name a file for the bundle with -o");
+  if (!options.d_params.empty() && !options.backward) fail<UsageError>("--gradient needs --backward");
   const Program program(options);
   const Sizes sizes = sizes_of(options, 0);
   const DType dtype = options.dtype.value_or(DType::bf16);
@@ -54,15 +61,17 @@ Report export_bundle(const Options& options) {
   std::vector<maskl::Signature> signatures;
   std::vector<std::string> described;
   for (const bool paged : {false, true}) {
-    if (options.paged.value_or(paged) != paged) continue;
+    if (options.paged.value_or(paged && !options.backward) != paged) continue;
     signatures.push_back({.dtype = dtype,
                           .head_dim = static_cast<int>(sizes.head_dim),
                           .value_dim = static_cast<int>(sizes.value_dim),
                           .kv_dtype = kv_dtype,
                           .paged = paged,
-                          .params = types});
-    described.push_back(fmt::format("{} of dim {} over {} {}", name_of(dtype), sizes.head_dim,
-                                    paged ? "paged" : "contiguous", name_of(kv_dtype)));
+                          .params = types,
+                          .dropout = options.dropout > 0,
+                          .backward = options.backward,
+                          .d_params = options.d_params});
+    described.push_back(description_of(signatures.back()));
     report.line("signature", "{}", described.back());
   }
   report.set("signatures", described);
