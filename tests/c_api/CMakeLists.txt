@@ -1,0 +1,3 @@
+if(MASKL_CPU)
+  maskl_test(c_api maskl::maskl)
+endif()
