@@ -110,11 +110,52 @@ void update(ShapedPlan& shaped, nb::handle params, const nb::dict& options, std:
   without_gil([&] { shaped.plan.update(call.inputs, call.options); });
 }
 
-void prepare(const Attention& attention, const nb::tuple& given, bool backward, const nb::list& d_params) {
-  Signature signature = signature_of(call_from(given).inputs);
-  signature.backward = backward;
-  for (const nb::handle name : d_params) signature.d_params.push_back(nb::cast<std::string>(name));
+/// (call, backward, d_params)
+Signature signature_from(nb::handle given) {
+  Signature signature = signature_of(call_from(nb::cast<nb::tuple>(given[0])).inputs);
+  signature.backward = nb::cast<bool>(given[1]);
+  for (const nb::handle name : given[2]) signature.d_params.push_back(nb::cast<std::string>(name));
+  return signature;
+}
+
+void prepare(const Attention& attention, nb::handle given) {
+  const Signature signature = signature_from(given);
   without_gil([&] { attention.prepare(signature); });
+}
+
+bool is_prepared(const Attention& attention, nb::handle given) {
+  const Signature signature = signature_from(given);
+  return without_gil([&] { return attention.is_prepared(signature); });
+}
+
+nb::bytes exported(const Attention& attention, const nb::list& given) {
+  std::vector<Signature> signatures;
+  for (const nb::handle each : given) signatures.push_back(signature_from(each));
+  const std::string bundle = without_gil([&] { return export_bundle(attention, signatures); });
+  return nb::bytes(bundle.data(), bundle.size());
+}
+
+/// The attention, and its mask, score and constants.
+nb::tuple loaded(const nb::bytes& bundle, bool allow_compiling) {
+  const std::string_view bytes(bundle.c_str(), bundle.size());
+  const Attention attention = without_gil([&] { return load_bundle(bytes, {allow_compiling}).attention; });
+  const nb::dict constants;
+  for (const Param& constant : attention.source().constants) {
+    const auto store = [&]<class Held>(const Held& held) {
+      if constexpr (!std::is_same_v<Held, Tensor>) constants[constant.name.c_str()] = held;
+    };
+    std::visit(store, constant.value.held);
+  }
+  return nb::make_tuple(attention, attention.source().mask, attention.source().score, constants);
+}
+
+/// Each part is (out, lse).
+void merge_parts(nb::handle first, nb::handle second, nb::handle merged, std::uintptr_t stream) {
+  const auto part = [](nb::handle pair, Use use) {
+    return Outputs{tensor_of(pair[0], "a part's output", use), tensor_of(pair[1], "a part's lse", use)};
+  };
+  const std::array parts{part(first, Use::read), part(second, Use::read), part(merged, Use::write)};
+  without_gil([&] { merge(parts[0], parts[1], parts[2], {.stream = reinterpret_cast<Stream>(stream)}); });
 }
 
 template <auto size>
@@ -193,6 +234,8 @@ void define(nb::module_& module) {
       .def("backward", backward, "call"_a, "plan"_a.none(), "out"_a, "lse"_a, "gradients"_a, "allocate"_a)
       .def("plan", plan)
       .def("prepare", prepare)
+      .def("is_prepared", is_prepared)
+      .def("export_bundle", exported)
       .def("plan_bytes", bytes_for<&Attention::plan_bytes>)
       .def("workspace_bytes", bytes_for<&Attention::workspace_bytes>)
       .def("block_mask", block_mask)
@@ -200,6 +243,8 @@ void define(nb::module_& module) {
       .def("simplified", simplified);
 
   module.def("compile", compile_source);
+  module.def("load_bundle", loaded);
+  module.def("merge", merge_parts);
   module.def("version", version);
   module.def("add_nvrtc_directory", experimental::add_nvrtc_directory);
   module.def("counters", [] {

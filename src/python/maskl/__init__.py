@@ -17,7 +17,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from maskl import _native, _nvrtc, experimental
 from maskl._attention import Attention, attention, compile
 from maskl._block_mask import BlockMask
+from maskl._bundles import export_bundle, load_bundle
 from maskl._error import Error, OffsetWarning, Span
+from maskl._merge import merge
 from maskl._plan import Plan
 from maskl._types import Options
 
@@ -32,6 +34,9 @@ __all__ = [
     "attention",
     "compile",
     "experimental",
+    "export_bundle",
+    "load_bundle",
+    "merge",
 ]
 __version__ = _native.version()
 

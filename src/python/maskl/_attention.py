@@ -189,10 +189,20 @@ class Attention:
 
         That includes backward, for whatever requires grad.
         """
+        self._program.native.prepare(self._signature(q, k, v, params=params, **options))
+
+    def is_prepared(
+        self, q: Array, k: Array, v: Array, *, params: Params | None = None, **options: Unpack[Options]
+    ) -> bool:
+        """Whether `prepare` has nothing left to do. It does not wait for a thread that is compiling."""
+        return self._program.native.is_prepared(self._signature(q, k, v, params=params, **options))
+
+    def _signature(
+        self, q: Any, k: Any, v: Any, *, params: Params | None = None, **options: Any
+    ) -> tuple[Any, bool, list[str]]:
         call, backward = _planned_call((q, k, v), params, options)
         scored = [name for name in params or () if name in self._program.score_names] if backward else []
-        learned = [name for name in scored if getattr(call[3][name], "requires_grad", False)]
-        self._program.native.prepare(call, backward, learned)
+        return call, backward, [name for name in scored if getattr(call[3][name], "requires_grad", False)]
 
     def plan_bytes(
         self, q: Array, k: Array, v: Array, *, params: Params | None = None, **options: Unpack[Options]

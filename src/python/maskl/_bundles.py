@@ -1,0 +1,38 @@
+"""Bundles: an attention with its GPU kernels, for machines without NVRTC."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from maskl import _native
+from maskl._attention import Attention
+from maskl._error import Error
+from maskl._program import Program
+
+
+def export_bundle(attention: Attention, calls: Iterable[Mapping[str, Any]]) -> bytes:
+    """A bundle with the GPU kernels for each call: a dict of `Attention.prepare`'s arguments, q, k and v among them.
+
+    Only types, head dims and what requires grad matter, so small host tensors do. It needs NVRTC, but no GPU.
+    """
+    signatures = []
+    for call in calls:
+        if not isinstance(call, Mapping) or not {"q", "k", "v"} <= call.keys():
+            raise Error('calls must be a list of dicts such as {"q": q, "k": k, "v": v, "params": params}')
+        signatures.append(attention._signature(**call))
+    return attention._program.native.export_bundle(signatures)
+
+
+def load_bundle(bundle: str | os.PathLike[str] | bytes, *, allow_compiling: bool = True) -> Attention:
+    """The attention in a bundle, from its path or its bytes. Its kernels run without NVRTC.
+
+    Without `allow_compiling`, a call that needs code which the bundle lacks is an error. A bundle holds machine code, so
+    load only those that you trust.
+    """
+    if not isinstance(bundle, bytes | bytearray | memoryview):
+        with open(os.fspath(bundle), "rb") as file:
+            bundle = file.read()
+    native, mask, score, constants = _native.load_bundle(bytes(bundle), allow_compiling)
+    attention = Attention(mask or None, score or None, constants)
+    attention._program = Program(native)
+    return attention
