@@ -1,2 +1,3 @@
 add_subdirectory(masklc)
 add_subdirectory(examples)
+add_subdirectory(benchmarks)

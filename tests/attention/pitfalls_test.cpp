@@ -93,6 +93,22 @@ TEST_CASE("a new length compiles nothing", "[pitfalls]") {
   CHECK(kernels_made() == made);
 }
 
+TEST_CASE("planning a band takes nothing like length-squared memory", "[pitfalls]") {
+  constexpr std::int64_t length = 1 << 20;
+  const Tensor shaped = Tensor::view(nullptr, DType::bf16, tested_device(), {1, 1, length, 128});
+  const Inputs in{.q = shaped, .k = shaped, .v = shaped};
+  const Attention band = compile({.mask = "abs(q - kv) <= 256"});
+  CHECK(band.plan_bytes(in) + band.workspace_bytes(in) < length * length / 4096);
+}
+
+TEST_CASE("a relative bias needs no tuning, even with large heads", "[pitfalls][score]") {
+  const Attention attention = compile({.score = "score + bias[h, clamp(kv - q, -128, 128) + 128]"});
+  Arena arena;
+  Inputs in = arena.inputs({.q_len = 300, .dim = GENERATE(64, 256)});
+  in.params = {{"bias", arena.normal(DType::f32, {2, 257})}};
+  CHECK(fault_of(arena, attention, in) == no_fault);
+}
+
 TEST_CASE("one causal query without an offset sees the first value alone", "[pitfalls]") {
   Arena arena;
   const Inputs in = arena.inputs({.q_len = 1, .kv_len = 100});
