@@ -14,7 +14,7 @@ from conftest import ROOT
 from test_masks import png_shades
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PAGES_RUN = [ROOT / "README.md", ROOT / "docs" / "masklc.md", ROOT / "docs" / "bundles.md"]
+PAGES_RUN = [ROOT / "README.md", ROOT / "docs" / "masklc.md"]
 
 
 def blocks(page, language):

@@ -26,8 +26,8 @@ def export_bundle(attention: Attention, calls: Iterable[Mapping[str, Any]]) -> b
 def load_bundle(bundle: str | os.PathLike[str] | bytes, *, allow_compiling: bool = True) -> Attention:
     """The attention in a bundle, from its path or its bytes. Its kernels run without NVRTC.
 
-    Without `allow_compiling`, a call that needs code which the bundle lacks is an error. A bundle holds machine code, so
-    load only those that you trust.
+    Without `allow_compiling`, a call that needs code which the bundle lacks is an error. A bundle holds machine code,
+    so load only those that you trust.
     """
     if not isinstance(bundle, bytes | bytearray | memoryview):
         with open(os.fspath(bundle), "rb") as file:
