@@ -9,6 +9,12 @@ namespace maskl::device {
 
 using namespace abi;
 
+#ifndef MASKL_INSTRUCTIONS
+#define MASKL_INSTRUCTIONS (__CUDA_ARCH__ / 10)
+#endif
+/// The compute capability whose instructions may be used: the GPU's own, unless an older one's are being tried on it.
+constexpr i32 instruction_set = MASKL_INSTRUCTIONS;
+
 constexpr u32 all_lanes = 0xffffffffU;
 constexpr float log2_e = 1.4426950408889634F;
 constexpr float ln_2 = 0.6931471805599453F;
@@ -33,6 +39,7 @@ MASKL_INLINE float infinity() { return __int_as_float(0x7f800000); }
 MASKL_INLINE i32 lane_index() { return static_cast<i32>(threadIdx.x % warp_size); }
 /// Through a shuffle, which tells the compiler that it is the same in every lane.
 MASKL_INLINE i32 warp_index() { return __shfl_sync(all_lanes, static_cast<i32>(threadIdx.x / warp_size), 0); }
+MASKL_INLINE constexpr i32 least(i32 a, i32 b) { return a < b ? a : b; }
 MASKL_INLINE i32 ceil_div(i32 count, i32 size) { return static_cast<i32>((static_cast<u32>(count) + size - 1) / size); }
 /// Bits 0 to count - 1, for any count.
 MASKL_INLINE u32 low_bits(i32 count) { return __funnelshift_lc(all_lanes, 0, max(count, 0)); }
@@ -50,16 +57,37 @@ MASKL_INLINE float fast_reciprocal(float x) {
   return y;
 }
 
+/// To nearest even, for GPUs that cannot convert to bf16.
+MASKL_INLINE u32 bf16_bits(float value) {
+  const u32 bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 /// Two floats, rounded to Element, as the halves of a register.
 template <class Element>
 MASKL_INLINE u32 pack(float low, float high) {
   u32 both;
-  if constexpr (is_same<Element, BF16>) {
+  if constexpr (is_same<Element, BF16> && instruction_set >= 80) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-  } else {
+  } else if constexpr (is_same<Element, BF16>) {
+    both = bf16_bits(low) | bf16_bits(high) << 16;
+  } else if constexpr (instruction_set >= 80) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  } else {
+    asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(both)
+        : "f"(low), "f"(high));
   }
   return both;
+}
+
+template <class Element>
+MASKL_INLINE void store_two(Element* to, float2 values) {
+  if constexpr (is_same<Element, float>) {
+    *reinterpret_cast<float2*>(to) = values;
+  } else {
+    *reinterpret_cast<u32*>(to) = pack<Element>(values.x, values.y);
+  }
 }
 
 template <class Element>
@@ -76,10 +104,24 @@ MASKL_INLINE float2 unpack(u32 both) {
 template <class Element>
 MASKL_INLINE u32 widen(u32 bytes) {
   u32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<unsigned short>(bytes)));
+  if constexpr (instruction_set >= 89) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<unsigned short>(bytes)));
+  } else {
+    // Moved down one bit, a magnitude is an f16 of 2^-8 times the value. Only a NaN's carries when 1 is added.
+    constexpr u32 twice_256 = 0x5c005c00;
+    const u32 spread = __byte_perm(bytes, 0, 0x1404);
+    const u32 magnitudes = spread >> 1 & 0x3f803f80;
+    const u32 small = (spread & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(halves) : "r"(small), "r"(twice_256));
+  }
   if constexpr (is_same<Element, F16>) return halves;
   const float2 values = unpack<F16>(halves);
   return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
+}
+
+template <class Element>
+MASKL_INLINE uint4 widen_eight(u32 low, u32 high) {
+  return {widen<Element>(low), widen<Element>(low >> 16), widen<Element>(high), widen<Element>(high >> 16)};
 }
 
 MASKL_INLINE float value_for(const PerHead& values, i32 head) {
@@ -92,9 +134,42 @@ MASKL_INLINE T* row_of(const Strided& tensor, i32 outer, i32 head, i32 row) {
          row * tensor.row_stride;
 }
 
-MASKL_INLINE float warp_sum(float value) {
+/// Where a box starts in a tensor.
+struct Corner {
+  i32 column;
+  i32 row;
+  i32 head;
+  i32 outer;
+};
+
+/// A packed tensor has one outer entry, whose rows are all the tokens.
+MASKL_INLINE Corner corner_of(const Axis& axis, const Extent& extent, i32 b, i32 head, i32 row) {
+  return {0, extent.start + row, head, axis.starts != nullptr ? 0 : b};
+}
+
+template <class T>
+MASKL_INLINE T* row_of(const Strided& tensor, Corner at, i32 row) {
+  return row_of<T>(tensor, at.outer, at.head, at.row + row) + at.column;
+}
+
+/// Values too wide for one block's registers are cut into parts, and blockIdx.y picks one.
+template <class Config>
+MASKL_INLINE i32 first_value_column() {
+  return Config::value_part == Config::value_dim ? 0 : static_cast<i32>(blockIdx.y) * Config::value_part;
+}
+template <class Config>
+MASKL_INLINE i32 used_value_columns() {
+  return least(Config::value_part, Config::value_dim - first_value_column<Config>());
+}
+
+template <class Number>
+MASKL_INLINE Number warp_sum(Number value) {
+  if constexpr (is_same<Number, i32> && instruction_set >= 80) {
+    asm volatile("redux.sync.add.s32 %0, %0, 0xffffffff;" : "+r"(value));
+  } else {
 #pragma unroll
-  for (i32 step = 1; step < warp_size; step *= 2) value += __shfl_xor_sync(all_lanes, value, step);
+    for (i32 step = 1; step < warp_size; step *= 2) value += __shfl_xor_sync(all_lanes, value, step);
+  }
   return value;
 }
 

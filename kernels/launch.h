@@ -7,10 +7,20 @@
 namespace maskl::abi {
 
 constexpr i32 warp_size = 32;
-/// Keys in a tile of any attention kernel.
+/// The rows of one warp's accumulators, and the depth of one matrix instruction.
+constexpr i32 warp_rows = 16;
+constexpr i32 product_depth = 16;
+/// The most columns in a tile of any attention kernel.
 constexpr i32 tile_keys = 128;
 /// A span is the tiles that one TileWord describes. Bounds are tried on a whole span before its tiles.
 constexpr i32 span_tiles = 32;
+
+MASKL_SHARED constexpr i32 round_up(i32 count, i32 multiple) { return (count + multiple - 1) / multiple * multiple; }
+
+/// The columns that a row of a portable kernel's tile is filled to with zeros.
+MASKL_SHARED constexpr i32 padded_columns(i32 columns, i32 element_bytes) {
+  return round_up(columns, element_bytes == 1 ? 2 * product_depth : product_depth);
+}
 
 /// Cuts one axis of every planned sequence into pieces, and gives each piece a slot. A packed batch needs no prefix sum
 /// for that: sequence b starts at slot start / size + b, which leaves at most one slot a sequence unused.
@@ -148,7 +158,8 @@ struct Work {
 };
 
 struct ForwardArguments {
-  TensorMap q, k, v, out;
+  TensorMap q_map, k_map, v_map, out_map;  ///< For the Hopper kernel.
+  Strided q, k, v;
   Plan plan;
   Work work;
   Results results;
@@ -159,22 +170,21 @@ struct ForwardArguments {
   i32 box_keys;  ///< Keys that one copy moves: a tile, or less if pages cut it.
 };
 
-/// The backward kernel takes as many queries at a step as make this many elements of Q.
-constexpr i32 step_elements = 8192;
+constexpr i32 most_backward_warps = 8;
 constexpr i32 backward_pass_threads = 256;
 
 struct BackwardArguments {
-  TensorMap q, k, v, d_out, dk_map, dv_map;
-  Plan plan;  ///< Of the transposed batch.
+  TensorMap q_map, k_map, v_map, d_out_map, dk_map, dv_map;  ///< For the Hopper kernel.
+  Plan plan;                                                 ///< Of the transposed batch.
   Work work;
   Batch batch;
   Tiling query_blocks;
   Results results;  ///< Of the forward pass.
-  Strided d_out_rows, d_lse, dq, dk, dv;
+  Strided q, k, v, d_out, d_lse, dq, dk, dv;
   i32 query_rows, key_rows;  ///< That the tensors have for each sequence, or when packed in all.
   float* d_sinks;
   float* statistics;  ///< [head][query block][2][query]
-  float* dq_sums;     ///< [head][query block][step_elements]
+  float* dq_sums;     ///< [head][query block][query][dim], in the order of backward/dq_sums.cuh
   u32* progress;      ///< [item][warp], zero on entry, in the deterministic mode; else null.
   Dropout dropout;
   float scale;
@@ -191,7 +201,6 @@ struct DecodeList {
   i32* tiles_before;  ///< [sequences + 1]
 };
 
-constexpr i32 decode_warps = 4;
 constexpr i32 most_combining_warps = 16;
 
 /// The sum of a partial result's weights, which are relative to the logit `top`.
@@ -214,6 +223,19 @@ struct DecodeArguments {
   i32 partials_per_segment;        ///< For each key head.
   PartialWeight* partial_weights;  ///< [segment][key head][partial]
   float* partial_values;           ///< [segment][key head][partial][dim]
+};
+
+struct RestrideArguments {
+  struct Side {
+    Strided rows;
+    i64 dim_stride;
+    i32 dim;
+  };
+  Side from, to;
+  i64 all_rows;
+  i32 heads;
+  i32 rows;
+  i32 element_bytes;
 };
 
 }  // namespace maskl::abi

@@ -5,15 +5,19 @@
 
 namespace maskl::device {
 
-constexpr i32 warp_rows = 16;
+MASKL_INLINE i32 row_in_warp(i32 which) { return lane_index() / 4 + 8 * which; }
+MASKL_INLINE i32 column_of_bit(i32 bit) { return 8 * (bit / 2) + 2 * (lane_index() % 4) + bit % 2; }
 
 /// A thread holds 32 columns of two rows: lane / 4, and the one 8 below it.
 struct PairBits {
   u32 rows[2];
-};
 
-MASKL_INLINE i32 row_in_warp(i32 which) { return lane_index() / 4 + 8 * which; }
-MASKL_INLINE i32 column_of_bit(i32 bit) { return 8 * (bit / 2) + 2 * (lane_index() % 4) + bit % 2; }
+  /// Drops the pairs of all but the warp's first `count` rows.
+  MASKL_INLINE void keep_rows(i32 count) {
+    if (row_in_warp(0) >= count) rows[0] = 0;
+    if (row_in_warp(1) >= count) rows[1] = 0;
+  }
+};
 
 /// This thread's bits for the columns below `columns`.
 MASKL_INLINE u32 bits_below(i32 columns) {
@@ -23,7 +27,7 @@ MASKL_INLINE u32 bits_below(i32 columns) {
 
 /// Evaluates the block whose corner is (queries.first, keys.first). Pairs beyond the intervals repeat the last ones
 /// inside, so the block keeps or drops something exactly when its part inside does.
-template <class Mask, i32 unroll>
+template <class Mask, i32 unroll, i32 columns = tile_keys>
 MASKL_INLINE PairBits evaluate_pairs(const typename Mask::Data& data, const Context& c, Interval queries,
                                      Interval keys) {
   const auto head = Mask::head(data, c);
@@ -31,7 +35,7 @@ MASKL_INLINE PairBits evaluate_pairs(const typename Mask::Data& data, const Cont
   const auto lower = Mask::query(data, c, head, min(queries.first + row_in_warp(1), queries.last));
   PairBits bits{};
 #pragma unroll unroll
-  for (i32 bit = 0; bit < 32; ++bit) {
+  for (i32 bit = 0; bit < columns / words_per_query; ++bit) {
     const auto key = Mask::key(data, c, head, min(keys.first + column_of_bit(bit), keys.last));
     if (Mask::pair(data, c, head, upper, key)) bits.rows[0] |= 1U << bit;
     if (Mask::pair(data, c, head, lower, key)) bits.rows[1] |= 1U << bit;

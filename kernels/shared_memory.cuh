@@ -7,12 +7,22 @@ namespace maskl::device {
 
 MASKL_INLINE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
-/// A tile is stored as slabs of 64 elements by all its rows. Within a slab's 128-byte row, 16-byte chunks are permuted
-/// by the row's number, so that eight rows of one chunk fall in different banks.
+/// The block's dynamic shared memory, of which the host gives it `bytes`.
+template <class Storage, u32 bytes>
+MASKL_INLINE Storage& dynamic_shared() {
+  static_assert(sizeof(Storage) <= bytes);
+  extern __shared__ __align__(1024) char memory[];
+  return *reinterpret_cast<Storage*>(memory);
+}
+
+/// On Hopper a tile is stored as slabs of 64 elements by all its rows. Within a slab's 128-byte row, 16-byte chunks are
+/// permuted by the row's number, so that eight rows of one chunk fall in different banks.
 constexpr i32 slab_columns = 64;
 constexpr i32 slab_row_bytes = 128;
 constexpr i32 chunk_bytes = 16;
 constexpr i32 slab_chunks = slab_row_bytes / chunk_bytes;
+
+MASKL_INLINE constexpr i32 slabs_for(i32 columns) { return round_up(columns, slab_columns) / slab_columns; }
 
 /// The byte offset of a chunk in a tile of `rows` rows, which starts at a multiple of 1024 bytes.
 template <i32 rows>

@@ -85,6 +85,9 @@ struct Environment {
 };
 MASKL_API Environment environment();
 
+/// In words, the kernels and tile sizes that an architecture such as "sm_86" gets, or if that is empty GPU 0.
+MASKL_API std::vector<std::string> explain_tiles(const std::string& arch = {});
+
 /// Names a folder in which to look for NVRTC before the usual places.
 MASKL_API void add_nvrtc_directory(const std::string& directory);
 

@@ -2,34 +2,32 @@
 // copies in flight, reads each key once for all the rows of its head, and never reads a key that no row keeps.
 #pragma once
 
-#include "decode/mma.cuh"
+#include "decode/products.cuh"
 #include "decode/work.cuh"
 #include "dropout_pattern.cuh"
-#include "softmax.cuh"
 
 namespace maskl::device {
 
-/// Attends up to 64 rows of one key head to one segment's tiles, half a tile at a step.
+/// Attends up to 16 rows for each warp, all of one key head, to one segment's tiles. A step is 16 keys for each warp.
 template <class Config, class Mask, class Score>
 class DecodePass {
   using Element = typename Config::Element;
   using Stored = typename Config::Stored;
-  static constexpr bool is_fp8 = is_same<Stored, E4M3>;
+  static constexpr i32 warps = Config::warps;
   static constexpr i32 chunk_keys = 16;
-  static constexpr i32 step_keys = decode_warps * chunk_keys;
+  static constexpr i32 step_keys = warps * chunk_keys;
   static constexpr i32 steps_per_tile = tile_keys / step_keys;
-  static constexpr i32 row_chunks = Config::head_dim * sizeof(Stored) / chunk_bytes;
-  /// One chunk of padding puts eight rows in different banks.
-  static constexpr i32 pitch = (row_chunks + 1) * chunk_bytes;
+  using Values = SharedTile<Stored, step_keys, Config::value_part>;
+  using Scores = float[1][chunk_keys / 2];
 
  public:
-  static constexpr i32 most_rows = decode_warps * warp_rows;
+  static constexpr i32 most_rows = warps * warp_rows;
 
   struct Stage {
-    char k[step_keys * pitch];
-    char v[step_keys * pitch];
-    unsigned short keepers[decode_warps][step_keys];  ///< For each block of 16 rows and each key: which rows keep it.
-    alignas(16) i32 first_key;
+    SharedTile<Stored, step_keys, Config::head_dim> k;
+    Values v;
+    unsigned short keepers[warps][step_keys];  ///< For each block of 16 rows and each key: which rows keep it.
+    i32 first_key;
   };
 
   MASKL_INLINE DecodePass(const DecodeArguments& args, const typename Mask::Data& mask,
@@ -54,15 +52,19 @@ class DecodePass {
     softmax_.reset();
 #pragma unroll 1
     for (i32 step = 1 - Config::stages; step < steps; ++step) {
-      if (step >= 0) wait_for_copies<Config::stages - 2>();
+      if constexpr (Config::stages > 1) wait_for_copies<Config::stages - 2>();
       // Everyone's copies for this step have landed, and everyone has left the stage that is filled next.
       __syncthreads();
       const i32 ahead = step + Config::stages - 1;
       if (ahead < steps) start_step(tiles[ahead / steps_per_tile], ahead);
       commit_copies();
+      if constexpr (Config::stages == 1) {
+        wait_for_copies<0>();
+        __syncthreads();
+      }
       if (step < 0) continue;
 #pragma unroll 1
-      for (i32 chunk = warp_ % rows_.slices; chunk < decode_warps; chunk += rows_.slices) {
+      for (i32 chunk = warp_ % rows_.slices; chunk < warps; chunk += rows_.slices) {
         attend(stages_[step % Config::stages], chunk * chunk_keys);
       }
     }
@@ -75,20 +77,14 @@ class DecodePass {
     return context_of(args_.batch, b_, kv_head_ * rows_.group + row % rows_.group, sequence_);
   }
 
-  /// Spare rows repeat the last one. A thread's four e4m3 keys are neighbours, so its queries are read to match.
+  /// Spare rows repeat the last one.
   MASKL_INLINE void load_queries() {
-    const i32 outer = args_.batch.q.starts != nullptr ? 0 : b_;
 #pragma unroll
     for (i32 which = 0; which < 2; ++which) {
       const i32 row = min(my_row(which), rows_.count - 1);
       const Context c = context_for(row);
-      const u32* pairs =
-          reinterpret_cast<const u32*>(row_of<Element>(args_.q, outer, c.h, sequence_.q.start + row / rows_.group));
-#pragma unroll
-      for (i32 i = 0; i < Config::head_dim / 8; ++i) {
-        const i32 pair = is_fp8 ? 2 * (lane_index() % 4) + i % 2 : lane_index() % 4 + 4 * (i % 2);
-        queries_[2 * i + which] = __ldg(pairs + i / 2 * 8 + pair);
-      }
+      queries_.open(which,
+                    row_of<Element>(args_.q, corner_of(args_.batch.q, sequence_.q, b_, c.h, 0), row / rows_.group));
       heads_[which] = c.h;
       score_heads_[which] = Score::head(score_, c);
       score_queries_[which] = Score::query(score_, c, score_heads_[which], sequence_.q.offset + row / rows_.group);
@@ -113,17 +109,10 @@ class DecodePass {
   }
 
   /// Null for a page out of range.
-  MASKL_INLINE const char* address_of(const Strided& tensor, i32 key) const {
-    i32 outer = args_.batch.kv.starts != nullptr ? 0 : b_;
-    i32 row = sequence_.kv.start + key;
-    if constexpr (Config::paged) {
-      const Pages& pages = args_.pages;
-      const u32 page = static_cast<u32>(key) / pages.page_size;
-      outer = __ldg(pages.data + b_ * pages.sequence_stride + page * pages.page_stride);
-      row = key - page * pages.page_size;
-      if (static_cast<u32>(outer) >= pages.page_count) return nullptr;
-    }
-    return reinterpret_cast<const char*>(row_of<Stored>(tensor, outer, kv_head_, row));
+  MASKL_INLINE const Stored* address_of(const Strided& tensor, i32 key, i32 column) const {
+    Corner at = corner_of(args_.batch.kv, sequence_.kv, b_, kv_head_, key);
+    at.column = column;
+    return Config::paged ? paged_row<Stored>(tensor, args_.pages, at) : row_of<Stored>(tensor, at, 0);
   }
 
   /// Each warp masks and copies 16 keys. Its first half finds them in K, and its second half in V.
@@ -135,23 +124,16 @@ class DecodePass {
     u64 keepers = Mask::keeps_all || tile.key_and_full % 2 != 0 ? ~0ULL : keepers_of(min(key, sequence_.kv.len - 1));
     if (key >= sequence_.kv.len) keepers = 0;
     const bool finds_keys = lane_index() < chunk_keys;
-    const char* mine = keepers != 0 ? address_of(finds_keys ? args_.k : args_.v, key) : nullptr;
+    const i32 column = finds_keys ? 0 : first_value_column<Config>();
+    const Stored* mine = keepers != 0 ? address_of(finds_keys ? args_.k : args_.v, key, column) : nullptr;
 #pragma unroll
-    for (i32 i = 0; i < decode_warps / 2; ++i) {
-      const i32 block = 2 * i + (finds_keys ? 0 : 1);
-      stage.keepers[block][slot] = static_cast<unsigned short>(keepers >> (block * warp_rows));
+    for (i32 pair = 0; pair < warps; pair += 2) {
+      const i32 block = pair + (finds_keys ? 0 : 1);
+      if (block < warps) stage.keepers[block][slot] = static_cast<unsigned short>(keepers >> (block * warp_rows));
     }
     if (threadIdx.x == 0) stage.first_key = first_key;
-
-    const i32 offset = lane_index() % row_chunks * chunk_bytes;
-#pragma unroll
-    for (i32 i = 0; i < row_chunks; ++i) {
-      constexpr i32 rows_at_once = warp_size / row_chunks;
-      const i32 finder = i * rows_at_once + lane_index() / row_chunks;
-      const auto* from = reinterpret_cast<const char*>(__shfl_sync(all_lanes, reinterpret_cast<u64>(mine), finder));
-      const u32 buffer = shared_address(i < row_chunks / 2 ? stage.k : stage.v);
-      copy_chunk(buffer + (warp_ * chunk_keys + finder % chunk_keys) * pitch + offset, from, offset, args_.q.data);
-    }
+    copy_rows<chunk_keys>(stage.k, warp_ * chunk_keys, Config::head_dim, rows_found(mine));
+    copy_rows<chunk_keys>(stage.v, warp_ * chunk_keys, used_value_columns<Config>(), rows_found(mine, chunk_keys));
   }
 
   MASKL_INLINE void attend(const Stage& stage, i32 first_slot) {
@@ -166,56 +148,14 @@ class DecodePass {
       bits.rows[which] = spread | spread >> 15;
     }
 
-    float scores[8] = {};
-    multiply_keys(shared_address(stage.k) + first_slot * pitch, scores);
-    apply_score(stage.first_key + first_slot, scores);
-    drop_masked(scores, bits);
+    Scores scores = {};
+    multiply_keys(scores, queries_, stage.k, first_slot);
+    apply_score(stage.first_key + first_slot, scores[0]);
+    drop_masked(scores[0], bits);
     float factors[2];
-    if (softmax_.absorb(scores, unit_of_scores<Score>(scale_) * log2_e, factors)) scale_rows(out_, factors);
-    if constexpr (Config::dropout) apply_dropout(stage.first_key + first_slot, scores);
-    u32 weights[4];
-    pack_weights<Element>(scores, weights);
-    multiply_values(shared_address(stage.v) + first_slot * pitch, weights);
-  }
-
-  MASKL_INLINE void multiply_keys(u32 keys, float (&scores)[8]) const {
-    const u32 mine = keys + (lane_index() / 16 * 8 + lane_index() % 8) * pitch + lane_index() / 8 % 2 * chunk_bytes;
-#pragma unroll
-    for (i32 pair = 0; pair < row_chunks / 2; ++pair) {
-      u32 loaded[4];
-      load_matrices(mine + 2 * pair * chunk_bytes, loaded);
-#pragma unroll
-      for (i32 i = 0; i < 4; ++i) {
-        if constexpr (is_fp8) {
-          multiply_add<Element>(&scores[i / 2 * 4], &queries_[4 * (2 * pair + i % 2)], widen<Element>(loaded[i]),
-                                widen<Element>(loaded[i] >> 16));
-        } else if (i % 2 == 0) {
-          multiply_add<Element>(&scores[i / 2 * 4], &queries_[4 * pair], loaded[i], loaded[i + 1]);
-        }
-      }
-    }
-  }
-
-  /// With e4m3, a chunk's even dims go to one block of accumulators and its odd dims to the next.
-  MASKL_INLINE void multiply_values(u32 values, const u32 (&weights)[4]) {
-    const u32 mine = values + lane_index() % 16 * pitch + lane_index() / 16 * chunk_bytes;
-#pragma unroll
-    for (i32 pair = 0; pair < row_chunks / 2; ++pair) {
-      u32 loaded[4];
-      load_matrices_transposed(mine + 2 * pair * chunk_bytes, loaded);
-#pragma unroll
-      for (i32 i = 0; i < 4; ++i) {
-        if constexpr (is_fp8) {
-          const auto parity = [&](u32 bytes) {
-            return widen<Element>(__byte_perm(bytes, 0, i % 2 == 0 ? 0x20 : 0x31));
-          };
-          multiply_add<Element>(&out_[4 * (4 * pair + i)], weights, parity(loaded[i / 2 * 2]),
-                                parity(loaded[i / 2 * 2 + 1]));
-        } else if (i % 2 == 0) {
-          multiply_add<Element>(&out_[4 * (2 * pair + i / 2)], weights, loaded[i], loaded[i + 1]);
-        }
-      }
-    }
+    if (softmax_.absorb(scores[0], unit_of_scores<Score>(scale_) * log2_e, factors)) scale_rows(out_[0], factors);
+    if constexpr (Config::dropout) apply_dropout(stage.first_key + first_slot, scores[0]);
+    multiply_values<Element>(out_, scores, stage.v, first_slot);
   }
 
   MASKL_INLINE void apply_score(i32 first_key, float (&scores)[8]) const {
@@ -247,18 +187,11 @@ class DecodePass {
       const float total = sum_over_row(softmax_.sums[which]);
       if (my_row(which) >= rows_.count) continue;
       const i64 partial = rows_.partial(args_, segment, kv_head_, warp_ % rows_.slices, my_row(which));
-      if (lane_index() % 4 == 0)
+      if (lane_index() % 4 == 0 && first_value_column<Config>() == 0) {
         args_.partial_weights[partial] = {softmax_.reference[which] * unit_of_scores<Score>(scale_), total};
-      float2* pairs = reinterpret_cast<float2*>(args_.partial_values + partial * Config::head_dim);
-#pragma unroll
-      for (i32 block = 0; block < Config::head_dim / 8; ++block) {
-        if constexpr (is_fp8) {
-          const i32 i = block / 2 * 8 + 2 * which + block % 2;
-          pairs[block / 2 * 8 + 2 * (lane_index() % 4) + block % 2] = {out_[i], out_[i + 4]};
-        } else {
-          pairs[4 * block + lane_index() % 4] = {out_[4 * block + 2 * which], out_[4 * block + 2 * which + 1]};
-        }
       }
+      store_values<Stored>(args_.partial_values + partial * Config::value_dim + first_value_column<Config>(), out_[0],
+                           which, used_value_columns<Config>());
     }
   }
 
@@ -269,7 +202,7 @@ class DecodePass {
   const i32 b_;
   const Sequence sequence_;
   const i32 kv_head_;
-  const DecodeRows rows_;
+  const DecodeRows<warps> rows_;
   const i32 first_row_;
   const i32 warp_;
   const i32 row_block_;
@@ -279,8 +212,8 @@ class DecodePass {
   typename Score::Head score_heads_[2];
   typename Score::Query score_queries_[2];
   OnlineSoftmax softmax_;
-  u32 queries_[Config::head_dim / 4];
-  float out_[Config::head_dim / 2] = {};
+  DecodeQueries<Config> queries_;
+  float out_[1][Values::columns / 2] = {};
 };
 
 /// One block for each part and key head. Neighbouring blocks read the heads of the same pages at the same time.
@@ -288,8 +221,7 @@ template <class Config, class Mask, class Score>
 MASKL_INLINE void decode_kernel(const DecodeArguments& args, const typename Mask::Data& mask,
                                 const typename Score::Data& score) {
   using Pass = DecodePass<Config, Mask, Score>;
-  static_assert(Config::stages * sizeof(typename Pass::Stage) <= Config::shared_bytes);
-  extern __shared__ __align__(16) char memory[];
+  auto& stages = dynamic_shared<typename Pass::Stage[Config::stages], Config::shared_bytes>();
   let_next_kernel_start();
 
   const i32 kv_head = static_cast<i32>(blockIdx.x) % args.batch.kv_heads;
@@ -304,9 +236,9 @@ MASKL_INLINE void decode_kernel(const DecodeArguments& args, const typename Mask
     const i32 count = min(before[b + 1], end) - begin;
     const Sequence sequence = sequence_of(args.batch, b);
     // The caller may have changed the lengths since planning, and only this many rows have room.
-    const i32 rows = sequence.q.len <= max_decode_queries ? DecodeRows(args.batch, sequence).count : 0;
+    const i32 rows = sequence.q.len <= max_decode_queries ? DecodeRows<Config::warps>(args.batch, sequence).count : 0;
     for (i32 first_row = 0; first_row < rows; first_row += Pass::most_rows) {
-      Pass(args, mask, score, reinterpret_cast<typename Pass::Stage*>(memory), b, sequence, kv_head, first_row)
+      Pass(args, mask, score, stages, b, sequence, kv_head, first_row)
           .run(args.list.tiles + begin, count, split_of(args, b).first_segment + part);
     }
     begin += count;

@@ -67,6 +67,7 @@ MASKL_INLINE Split split_of(const DecodeArguments& args, i32 b) {
 
 /// A key head's rows are its query heads for the first query, then for the second, and so on. They fill blocks of 16.
 /// With fewer blocks than warps, the spare warps take slices of the keys, and each slice has its own partial result.
+template <i32 warps>
 struct DecodeRows {
   i32 group;
   i32 count;
@@ -75,7 +76,7 @@ struct DecodeRows {
   MASKL_INLINE DecodeRows(const Batch& batch, const Sequence& sequence)
       : group(batch.heads / batch.kv_heads),
         count(group * sequence.q.len),
-        slices(count <= 16 ? decode_warps : (count <= 32 ? decode_warps / 2 : 1)) {}
+        slices(max(warps / ceil_div(max(count, 1), warp_rows), 1)) {}
 
   MASKL_INLINE i64 partial(const DecodeArguments& args, i32 segment, i32 kv_head, i32 slice, i32 row) const {
     return (static_cast<i64>(segment) * args.batch.kv_heads + kv_head) * args.partials_per_segment + slice * count +

@@ -71,34 +71,16 @@ MASKL_INLINE void fence_for_async_units() { asm volatile("fence.proxy.async.shar
 /// The block's dynamic shared memory, once its barriers are ready.
 template <class Storage, u32 bytes>
 MASKL_INLINE Storage& initialised_storage() {
-  static_assert(sizeof(Storage) <= bytes);
-  extern __shared__ __align__(1024) char memory[];
-  Storage& storage = *reinterpret_cast<Storage*>(memory);
+  Storage& storage = dynamic_shared<Storage, bytes>();
   if (threadIdx.x == 0) storage.init();
   __syncthreads();
   return storage;
 }
 
-#ifndef TUNE_Q_EVICT
-#define TUNE_Q_EVICT Eviction::first
-#endif
-#ifndef TUNE_KV_EVICT
-#define TUNE_KV_EVICT Eviction::last
-#endif
-#ifndef TUNE_O_EVICT
-#define TUNE_O_EVICT Eviction::normal
-#endif
 /// The operand of a copy's L2 hint.
 enum class Eviction : u64 { normal = 0x1000000000000000, first = 0x12F0000000000000, last = 0x14F0000000000000 };
 
-/// A box's corner in a tensor map. What lies outside the tensor loads as zeros.
-struct Corner {
-  i32 column;
-  i32 row;
-  i32 head;
-  i32 outer;
-};
-
+/// What lies outside the tensor loads as zeros.
 MASKL_INLINE void load_box(u32 to, const TensorMap& map, Corner at, Barrier& done, Eviction eviction) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

@@ -5,9 +5,6 @@
 
 namespace maskl::device {
 
-/// One for each stream: its launches run one after another, and each leaves the counter at zero.
-__device__ u32 ticket_counters[stream_counters];
-
 /// In the forward pass an item's heads share each tile's rows. In the backward pass they get a tile each.
 template <class Stream, i32 tile_columns, bool is_backward>
 class Scheduler {
@@ -16,8 +13,8 @@ class Scheduler {
       : plan_(plan), work_(work), stream_(stream) {}
 
   MASKL_INLINE void run() {
-    for (u32 ticket = blockIdx.x; ticket < work_.items; ticket = next_ticket()) {
-      const TileRow* row = claim(ticket);
+    for (u32 ticket = blockIdx.x; ticket < work_.items; ticket = gridDim.x + draw_ticket(work_)) {
+      const TileRow* row = claim_item<is_backward>(plan_, work_, ticket, stream_.item(items_));
       if (row == nullptr) continue;
       held_ = {Tile::first | Tile::ragged | Tile::blank, row->sequence.kv.len, items_, 0};
       const i32 heads = is_backward ? work_.heads_per_item : 1;
@@ -44,46 +41,6 @@ class Scheduler {
       return other >= 0 && other < plan_.grid.rows.slots && plan_.rows[other].end_tile == row.end_tile;
     };
     return !starts_alike(row.id - 1) && !starts_alike(row.id + 1);
-  }
-
-  /// Each block draws once for each item that it looks at, so the launch's last draw wraps the counter to zero.
-  MASKL_INLINE u32 next_ticket() const {
-    u32* counter = work_.counter != nullptr ? work_.counter : &ticket_counters[work_.counter_index];
-    u32 drawn = 0;
-    if (lane_index() == 0) drawn = atomicInc(counter, work_.items - 1);
-    return gridDim.x + __shfl_sync(all_lanes, drawn, 0);
-  }
-
-  /// Tickets go by section, then run of copies, then rank in the section, then copy. Null for an unused row.
-  MASKL_INLINE const TileRow* claim(u32 ticket) {
-    const Grid& grid = plan_.grid;
-    // Under a causal mask the heaviest sections are the last of queries and the first of keys, so those go first.
-    const u32 section_items = plan_.section_rows * work_.copies;
-    const u32 section_begin = (is_backward ? ticket : work_.items - 1 - ticket) / section_items * plan_.section_rows;
-    const u32 section_rows = min(plan_.section_rows, grid.rows.slots - section_begin);
-    const u32 rows_before = is_backward ? section_begin : grid.rows.slots - section_begin - section_rows;
-    u32 rest = ticket - rows_before * work_.copies;
-    const u32 last_run = rows_before + section_rows == grid.rows.slots ? work_.last_run : work_.copies;
-    const u32 first_copy = min(rest / (section_rows * work_.copies_per_run) * work_.copies_per_run, last_run);
-    rest -= first_copy * section_rows;
-    const u32 run_copies = min(work_.copies - first_copy, first_copy == last_run ? work_.copies : work_.copies_per_run);
-    const u32 rank = rest / run_copies;
-    const u32 head_in_batch = (first_copy + rest - rank * run_copies) * work_.heads_per_item;
-    const u32 shared_b = head_in_batch / grid.batch.heads;
-    const u32 head = head_in_batch - shared_b * grid.batch.heads;
-
-    const TileRow* row = plan_.schedule + (grid.heads == 1 ? 0 : head * grid.rows.slots) + section_begin + rank;
-    const i32 first_row = row->first_query;
-    if (first_row < 0) return nullptr;
-    if (elected()) {
-      const u32 kv_head = head / (static_cast<u32>(grid.batch.heads) / grid.batch.kv_heads);
-      const bool follows_a_row =
-          is_backward && work_.keeps_order && rank > 0 && row[-1].b == row->b && row[-1].first_query >= 0;
-      stream_.item(items_) = Item{row->sequence,          static_cast<i32>(row->b + shared_b), first_row,
-                                  static_cast<i32>(head), static_cast<i32>(kv_head),           ticket,
-                                  follows_a_row};
-    }
-    return row;
   }
 
   /// From the last column to the first: the largest scores tend to lie near the diagonal, and finding them early saves

@@ -1,21 +1,10 @@
-// The stream of tiles that a block's warps follow. Rows and columns are the plan's: queries and keys in the forward
-// pass, and keys and queries in the backward pass.
+// The stream of tiles that a block's warps follow.
 #pragma once
 
 #include "hopper/async.cuh"
+#include "items.cuh"
 
 namespace maskl::device {
-
-/// A row of tiles for some heads of one sequence.
-struct alignas(16) Item {
-  Sequence sequence;
-  i32 b;
-  i32 first_row;
-  i32 first_head;
-  i32 kv_head;
-  u32 ticket;
-  bool follows_a_row;  ///< In an unsorted schedule: the rank before this one is the same sequence's previous row.
-};
 
 struct alignas(16) Tile {
   enum Flag : u32 {
@@ -53,11 +42,6 @@ struct TileStream {
   MASKL_INLINE Tile& tile(u32 number) { return tiles[number % ring]; }
   MASKL_INLINE Item& item(u32 number) { return items[number % ring]; }
 };
-
-/// A packed tensor has one outer entry, whose rows are all the tokens.
-MASKL_INLINE Corner corner_of(const Axis& axis, const Extent& extent, i32 b, i32 head, i32 row) {
-  return {0, extent.start + row, head, axis.starts != nullptr ? 0 : b};
-}
 
 /// Whether a tile that overhangs its sequence can read other data, where the copy engine would otherwise give zeros.
 MASKL_INLINE bool has_neighbours(const Axis& axis) { return axis.starts != nullptr || axis.used != nullptr; }

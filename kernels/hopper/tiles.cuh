@@ -2,16 +2,16 @@
 #pragma once
 
 #include "hopper/async.cuh"
-#include "pair_bits.cuh"
+#include "store.cuh"
 
 namespace maskl::device {
 
 /// Called by one thread. `rows` is the tile's; the map's box may have fewer.
-template <i32 rows, i32 slabs>
+template <i32 rows, i32 slabs, i32 element_bytes = 2>
 MASKL_INLINE void load_slabs(u32 to, const TensorMap& map, Corner at, Barrier& done, Eviction eviction) {
 #pragma unroll
   for (i32 slab = 0; slab < slabs; ++slab) {
-    at.column = slab * slab_columns;
+    at.column = slab * slab_row_bytes / element_bytes;
     load_box(to + slab * rows * slab_row_bytes, map, at, done, eviction);
   }
 }
@@ -46,39 +46,29 @@ MASKL_INLINE void stage_rows(u32 first_row, Pair pair) {
   __syncwarp();
 }
 
-/// Where a warp's 16 rows of a result go. Only the first `count` exist.
-struct RowsOut {
-  const TensorMap& map;
-  const Strided& tensor;
-  Corner at;
-  i32 count;
-};
-
 /// A warp scales its accumulators, and stores them by way of its own rows of a tile in shared memory. Those rows are
 /// busy until wait_for_store_sources().
 template <class Element, i32 rows, i32 count>
 MASKL_INLINE void store_rows(const float (&values)[count], const float (&factors)[2], const char* staging,
-                             RowsOut out) {
-  constexpr i32 slabs = 2 * count / slab_columns;
+                             const TensorMap& map, RowsOut out) {
   wait_for_store_sources();
   __syncwarp();
   stage_rows<rows, 2 * count>(shared_address(staging), [&](i32 i) {
     return pack<Element>(values[2 * i] * factors[i % 2], values[2 * i + 1] * factors[i % 2]);
   });
-  if (out.count < warp_rows) {
+  if (out.rows < warp_rows) {
     // The copy engine clips only at the tensor's end, and the rows after these may be another sequence's.
-    constexpr i32 row_chunks = slabs * slab_chunks;
+    const i32 row_chunks = out.end * sizeof(Element) / chunk_bytes;
 #pragma unroll 1
-    for (i32 i = lane_index(); i < out.count * row_chunks; i += warp_size) {
-      Element* row = row_of<Element>(out.tensor, out.at.outer, out.at.head, out.at.row + i / row_chunks);
-      reinterpret_cast<uint4*>(row)[i % row_chunks] =
+    for (i32 i = lane_index(); i < out.rows * row_chunks; i += warp_size) {
+      reinterpret_cast<uint4*>(row_of<Element>(out.tensor, out.at, i / row_chunks))[i % row_chunks] =
           *reinterpret_cast<const uint4*>(staging + swizzled<rows>(i / row_chunks, i % row_chunks));
     }
   } else if (elected()) {
 #pragma unroll
-    for (i32 slab = 0; slab < slabs; ++slab) {
+    for (i32 slab = 0; slab < slabs_for(2 * count); ++slab) {
       out.at.column = slab * slab_columns;
-      store_box(out.map, out.at, shared_address(staging) + slab * rows * slab_row_bytes, TUNE_O_EVICT);
+      store_box(map, out.at, shared_address(staging) + slab * rows * slab_row_bytes, Eviction::normal);
     }
     commit_stores();
   }

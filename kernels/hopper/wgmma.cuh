@@ -1,4 +1,4 @@
-// A warpgroup's asynchronous matrix product: 64 rows by 64 or 128 columns, 16 deep.
+// A warpgroup's asynchronous matrix product: 64 rows by a multiple of 32 columns, 16 deep.
 #pragma once
 
 #include "shared_memory.cuh"
@@ -8,7 +8,10 @@ namespace maskl::device {
 constexpr i32 warpgroup_warps = 4;
 constexpr i32 warpgroup_threads = warpgroup_warps * warp_size;
 constexpr i32 warpgroup_rows = 64;
-constexpr i32 product_depth = 16;
+
+MASKL_INLINE constexpr i32 steps_for(i32 depth) { return round_up(depth, product_depth) / product_depth; }
+/// The accumulators that a thread needs for a result this wide.
+MASKL_INLINE constexpr i32 accumulators_for(i32 columns) { return round_up(columns, 32) / 2; }
 
 /// Describes a swizzled tile of `rows` rows in shared memory.
 template <i32 rows>
@@ -20,7 +23,9 @@ struct SharedMatrix {
   /// For a product that runs along the rows, as Q K^T does.
   MASKL_INLINE u64 columns(i32 step) const { return at(step / 4 * rows * slab_row_bytes + step % 4 * 32); }
   /// For a product that runs down the rows, as P V does.
-  MASKL_INLINE u64 row_band(i32 step) const { return at(step * product_depth * slab_row_bytes); }
+  MASKL_INLINE u64 row_band(i32 step, i32 first_slab = 0) const {
+    return at((first_slab * rows + step * product_depth) * slab_row_bytes);
+  }
 
  private:
   MASKL_INLINE u64 at(i32 offset) const {
@@ -54,11 +59,14 @@ MASKL_INLINE void pin(u32 (&registers)[count]) {
 // clang-format off
 #define MASKL_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                     "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define MASKL_D32(i) MASKL_D8(i), MASKL_D8(i + 8), MASKL_D8(i + 16), MASKL_D8(i + 24)
-#define MASKL_FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-                       "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define MASKL_FIRST_64 MASKL_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, " \
-                       "%46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define MASKL_D16 MASKL_D8(0), MASKL_D8(8)
+#define MASKL_D32 MASKL_D16, MASKL_D8(16), MASKL_D8(24)
+#define MASKL_D48 MASKL_D32, MASKL_D8(32), MASKL_D8(40)
+#define MASKL_D64 MASKL_D48, MASKL_D8(48), MASKL_D8(56)
+#define MASKL_FIRST_16 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define MASKL_FIRST_32 MASKL_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define MASKL_FIRST_48 MASKL_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define MASKL_FIRST_64 MASKL_FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define MASKL_WGMMA_OF(type, shape, adds, operands, ...)                                                        \
   asm volatile("{ .reg .pred adds; setp.ne.u32 adds, " adds ", 0;\n"                                            \
                "wgmma.mma_async.sync.aligned." shape ".f32." type "." type " " operands "; }" : __VA_ARGS__)
@@ -69,29 +77,52 @@ MASKL_INLINE void pin(u32 (&registers)[count]) {
 /// d = a b^T, or d += a b^T if `adds`, with both operands in shared memory. With `by_rows` the product is a^T b.
 template <class Element, bool by_rows, i32 count>
 MASKL_INLINE void multiply(float (&d)[count], u64 a, u64 b, bool adds) {
-  static_assert(count == 32 || count == 64);
+#define MASKL_INPUTS "l"(a), "l"(b), "r"(u32{adds}), "n"(i32{by_rows})
   if constexpr (count == 64) {
-    MASKL_WGMMA("m64n128k16", "%66", "{" MASKL_FIRST_64 "}, %64, %65, adds, 1, 1, %67, %67",
-                MASKL_D32(0), MASKL_D32(32) : "l"(a), "l"(b), "r"(u32{adds}), "n"(i32{by_rows}))
+    MASKL_WGMMA("m64n128k16", "%66", MASKL_FIRST_64 "}, %64, %65, adds, 1, 1, %67, %67", MASKL_D64 : MASKL_INPUTS)
+  } else if constexpr (count == 48) {
+    MASKL_WGMMA("m64n96k16", "%50", MASKL_FIRST_48 "}, %48, %49, adds, 1, 1, %51, %51", MASKL_D48 : MASKL_INPUTS)
   } else {
-    MASKL_WGMMA("m64n64k16", "%34", "{" MASKL_FIRST_32 "}, %32, %33, adds, 1, 1, %35, %35",
-                MASKL_D32(0) : "l"(a), "l"(b), "r"(u32{adds}), "n"(i32{by_rows}))
+    static_assert(count == 32);
+    MASKL_WGMMA("m64n64k16", "%34", MASKL_FIRST_32 "}, %32, %33, adds, 1, 1, %35, %35", MASKL_D32 : MASKL_INPUTS)
   }
+#undef MASKL_INPUTS
 }
 
 /// The same with `a` in four registers. With `b_by_rows` the product is a b.
 template <class Element, bool b_by_rows, i32 count>
-MASKL_INLINE void multiply(float (&d)[count], const u32* a, u64 b, bool adds) {
-  static_assert(count == 32 || count == 64);
+MASKL_INLINE void multiply_held(float* d, const u32* a, u64 b, bool adds) {
 #define MASKL_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32{adds}), "n"(i32{b_by_rows})
   if constexpr (count == 64) {
-    MASKL_WGMMA("m64n128k16", "%69", "{" MASKL_FIRST_64 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70",
-                MASKL_D32(0), MASKL_D32(32) : MASKL_INPUTS)
+    MASKL_WGMMA("m64n128k16", "%69", MASKL_FIRST_64 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70",
+                MASKL_D64 : MASKL_INPUTS)
+  } else if constexpr (count == 48) {
+    MASKL_WGMMA("m64n96k16", "%53", MASKL_FIRST_48 "}, {%48, %49, %50, %51}, %52, adds, 1, 1, %54",
+                MASKL_D48 : MASKL_INPUTS)
+  } else if constexpr (count == 32) {
+    MASKL_WGMMA("m64n64k16", "%37", MASKL_FIRST_32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38",
+                MASKL_D32 : MASKL_INPUTS)
   } else {
-    MASKL_WGMMA("m64n64k16", "%37", "{" MASKL_FIRST_32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38",
-                MASKL_D32(0) : MASKL_INPUTS)
+    static_assert(count == 16);
+    MASKL_WGMMA("m64n32k16", "%21", MASKL_FIRST_16 "}, {%16, %17, %18, %19}, %20, adds, 1, 1, %22",
+                MASKL_D16 : MASKL_INPUTS)
   }
+#undef MASKL_INPUTS
 }
 // clang-format on
+
+/// d = a b, or d += a b if `adds`, over all the rows of b. Step k takes registers 4 * k to 4 * k + 3 of `a`.
+template <class Element, i32 count, i32 rows>
+MASKL_INLINE void multiply_down(float (&d)[count], const u32 (&a)[rows / 4], SharedMatrix<rows> b, bool adds) {
+  constexpr i32 most = 64;
+#pragma unroll
+  for (i32 step = 0; step < rows / product_depth; ++step) {
+    multiply_held<Element, true, least(count, most)>(d, &a[4 * step], b.row_band(step), adds || step > 0);
+    if constexpr (count > most) {
+      multiply_held<Element, true, count - most>(d + most, &a[4 * step], b.row_band(step, slabs_for(2 * most)),
+                                                 adds || step > 0);
+    }
+  }
+}
 
 }  // namespace maskl::device

@@ -58,15 +58,15 @@ MASKL_INLINE i64 mix(i64 state, i64 x) {
 MASKL_INLINE i64 to_int(float x) { return x != x ? 0 : __float2ll_rz(x); }
 
 MASKL_INLINE float nan_min(float x, float y) {
-  float least;
-  asm("min.NaN.f32 %0, %1, %2;" : "=f"(least) : "f"(x), "f"(y));
-  return least;
+  float result = x != x || y != y ? x + y : fminf(x, y);
+  if constexpr (instruction_set >= 80) asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(x), "f"(y));
+  return result;
 }
 
 MASKL_INLINE float nan_max(float x, float y) {
-  float greatest;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(greatest) : "f"(x), "f"(y));
-  return greatest;
+  float result = x != x || y != y ? x + y : fmaxf(x, y);
+  if constexpr (instruction_set >= 80) asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(x), "f"(y));
+  return result;
 }
 
 /// For floats that decide something: computed in double and rounded once. These are long, so they are not inlined.

@@ -75,7 +75,7 @@ MASKL_INLINE i32 classify_row(const Plan& plan, const typename Mask::Data& data,
     }
     weight += __popc(word.kept | word.tried);
   }
-  return __reduce_add_sync(all_lanes, weight);
+  return warp_sum(weight);
 }
 
 /// One warp for each row of tiles.

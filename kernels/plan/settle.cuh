@@ -62,7 +62,7 @@ MASKL_INLINE void schedule_row(const Plan& plan, i32 id) {
   for (i32 other = begin + lane_index(); other < end; other += warp_size) {
     ahead += plan.weights[other] >= weight + (other > id ? 0 : 1) ? 1 : 0;
   }
-  const i32 rank = __reduce_add_sync(all_lanes, ahead);
+  const i32 rank = warp_sum(ahead);
   if (lane_index() == 0) plan.schedule[begin + rank] = plan.rows[id];
 }
 

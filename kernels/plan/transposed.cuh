@@ -16,6 +16,7 @@ struct Transposed {
   using Query = typename Mask::Key;
   using Key = typename Mask::Query;
   static constexpr bool is_large = Mask::is_large;
+  static constexpr bool keeps_all = Mask::keeps_all;
 
   static MASKL_INLINE Head head(const Data& d, const Context& c) { return Mask::head(d, transposed(c)); }
   static MASKL_INLINE Query query(const Data& d, const Context& c, const Head& head, i32 kv) {

@@ -13,11 +13,12 @@ namespace {
 
 /// Of every module that calls with this signature can load.
 std::vector<std::string> sources_for(const api::Variant& variant, const Signature& signature) {
-  std::vector<std::string> sources = cuda::module_sources(passes::optimise(variant.program()), signature);
+  std::vector<std::string> sources =
+      cuda::module_sources(passes::optimise(variant.program()), signature, cuda::exported_arch);
   if (signature.backward) {
     const passes::ParameterSet wanted = api::differentiable_set(variant.parameters(), signature.d_params);
     const passes::Optimised derived = passes::optimise(variant.program(), {.backward = wanted});
-    std::ranges::move(cuda::module_sources(derived, signature), std::back_inserter(sources));
+    std::ranges::move(cuda::module_sources(derived, signature, cuda::exported_arch), std::back_inserter(sources));
   }
   sources.push_back(cuda::block_masker_source(passes::optimise(variant.without_score())));
   sources.emplace_back(cuda::merge_source);

@@ -63,4 +63,10 @@ void* Memory::take(std::size_t bytes) {
   return data_;
 }
 
+void* Memory::allocate(std::size_t bytes) {
+  const RunOptions without_workspace{.stream = stream_, .allocator = options_->allocator};
+  unforeseen_ = std::make_unique<Memory>(without_workspace, device_);
+  return unforeseen_->take(bytes);
+}
+
 }  // namespace maskl::api

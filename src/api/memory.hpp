@@ -33,6 +33,7 @@ class Memory final : public runtime::Scratch {
 
   /// Only while the options that it was made with live.
   void* take(std::size_t bytes) override;
+  void* allocate(std::size_t bytes) override;
   bool is_allocated() const { return allocator_ != nullptr; }
 
  private:
@@ -43,6 +44,7 @@ class Memory final : public runtime::Scratch {
   std::shared_ptr<Allocator> allocator_;
   void* data_ = nullptr;
   std::size_t bytes_ = 0;
+  std::unique_ptr<Memory> unforeseen_;
 };
 
 }  // namespace maskl::api

@@ -4,60 +4,61 @@
 
 #include "cuda/emit/program.hpp"
 #include "cuda/planner.hpp"
+#include "cuda/staging.hpp"
 
 namespace maskl::cuda {
+namespace {
 
-const Gpu& attention_gpu(Device device) {
-  const Gpu& gpu = gpu_of(device);
-  if (gpu.capability != 90) {
-    fail(ErrorCode::unsupported, "attention needs a Hopper GPU (sm_90), and GPU {} is {} ({})", device.index, gpu.name,
-         gpu.arch());
-  }
-  return gpu;
+std::string declaration_of(const KernelConfig& config) {
+  const Formats& formats = config.formats;
+  const Tiles& tiles = config.tiles;
+  std::string text = fmt::format("using Element = {};\nusing Stored = {};\n", stored_type(formats.dtype),
+                                 stored_type(formats.kv_dtype));
+  const auto add = [&](const char* type, const char* name, auto value) {
+    text += fmt::format("static constexpr {} {} = {};\n", type, name, value);
+  };
+  add("i32", "head_dim", formats.head_dim);
+  add("i32", "value_dim", formats.value_dim);
+  add("bool", "paged", formats.paged);
+  add("bool", "dropout", formats.dropout);
+  text += fmt::format("// With {} KiB of shared memory: {}.\n", config.target.shared_bytes >> 10,
+                      describe(config.pass, tiles));
+  add("i32", "warps", tiles.warps);
+  add("i32", "tile_rows", tiles.rows);
+  add("i32", "tile_columns", tiles.columns);
+  add("i32", "value_part", tiles.value_part);
+  add("i32", "stages", tiles.stages);
+  add("u32", "shared_bytes", tiles.shared_bytes);
+  return text;
 }
 
-Formats Formats::of(const Signature& signature) {
-  if (signature.dtype != DType::bf16 && signature.dtype != DType::f16) {
-    fail(ErrorCode::unsupported, "attention on a GPU takes bf16 or f16, not {}", name_of(signature.dtype));
-  }
-  const DType kv_dtype = signature.kv_dtype.value_or(signature.dtype);
-  if (kv_dtype != signature.dtype && kv_dtype != DType::e4m3) {
-    fail(ErrorCode::unsupported, "on a GPU, keys and values are {}, as the queries are, or e4m3, not {}",
-         name_of(signature.dtype), name_of(kv_dtype));
-  }
-  if ((signature.head_dim != 64 && signature.head_dim != 128) || signature.value_dim != signature.head_dim) {
-    fail(ErrorCode::unsupported,
-         "attention on a GPU takes a head dim of 64 or 128, the same for keys and values, not {} and {}",
-         signature.head_dim, signature.value_dim);
-  }
-  return {signature.dtype, kv_dtype, signature.head_dim, signature.paged, signature.dropout};
+}  // namespace
+
+KernelConfig KernelConfig::choose(Pass pass, const Formats& formats, const Target& target, const ProgramData& score) {
+  const bool has_pair_code = formats.dropout || score.graph()[score.program().value].op != ir::Op::Var;
+  return {pass, formats, choose_tiles(pass, formats, target, has_pair_code), target, has_pair_code};
 }
 
-std::string attention_source(AttentionModule module, const ProgramData& mask, const ProgramData& score) {
-  const Formats& formats = module.formats;
-  const std::string config = fmt::format(
-      "struct Config {{\n"
-      "using Element = {};\n"
-      "using Stored = {};\n"
-      "static constexpr i32 head_dim = {};\n"
-      "static constexpr bool paged = {};\n"
-      "static constexpr bool dropout = {};\n"
-      "{}}};\n",
-      stored_type(formats.dtype), stored_type(formats.kv_dtype), formats.head_dim, formats.paged, formats.dropout,
-      module.config);
-  const std::string table_entries = module.fills_score_tables ? TableKernels::entries(score, "Score") : "";
+std::string attention_source(const KernelConfig& config, AttentionModule module, const ProgramData& mask,
+                             const ProgramData& score) {
+  const std::string table_entries = module.has_call_passes ? TableKernels::entries(score, "Score") : "";
   module.includes.emplace_back(table_entries.empty() ? "language/reads.cuh" : "plan/tables.cuh");
+  if (module.has_call_passes) {
+    module.includes.emplace_back("staging.cuh");
+    module.entries += Staging::entry();
+  }
   const ProgramParts score_parts{
-      .name = "Score", .tables = !table_entries.empty(), .coarse_tanh = formats.dtype == DType::bf16};
-  return emit_file(module.includes, config + "\n" + emit_program(mask, {.name = "Mask"}) + "\n" +
-                                        emit_program(score, score_parts) + table_entries + module.entries);
+      .name = "Score", .tables = !table_entries.empty(), .coarse_tanh = config.formats.dtype == DType::bf16};
+  return emit_file(module.includes, fmt::format("struct Config {{\n{}{}}};\n\n{}\n{}{}{}", declaration_of(config),
+                                                module.config, emit_program(mask, {.name = "Mask"}),
+                                                emit_program(score, score_parts), table_entries, module.entries));
 }
 
-std::string attention_entry(const char* name, const char* arguments, int threads, int blocks_per_multiprocessor) {
+std::string attention_entry(const char* name, const char* arguments, const Tiles& tiles) {
   return emit_entry(
-      fmt::format("maskl_{}", name), threads,
+      fmt::format("maskl_{}", name), tiles.threads(),
       std::array<std::string, 3>{fmt::format("{} args", arguments), "Mask::Data mask", "Score::Data score"},
-      fmt::format("{}_kernel<Config, Mask, Score>(args, mask, score)", name), blocks_per_multiprocessor);
+      fmt::format("{}_kernel<Config, Mask, Score>(args, mask, score)", name), tiles.resident_blocks);
 }
 
 }  // namespace maskl::cuda

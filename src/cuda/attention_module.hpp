@@ -7,36 +7,36 @@
 
 #include "cuda/platform/module.hpp"
 #include "cuda/program_data.hpp"
+#include "cuda/tiles.hpp"
 
 namespace maskl::cuda {
 
-/// A GPU that no attention kernel serves is an `unsupported` error.
-const Gpu& attention_gpu(Device device);
+/// What is compiled into one attention kernel, besides the mask and the score. kernels/ calls it Config.
+struct KernelConfig {
+  Pass pass;
+  Formats formats;
+  Tiles tiles;
+  Target target;
+  bool has_pair_code;  ///< A score, or dropout.
 
-/// What of a signature is compiled into every attention kernel.
-struct Formats {
-  DType dtype;
-  DType kv_dtype;
-  int head_dim;
-  bool paged;
-  bool dropout;
+  /// Throws `unsupported` if no kernel fits.
+  static KernelConfig choose(Pass pass, const Formats& formats, const Target& target, const ProgramData& score);
 
-  /// A signature that no kernel serves is an `unsupported` error.
-  static Formats of(const Signature& signature);
+  bool is_hopper() const { return tiles.family == Family::hopper; }
 };
 
 struct AttentionModule {
-  Formats formats;
   std::vector<std::string_view> includes;
-  std::string config;  ///< The members of Config besides the formats.
+  std::string config{};  ///< The members of Config that this kernel alone has.
   std::string entries;
-  bool fills_score_tables = false;
+  bool has_call_passes = false;  ///< Those that fill the score's tables and stage tensors.
 };
 
-std::string attention_source(AttentionModule module, const ProgramData& mask, const ProgramData& score);
+std::string attention_source(const KernelConfig& config, AttentionModule module, const ProgramData& mask,
+                             const ProgramData& score);
 
 /// maskl_NAME(arguments, mask, score), which calls NAME_kernel<Config, Mask, Score>.
-std::string attention_entry(const char* name, const char* arguments, int threads, int blocks_per_multiprocessor);
+std::string attention_entry(const char* name, const char* arguments, const Tiles& tiles);
 
 /// What an attention kernel is launched with, besides the caller's tensors.
 struct Bindings {

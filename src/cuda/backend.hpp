@@ -19,8 +19,9 @@ std::unique_ptr<runtime::BlockMasker> make_block_masker(passes::Optimised progra
 
 /// The source of every module that the result of make_kernels() can load, which is what a bundle holds: with
 /// derivatives in the program, for backward(); else for forward() and plan(), and if the signature has `backward`, for
-/// a plan that serves it. The signature's device is ignored.
-std::vector<std::string> module_sources(const passes::Optimised& program, const Signature& signature);
+/// a plan that serves it. An empty `arch` is that of the signature's device.
+std::vector<std::string> module_sources(const passes::Optimised& program, const Signature& signature,
+                                        const std::string& arch = {});
 
 /// The same for make_block_masker().
 std::string block_masker_source(const passes::Optimised& program);

@@ -1,8 +1,8 @@
 // What can be learnt without running anything: generated code, and what this machine has.
 #include "cuda/backend.hpp"
-#include "cuda/decode/decoder.hpp"
-#include "cuda/hopper/backward.hpp"
-#include "cuda/hopper/forward.hpp"
+#include "cuda/backward.hpp"
+#include "cuda/decoder.hpp"
+#include "cuda/forward.hpp"
 #include "cuda/planner.hpp"
 #include "cuda/platform/nvrtc.hpp"
 
@@ -12,12 +12,14 @@ namespace {
 std::string source_of(const passes::Optimised& program, const experimental::EmitOptions& options) {
   const ProgramData mask = ProgramData::of_mask(program);
   if (options.kernel == "plan") return Planner::source(mask);
-  if (options.arch != "sm_90a") fail(ErrorCode::unsupported, "attention kernels need sm_90a, not '{}'", options.arch);
   const ProgramData score = ProgramData::of_score(program, options.kernel == "backward");
-  const Formats formats = Formats::of(options.signature);
-  if (options.kernel == "backward") return HopperBackward::source(formats, mask, score);
-  return options.kernel == "decode" ? Decoder::source(formats, mask, score)
-                                    : HopperForward::source(ForwardConfig::choose(formats, score), mask, score);
+  const Target target = Target::named(options.arch);
+  const auto config = [&](Pass pass) {
+    return KernelConfig::choose(pass, Formats::of(options.signature, target), target, score);
+  };
+  if (options.kernel == "backward") return Backward::source(config(Pass::backward), mask, score);
+  return options.kernel == "decode" ? Decoder::source(config(Pass::decode), mask, score)
+                                    : Forward::source(config(Pass::forward), mask, score);
 }
 
 template <class Describe>
@@ -46,10 +48,15 @@ experimental::Finding find_driver() {
 
 experimental::Finding find_gpu() {
   return find([] {
-    const Gpu& gpu = attention_gpu(Device::cuda());
+    const Gpu& gpu = gpu_of(Device::cuda());
+    const Target target = Target::of(gpu);
     describe_nvrtc();
-    return fmt::format("{} ({}, {} SMs)", gpu.name, gpu.arch(), gpu.multiprocessors);
+    return fmt::format("{} ({}, {} SMs)", gpu.name, target.arch, gpu.multiprocessors);
   });
 }
 
 }  // namespace maskl::cuda
+
+std::vector<std::string> maskl::experimental::explain_tiles(const std::string& arch) {
+  return cuda::explain_tiles(cuda::Target::of(arch, Device::cuda()));
+}

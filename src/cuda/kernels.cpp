@@ -1,12 +1,12 @@
 // One program's kernels on one GPU: compiled at first use, and launched from a plan.
 #include "core/lazy.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/decode/decoder.hpp"
-#include "cuda/hopper/backward.hpp"
-#include "cuda/hopper/forward.hpp"
+#include "cuda/backward.hpp"
+#include "cuda/decoder.hpp"
+#include "cuda/forward.hpp"
 #include "cuda/layout.hpp"
-#include "cuda/operands.hpp"
 #include "cuda/platform/images.hpp"
+#include "cuda/staging.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -16,12 +16,12 @@ thread_local std::vector<std::uint64_t> mask_words;
 thread_local std::vector<std::uint64_t> score_words;
 
 std::vector<std::string> forward_sources(const DeviceProgram& program) {
-  return {HopperForward::source(program.forward, program.mask, program.score),
-          Decoder::source(program.formats, program.mask, program.score), Planner::source(program.mask)};
+  return {Forward::source(program.forward, program.mask, program.score),
+          Decoder::source(program.decode, program.mask, program.score), Planner::source(program.mask)};
 }
 
 std::vector<std::string> backward_sources(const DeviceProgram& program) {
-  return {HopperBackward::source(program.formats, program.mask, program.derived_score.value()),
+  return {Backward::source(program.backward(), program.mask, program.derived_score.value()),
           Planner::source(program.mask, true)};
 }
 
@@ -53,7 +53,9 @@ void clear_parameter_gradients(const runtime::Problem& problem, const runtime::G
 class DeviceKernels final : public runtime::Kernels {
  public:
   DeviceKernels(passes::Optimised program, const Signature& signature)
-      : optimised_(std::move(program)), gpu_(attention_gpu(signature.device)), program_(optimised_, signature) {}
+      : optimised_(std::move(program)),
+        gpu_(gpu_of(signature.device)),
+        program_(optimised_, signature, Target::of(gpu_)) {}
 
   void prepare() const override {
     const ContextScope scope(gpu_);
@@ -94,15 +96,21 @@ class DeviceKernels final : public runtime::Kernels {
     if (parts.backward) transposed_planner().launch(*parts.backward, mask_words.data(), stream);
   }
 
-  void forward(const runtime::Problem& problem, const void* plan, const runtime::Operands& operands,
+  void forward(const runtime::Problem& problem, const void* plan, const runtime::Operands& given,
                runtime::Scratch& scratch, const runtime::Queue& queue) const override {
-    check_operands(operands, problem.batch, program_.formats);
     const ContextScope scope(gpu_);
     const ForwardKernels& kernels = forward_kernels();
     CUstream stream = stream_of(queue.stream);
     const PlanParts parts(program_, problem, plan, mask_words);
-    TicketCounter counter = parts.prefill ? TicketCounter::of(stream) : TicketCounter{};
-    const bool needs_memory = program_.score.has_tables() || parts.decode || counter.needs_workspace();
+    runtime::Operands operands = given;
+    Staging staging(program_.signature, program_.formats, problem.batch);
+    staging.add_forward(operands);
+    staging.copy_in(kernels.restride, scratch, stream);
+
+    const bool draws_tickets = parts.prefill && program_.forward.is_hopper();
+    TicketCounter counter = draws_tickets ? TicketCounter::of(stream) : TicketCounter{};
+    const bool needs_memory =
+        program_.score.has_tables() || parts.decode || (draws_tickets && counter.needs_workspace());
     const ForwardWorkspace workspace(program_, gpu_, problem,
                                      needs_memory ? scratch.take(workspace_bytes(problem)) : nullptr, score_words);
     counter.in_workspace = workspace.counter;
@@ -111,42 +119,54 @@ class DeviceKernels final : public runtime::Kernels {
     kernels.score_tables.launch(problem.batch, bindings.score, stream);
     if (parts.prefill) kernels.prefill.launch(*parts.prefill, operands, bindings, counter);
     if (parts.decode) kernels.decoder.launch(workspace.decode, parts.list, operands, bindings);
+    staging.copy_back(kernels.restride, stream);
   }
 
-  void backward(const runtime::Problem& problem, const void* plan, const runtime::Operands& operands,
-                const runtime::GradientOperands& gradients, runtime::Scratch& scratch,
+  void backward(const runtime::Problem& problem, const void* plan, const runtime::Operands& given,
+                const runtime::GradientOperands& given_gradients, runtime::Scratch& scratch,
                 const runtime::Queue& queue) const override {
-    check_operands(operands, problem.batch, program_.formats);
-    check_gradients(gradients, problem.batch, program_.formats);
     const ContextScope scope(gpu_);
-    const HopperBackward& kernels = backward_kernels();
+    const BackwardKernels& kernels = backward_kernels();
     CUstream stream = stream_of(queue.stream);
+    clear_parameter_gradients(problem, given_gradients, stream);
+    runtime::Operands operands = given;
+    runtime::GradientOperands gradients = given_gradients;
+    Staging staging(program_.signature, program_.formats, problem.batch);
+    staging.add_backward(operands, gradients);
+    staging.copy_in(kernels.restride, scratch, stream);
+
     const std::optional<abi::Plan> tiles =
         plan != nullptr ? PlanParts(program_, problem, plan, mask_words).backward : std::nullopt;
     void* memory = scratch.take(backward_workspace_bytes(problem, gradients.deterministic));
-    const BackwardWorkspace workspace(program_, problem, gradients, memory, score_words);
+    BackwardWorkspace workspace(program_, problem, gradients, memory, score_words);
     TicketCounter counter = TicketCounter::of(stream);
     counter.in_workspace = workspace.counter;
 
-    clear_parameter_gradients(problem, gradients, stream);
-    kernels.launch(workspace.arguments, tiles ? &*tiles : nullptr, operands, gradients,
-                   {mask_words.data(), score_words.data(), stream}, counter);
+    kernels.backward.launch(workspace.arguments, tiles ? &*tiles : nullptr, operands, gradients,
+                            {mask_words.data(), score_words.data(), stream}, counter);
+    staging.copy_back(kernels.restride, stream);
   }
 
  private:
   struct ForwardKernels {
-    HopperForward prefill;
+    Forward prefill;
     Decoder decoder;
     TableKernels score_tables;
+    Kernel restride;
     Planner planner;
+  };
+  struct BackwardKernels {
+    Backward backward;
+    Kernel restride;
   };
 
   const ForwardKernels& forward_kernels() const {
     return forward_.get([&] {
       const std::vector<Module> modules = load_all(forward_sources(program_), gpu_);
       return std::make_unique<ForwardKernels>(ForwardKernels{{program_.forward, modules[0], gpu_},
-                                                             {program_.formats, modules[1]},
+                                                             {program_.decode, modules[1]},
                                                              {modules[1], program_.score},
+                                                             Staging::kernel_in(modules[1]),
                                                              {program_.mask, gpu_}});
     });
   }
@@ -155,11 +175,12 @@ class DeviceKernels final : public runtime::Kernels {
     return transposed_planner_.get([&] { return std::make_unique<Planner>(program_.mask, gpu_, true); });
   }
 
-  const HopperBackward& backward_kernels() const {
+  const BackwardKernels& backward_kernels() const {
     return backward_.get([&] {
       const std::vector<Module> modules = load_all(backward_sources(program_), gpu_);
       transposed_planner();
-      return std::make_unique<HopperBackward>(program_.formats, modules[0], program_.derived_score.value(), gpu_);
+      return std::make_unique<BackwardKernels>(BackwardKernels{
+          {program_.backward(), modules[0], program_.derived_score.value(), gpu_}, Staging::kernel_in(modules[0])});
     });
   }
 
@@ -168,7 +189,7 @@ class DeviceKernels final : public runtime::Kernels {
   DeviceProgram program_;
   Lazy<ForwardKernels> forward_;
   Lazy<Planner> transposed_planner_;
-  Lazy<HopperBackward> backward_;
+  Lazy<BackwardKernels> backward_;
 };
 
 }  // namespace
@@ -177,8 +198,9 @@ std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const 
   return std::make_unique<DeviceKernels>(std::move(program), signature);
 }
 
-std::vector<std::string> module_sources(const passes::Optimised& program, const Signature& signature) {
-  const DeviceProgram device_program(program, signature);
+std::vector<std::string> module_sources(const passes::Optimised& program, const Signature& signature,
+                                        const std::string& arch) {
+  const DeviceProgram device_program(program, signature, Target::of(arch, signature.device));
   if (program.derivatives) return backward_sources(device_program);
   std::vector<std::string> sources = forward_sources(device_program);
   if (signature.backward) sources.push_back(Planner::source(device_program.mask, true));

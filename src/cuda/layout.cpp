@@ -1,8 +1,8 @@
 #include "cuda/layout.hpp"
 
-#include "cuda/decode/decoder.hpp"
-#include "cuda/hopper/backward.hpp"
-#include "cuda/hopper/forward.hpp"
+#include "cuda/backward.hpp"
+#include "cuda/decoder.hpp"
+#include "cuda/forward.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -14,13 +14,24 @@ bool may_decode(const abi::Batch& batch) {
 
 }  // namespace
 
-DeviceProgram::DeviceProgram(const passes::Optimised& program, const Signature& signature)
-    : formats(Formats::of(signature)),
+DeviceProgram::DeviceProgram(const passes::Optimised& program, const Signature& given, Target chosen)
+    : signature(given),
+      target(std::move(chosen)),
+      formats(Formats::of(signature, target)),
       mask(ProgramData::of_mask(program)),
       score(ProgramData::of_score(program)),
       traits(traits_of(mask)),
-      forward(ForwardConfig::choose(formats, score)) {
+      forward(KernelConfig::choose(Pass::forward, formats, target, score)),
+      decode(KernelConfig::choose(Pass::decode, formats, target, score)) {
   if (program.derivatives) derived_score.emplace(ProgramData::of_score(program, true));
+  if (find_tiles(Pass::backward, formats, target, forward.has_pair_code)) {
+    backward_ = KernelConfig::choose(Pass::backward, formats, target, score);
+  }
+}
+
+const KernelConfig& DeviceProgram::backward() const {
+  if (!backward_) refuse_tiles(Pass::backward, formats, target);
+  return *backward_;
 }
 
 PlanParts::PlanParts(const DeviceProgram& program, const runtime::Problem& problem, const void* address,
@@ -28,13 +39,13 @@ PlanParts::PlanParts(const DeviceProgram& program, const runtime::Problem& probl
   const abi::Batch& batch = problem.batch;
   Carver memory(address);
   program.mask.pack(problem, memory, mask_words);
-  if (may_prefill(batch)) prefill = HopperForward::lay_out(program.forward, batch, program.traits, memory);
+  if (may_prefill(batch)) prefill = Forward::lay_out(program.forward, batch, program.traits, memory);
   if (may_decode(batch)) {
     decode = lay_out_plan(batch, program.traits, {abi::max_decode_queries}, false, memory);
     decode->max_queries = abi::max_decode_queries;
     list = Decoder::lay_out_list(batch, memory);
   }
-  if (problem.for_backward) backward = HopperBackward::lay_out(program.formats, batch, program.traits, memory);
+  if (problem.for_backward) backward = Backward::lay_out(program.backward(), batch, program.traits, memory);
   bytes = memory.bytes();
 }
 
@@ -43,7 +54,7 @@ ForwardWorkspace::ForwardWorkspace(const DeviceProgram& program, const Gpu& gpu,
   Carver memory(address);
   program.score.pack(problem, memory, score_words);
   counter = memory.take<abi::u32>({1});
-  if (may_decode(problem.batch)) decode = Decoder::split(program.formats, gpu, problem, memory);
+  if (may_decode(problem.batch)) decode = Decoder::split(program.decode, gpu, problem, memory);
   bytes = memory.bytes();
 }
 
@@ -53,7 +64,7 @@ BackwardWorkspace::BackwardWorkspace(const DeviceProgram& program, const runtime
   Carver memory(address);
   program.derived_score.value().pack(problem, memory, score_words, gradients.d_params);
   counter = memory.take<abi::u32>({1});
-  arguments = HopperBackward::lay_out_workspace(program.formats, problem.batch, gradients.deterministic, memory);
+  arguments = Backward::lay_out_workspace(program.backward(), problem.batch, gradients.deterministic, memory);
   bytes = memory.bytes();
 }
 

@@ -6,21 +6,29 @@
 #include <vector>
 
 #include "cuda/attention_module.hpp"
-#include "cuda/hopper/config.hpp"
+
 #include "cuda/plan_layout.hpp"
 
 namespace maskl::cuda {
 
 /// A program as the kernels of one signature see it. It refers to `program`.
 struct DeviceProgram {
+  Signature signature;
+  Target target;
   Formats formats;
   ProgramData mask;
   ProgramData score;
   std::optional<ProgramData> derived_score;  ///< When the program has derivatives.
   MaskTraits traits;
-  ForwardConfig forward;
+  KernelConfig forward, decode;
 
-  DeviceProgram(const passes::Optimised& program, const Signature& signature);
+  DeviceProgram(const passes::Optimised& program, const Signature& given, Target chosen);
+
+  /// Throws `unsupported` if no backward kernel fits, which does not keep the forward ones from running.
+  const KernelConfig& backward() const;
+
+ private:
+  std::optional<KernelConfig> backward_;
 };
 
 /// Each sequence goes to the forward kernel that suits its number of queries. Where only the device knows those, both

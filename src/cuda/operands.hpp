@@ -1,16 +1,12 @@
 // A call's tensors, as every attention kernel takes them.
 #pragma once
 
-#include "cuda/attention_module.hpp"
+#include <algorithm>
+
 #include "launch.h"
 #include "runtime/call.hpp"
 
 namespace maskl::cuda {
-
-/// Kernels move 16 bytes at a time. A tensor that does not allow it is an `unsupported` error.
-void check_operands(const runtime::Operands& operands, const abi::Batch& batch, const Formats& formats);
-
-void check_gradients(const runtime::GradientOperands& gradients, const abi::Batch& batch, const Formats& formats);
 
 inline abi::Strided strided(const runtime::Rows& rows) {
   return {rows.data, rows.outer_stride, rows.head_stride, rows.row_stride};

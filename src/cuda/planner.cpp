@@ -87,14 +87,13 @@ void Planner::launch(const abi::Plan& plan, const void* mask_data, CUstream stre
     check(driver().MemsetD32Async(address_of(plan.tried_count), 0, 2, stream), "clear a counter");
   tables_.launch(plan, mask_data, stream);
   const std::int64_t rows = std::int64_t{plan.grid.heads} * plan.grid.rows.slots;
-  const bool can_overlap = gpu_.capability >= 90;
-  classify_.launch(
-      {ceil_div(rows, classify_warps), classify_warps * abi::warp_size, 1, can_overlap && tables_.visits_tokens()},
-      stream, {&plan, mask_data});
-  const std::int64_t most_strips = std::max(plan.capacity * ceil_div(plan.grid.rows.size, 16), rows);
+
+  classify_.launch({ceil_div(rows, classify_warps), classify_warps * abi::warp_size, 1, tables_.visits_tokens()},
+                   stream, {&plan, mask_data});
+  const std::int64_t most_strips = std::max(plan.capacity * ceil_div(plan.grid.rows.size, abi::warp_rows), rows);
   const std::int64_t blocks = std::min<std::int64_t>(ceil_div(most_strips, settle_warps),
                                                      gpu_.multiprocessors * settle_blocks_per_multiprocessor);
-  settle_.launch({blocks, settle_warps * abi::warp_size, 1, can_overlap}, stream, {&plan, mask_data});
+  settle_.launch({blocks, settle_warps * abi::warp_size, 1, true}, stream, {&plan, mask_data});
 }
 
 }  // namespace maskl::cuda

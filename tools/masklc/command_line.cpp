@@ -290,7 +290,9 @@ class CommandLine {
   void add_housekeeping_commands() {
     add("cache", cache, "Describe or empty the cache of compiled kernels", "clear")
         .choice("ACTION", "info|clear", options_.clear, {{"info", false}, {"clear", true}}, "What to do (info)");
-    add("doctor", doctor, "Say what was found on this machine, and what to install", "--json");
+    add("doctor", doctor, "Say what was found on this machine, and what to install", "--json")
+        .text("--arch", "NAME", options_.explained_arch,
+              "List the tile sizes for this GPU, such as sm_86 (those of GPU 0)");
   }
 
   CLI::App app_{"MaskL compiles attention masks, written as expressions, into attention kernels.", "masklc"};

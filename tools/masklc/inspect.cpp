@@ -106,7 +106,7 @@ Report cache(const Options& options) {
   return report;
 }
 
-Report doctor(const Options& /*options*/) {
+Report doctor(const Options& options) {
   const experimental::Environment environment = experimental::environment();
   Report report;
   report.line("maskl", "{}", maskl::version());
@@ -115,6 +115,11 @@ Report doctor(const Options& /*options*/) {
   add_finding(report, "nvrtc", environment.nvrtc);
   add_finding(report, "driver", environment.driver);
   add_finding(report, "gpu", environment.gpu);
+  if (environment.gpu.found || !options.explained_arch.empty()) {
+    const std::vector<std::string> lines = experimental::explain_tiles(options.explained_arch);
+    for (const std::string& line : lines) report.line("tiles", "{}", line);
+    report.set("tiles", lines);
+  }
   add_cache(report, "cache/", "cache", experimental::cache_info());
   if (!environment.cpu.found && !environment.gpu.found) report.failure = "attention can run on no device here";
   return report;

@@ -22,6 +22,7 @@ struct Options {
   std::vector<std::string> bindings, constants;
   std::string q_offset, kv_offset;
 
+  std::string explained_arch;
   std::optional<std::int64_t> len, q_len, kv_len, batch, heads, kv_heads, head_dim, value_dim;
   std::optional<maskl::DType> dtype;
   std::optional<maskl::Device> device;

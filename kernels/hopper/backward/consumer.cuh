@@ -3,12 +3,10 @@
 // that lets the two drift apart, and one's arithmetic fall under the other's products.
 #pragma once
 
-#include "dropout_pattern.cuh"
-#include "hopper/backward/dq_sums.cuh"
+#include "backward/dq_sums.cuh"
+#include "hopper/backward/storage.cuh"
 #include "hopper/tiles.cuh"
-#include "language/gradients.cuh"
 #include "plan/transposed.cuh"
-#include "softmax.cuh"
 
 namespace maskl::device {
 
@@ -78,7 +76,7 @@ class BackwardConsumer {
     const Extent &keys = item.sequence.q, &columns = item.sequence.kv;
     PairBits bits{all_lanes, all_lanes};
     if (!Mask::keeps_all && __any_sync(all_lanes, tile.is(Tile::evaluate))) {
-      bits = evaluate_pairs<Transposed<Mask>, 1>(
+      bits = evaluate_pairs<Transposed<Mask>, 1, queries>(
           mask_, context_for(item, tile), {keys.offset + first_key(item), keys.offset + keys.len - 1},
           {columns.offset + tile.first_column, columns.offset + columns.len - 1});
     }
@@ -88,8 +86,9 @@ class BackwardConsumer {
 #pragma unroll
     for (i32 row = 0; row < 2; ++row) {
       if (tile.is(Tile::has_bits)) bits.rows[row] = __ldg(stored + row * warp_size + lane_index());
-      bits.rows[row] &= first_key(item) + row_in_warp(row) < keys.len ? existing : 0;
+      bits.rows[row] &= existing;
     }
+    bits.keep_rows(keys.len - first_key(item));
     return bits;
   }
 
@@ -101,11 +100,11 @@ class BackwardConsumer {
     const SharedMatrix<queries> d_out(shared_address(shared_.d_out[number % Config::stages]));
     begin_products();
 #pragma unroll
-    for (i32 step = 0; step < Config::head_dim / product_depth; ++step) {
+    for (i32 step = 0; step < steps_for(Config::head_dim); ++step) {
       multiply<Element, false>(scores_, k.columns(step), q.columns(step), step > 0);
     }
 #pragma unroll
-    for (i32 step = 0; step < Config::head_dim / product_depth; ++step) {
+    for (i32 step = 0; step < steps_for(Config::value_dim); ++step) {
       multiply<Element, false>(d_weights_, v.columns(step), d_out.columns(step), step > 0);
     }
     commit_products();
@@ -113,65 +112,18 @@ class BackwardConsumer {
 
   /// Turns scores into weights, and the weights' gradients into the scores'.
   MASKL_INLINE void differentiate(u32 number, bool stops, bool is_masked, PairBits bits) {
-    const auto& statistics = shared_.statistics[number % Config::stages];
-    if constexpr (Score::is_identity && !Config::dropout) {
-#pragma unroll
-      for (i32 i = 0; i < pairs; ++i)
-        scores_[i] = fmaf(scores_[i], args_.scale * log2_e, of_column(statistics.shift, i));
-      if (is_masked) drop_masked(scores_, bits);
-#pragma unroll
-      for (i32 i = 0; i < pairs; ++i) {
-        scores_[i] = fast_exp2(scores_[i]);
-        d_weights_[i] = scores_[i] * (d_weights_[i] - of_column(statistics.delta, i));
-      }
-    } else if (!stops) {
-      differentiate_score(shared_.stream.tile(number), statistics, bits);
-    }
-    pack_weights<Element>(scores_, weights_);
-    pack_weights<Element>(d_weights_, d_scores_);
-  }
-
-  /// Reads two columns at once, which the compiler shares between the four accumulators that use them.
-  static MASKL_INLINE float of_column(const float* values, i32 i) {
-    const float2 both = *reinterpret_cast<const float2*>(values + column_of_bit(bit_of_accumulator(i) & ~1));
-    return i % 2 == 0 ? both.x : both.y;
-  }
-
-  MASKL_INLINE void differentiate_score(const Tile& tile, const typename Shared::Statistics& statistics,
-                                        PairBits bits) {
+    // The last round has no tile, and a score could read memory by it.
+    if (!is_plain<Config, Score> && stops) return;
     const Item& item = shared_.stream.item(item_);
-    const Context c = transposed(context_for(item, tile));
-    const auto head = Score::head(score_, c);
-    const i32 kv = c.sequence.kv.offset + first_key(item);
-    const typename Score::Key keys[2] = {Score::key(score_, c, head, kv + row_in_warp(0)),
-                                         Score::key(score_, c, head, kv + row_in_warp(1))};
-    const DropoutPattern<Config::dropout> pattern(args_.dropout, c);
-    const u32 key_words[2] = {pattern.key(kv + row_in_warp(0)), pattern.key(kv + row_in_warp(1))};
-    GradientRun runs[Score::reads > 0 ? Score::reads : 1];
-#pragma unroll
-    for (i32 bit = 0; bit < pairs / 2; ++bit) {
-      const i32 q = c.sequence.q.offset + tile.first_column + column_of_bit(bit);
-      const auto query = Score::query(score_, c, head, q);
-#pragma unroll
-      for (i32 row = 0; row < 2; ++row) {
-        const i32 i = accumulator_of(row, bit);
-        const auto score = Score::derive(score_, c, head, query, keys[row], scores_[i] * args_.scale);
-        const float shift = of_column(statistics.shift, i);
-        const float exponent = Score::is_identity ? fmaf(score.value, log2_e, shift) : (score.value + shift) * log2_e;
-        const float weight = fast_exp2((bits.rows[row] >> bit & 1) != 0 ? exponent : -infinity());
-        const float factor = pattern.factor(pattern.query(q), key_words[row]);
-        const float d_score = weight * (d_weights_[i] * factor - of_column(statistics.delta, i));
-        // Where a pair has no weight, its derivatives may be NaN.
-        const auto chained = [&](float derivative) { return weight == 0 ? 0 : d_score * derivative; };
-        scores_[i] = weight * factor;
-        d_weights_[i] = Score::has_constant_slope ? d_score * score.by_score : chained(score.by_score);
-#pragma unroll
-        for (i32 read = 0; read < Score::reads; ++read)
-          runs[read].add(score.of[read].gradient, chained(score.of[read].by_read));
-      }
-    }
-#pragma unroll
-    for (i32 read = 0; read < Score::reads; ++read) runs[read].finish();
+    const Tile& tile = shared_.stream.tile(number);
+    const Statistics<queries>& statistics = shared_.statistics[number % Config::stages];
+    differentiate_pairs<Config, Score>(args_, score_,
+                                       {transposed(context_for(item, tile)), first_key(item), tile.first_column},
+                                       {statistics.shift, statistics.delta, bits, is_masked}, scores_, d_weights_,
+                                       [&](i32 i, float2 weights, float2 d_scores) {
+                                         weights_[i / 2] = pack<Element>(weights.x, weights.y);
+                                         d_scores_[i / 2] = pack<Element>(d_scores.x, d_scores.y);
+                                       });
   }
 
   MASKL_INLINE void share_score_gradients(u32 number) {
@@ -196,20 +148,38 @@ class BackwardConsumer {
       multiply<Element, true>(dq_, d_scores.row_band(step), k.row_band(step), step > 0);
     }
     commit_products();
-#pragma unroll
-    for (i32 step = 0; step < queries / product_depth; ++step) {
-      multiply<Element, true>(dv_, &weights_[4 * step], d_out.row_band(step), adds || step > 0);
-    }
-#pragma unroll
-    for (i32 step = 0; step < queries / product_depth; ++step) {
-      multiply<Element, true>(dk_, &d_scores_[4 * step], q.row_band(step), adds || step > 0);
-    }
+    multiply_down<Element>(dv_, weights_, d_out, adds);
+    multiply_down<Element>(dk_, d_scores_, q, adds);
     commit_products();
+  }
+
+  /// With two slabs a warpgroup has half the dims of the step's dQ, and with one half its queries.
+  MASKL_INLINE void add_dq(const Item& item, const Tile& tile) const {
+    const bool is_ordered = args_.work.keeps_order;
+    const auto place = [&] {
+      return Turn::place_of(args_, tile.first_column, tile.head_in_item(), args_.plan.grid.heads > 1);
+    };
+    if (!tile.is(Tile::blank)) {
+      if (is_ordered) Turn(args_, item, warp_).wait(place());
+      const i64 block = query_block<queries>(args_, item.b, item.first_head + tile.head_in_item(), item.sequence.kv,
+                                             tile.first_column);
+      const i32 row = (Shared::slabs > 1 ? warp_ % warpgroup_warps : warp_) * warp_rows;
+      const i32 column = Shared::slabs > 1 ? warpgroup() * slab_columns : 0;
+      const bool is_whole = Config::head_dim == Shared::slabs * slab_columns;
+      add_to_sums(sums_at<Config>(args_, block, row, column), dq_, 0,
+                  is_whole ? slab_columns : Config::head_dim - column);
+    }
+    if (!is_ordered) return;
+    if (tile.is(Tile::last)) {
+      Turn(args_, item, warp_).finish();
+    } else {
+      Turn(args_, item, warp_).pass(place());
+    }
   }
 
   MASKL_INLINE void finish_step(u32 number, u32 item, bool ended_item) {
     shared_.scores_shared.release(number);
-    add_dq<queries>(args_, shared_.stream.item(item), shared_.stream.tile(number), warp_, dq_);
+    add_dq(shared_.stream.item(item), shared_.stream.tile(number));
     if (!ended_item) return;
     wait_for_store_sources();
     __syncwarp();
@@ -219,14 +189,17 @@ class BackwardConsumer {
   MASKL_INLINE void store_item(bool is_blank) {
     if (is_blank) {
 #pragma unroll
-      for (i32 i = 0; i < Config::head_dim / 2; ++i) dv_[i] = dk_[i] = 0;
+      for (float& sum : dv_) sum = 0;
+#pragma unroll
+      for (float& sum : dk_) sum = 0;
     }
     const Item& item = shared_.stream.item(item_);
     const Corner at = corner_of(args_.batch.kv, item.sequence.q, item.b, item.kv_head, first_key(item));
     const i32 count = item.sequence.q.len - first_key(item);
     const char* staging = shared_.v[item_ % 2] + warp_ * warp_rows * slab_row_bytes;
-    store_rows<Element, tile_keys>(dv_, {1, 1}, staging, {args_.dv_map, args_.dv, at, count});
-    store_rows<Element, tile_keys>(dk_, {args_.scale, args_.scale}, staging, {args_.dk_map, args_.dk, at, count});
+    store_rows<Element, tile_keys>(dv_, {1, 1}, staging, args_.dv_map, {args_.dv, at, count, 0, Config::value_dim});
+    store_rows<Element, tile_keys>(dk_, {args_.scale, args_.scale}, staging, args_.dk_map,
+                                   {args_.dk, at, count, 0, Config::head_dim});
   }
 
   const BackwardArguments& args_;
@@ -241,9 +214,9 @@ class BackwardConsumer {
   float d_weights_[pairs];
   u32 weights_[pairs / 2];
   u32 d_scores_[pairs / 2];
-  float dq_[4 * dq_groups];
-  float dk_[Config::head_dim / 2];
-  float dv_[Config::head_dim / 2];
+  float dq_[accumulators_for(slab_columns)];
+  float dk_[accumulators_for(Config::head_dim)];
+  float dv_[accumulators_for(Config::value_dim)];
 };
 
 }  // namespace maskl::device

@@ -1,6 +1,7 @@
 // The warp that starts the backward kernel's copies: K and V for each item, then Q, dO and statistics for each step.
 #pragma once
 
+#include "backward/dq_sums.cuh"
 #include "hopper/backward/storage.cuh"
 #include "hopper/tiles.cuh"
 
@@ -34,7 +35,7 @@ class BackwardLoader {
     const Item& item = shared_.stream.item(number);
     const Extent& keys = item.sequence.q;
     const Corner at = corner_of(args_.batch.kv, keys, item.b, item.kv_head, item.first_row);
-    load_pair<tile_keys>(shared_.k[number % 2], args_.k, shared_.v[number % 2], args_.v, at,
+    load_pair<tile_keys>(shared_.k[number % 2], args_.k_map, shared_.v[number % 2], args_.v_map, at,
                          has_neighbours(args_.batch.kv) ? keys.len - item.first_row : tile_keys,
                          shared_.keys_loaded.acquire(number));
   }
@@ -44,13 +45,11 @@ class BackwardLoader {
     const Extent& queries = item.sequence.kv;
     const i32 head = item.first_head + tile.head_in_item();
     const Corner at = corner_of(args_.batch.q, queries, item.b, head, tile.first_column);
-#if !TUNE_NO_PREFETCH
     // The buffer is freed too late to hide a read from device memory.
     if (!tile.is(Tile::blank) && elected()) {
-      prefetch_slabs<Shared::slabs>(args_.q, at);
-      prefetch_slabs<Shared::slabs>(args_.d_out, at);
+      prefetch_slabs<Shared::slabs>(args_.q_map, at);
+      prefetch_slabs<Shared::slabs>(args_.d_out_map, at);
     }
-#endif
     const u32 stage = number % Config::stages;
     Barrier& filled = shared_.queries_loaded.acquire(number);
     if (tile.is(Tile::blank)) {
@@ -58,14 +57,14 @@ class BackwardLoader {
       return;
     }
     if (elected()) {
-      constexpr u32 bytes = sizeof(typename Shared::Statistics);
+      constexpr u32 bytes = sizeof(Statistics<Shared::step_queries>);
       const i64 block = query_block<Shared::step_queries>(args_, item.b, head, queries, tile.first_column);
       filled.expect(bytes);
       load_bytes(shared_address(&shared_.statistics[stage]), args_.statistics + block * (bytes / sizeof(float)), bytes,
                  filled);
     }
     load_pair<Shared::step_queries>(
-        shared_.q[stage], args_.q, shared_.d_out[stage], args_.d_out, at,
+        shared_.q[stage], args_.q_map, shared_.d_out[stage], args_.d_out_map, at,
         has_neighbours(args_.batch.q) ? queries.len - tile.first_column : Shared::step_queries, filled);
   }
 

@@ -2,45 +2,28 @@
 // step, for each block of queries that keeps some of them, in each of that key head's query heads.
 #pragma once
 
+#include "backward/differentiate.cuh"
 #include "hopper/stream.cuh"
 #include "hopper/wgmma.cuh"
-#include "plan/tiling.cuh"
 
 namespace maskl::device {
 
-/// dQ is summed in f32, one block of queries at a time, each thread's accumulators together in groups of four.
-/// At dim 128 a warpgroup has half the dims of the block, and at dim 64 half its queries.
-constexpr i32 backward_warps = 2 * warpgroup_warps;
-constexpr i32 dq_groups = 8;
-static_assert(backward_warps * dq_groups * warp_size * 4 == step_elements);
-
-/// Numbers the blocks of queries, for their sums and statistics.
-template <u32 size>
-MASKL_INLINE i64 query_block(const BackwardArguments& args, i32 b, i32 h, const Extent& queries, u32 query) {
-  const Tiling& blocks = args.query_blocks;
-  const i32 first = args.batch.q.starts != nullptr ? queries.start / size + b : b * blocks.per_sequence;
-  return h * blocks.slots + first + query / size;
-}
-
+/// Every tile is as wide as the wider of keys and values: one slab with 128 queries a step, or two with 64.
 template <class Config>
 struct alignas(1024) BackwardStorage {
-  static constexpr i32 step_queries = step_elements / Config::head_dim;
-  static constexpr i32 slabs = Config::head_dim / slab_columns;
+  static constexpr i32 step_queries = Config::tile_columns;
+  static constexpr i32 slabs = 2 * slab_columns / step_queries;
   static constexpr u32 key_bytes = tile_keys * slabs * slab_row_bytes;
   static constexpr u32 query_bytes = step_queries * slabs * slab_row_bytes;
-
-  /// For each query of a step.
-  struct alignas(16) Statistics {
-    float shift[step_queries];  ///< Minus the log-sum-exp: in bits without a score, else natural.
-    float delta[step_queries];  ///< dO . O - dLSE
-  };
+  static_assert(Config::tile_rows == tile_keys && Config::warps == 2 * warpgroup_warps);
+  static_assert(slabs_for(Config::head_dim) <= slabs && slabs_for(Config::value_dim) <= slabs);
 
   char k[2][key_bytes];
   char v[2][key_bytes];  ///< Once an item is done, also stages its dV and dK.
   char q[Config::stages][query_bytes];
   char d_out[Config::stages][query_bytes];
   char d_scores[2][tile_keys * step_queries * 2];  ///< Keys by queries.
-  Statistics statistics[Config::stages];
+  Statistics<step_queries> statistics[Config::stages];
   TileStream<Config::stages> stream;
 
   Pipeline<2> keys_loaded;                  ///< Loader to consumers, once an item: K and V.
@@ -50,9 +33,9 @@ struct alignas(1024) BackwardStorage {
 
   MASKL_INLINE void init() {
     stream.described.init(1);
-    keys_loaded.init(backward_warps);
-    queries_loaded.init(backward_warps);
-    scores_shared.init(backward_warps, backward_warps);
+    keys_loaded.init(Config::warps);
+    queries_loaded.init(Config::warps);
+    scores_shared.init(Config::warps, Config::warps);
     landed.init(1);
     fence_for_async_units();
   }

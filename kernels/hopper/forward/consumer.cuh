@@ -2,10 +2,9 @@
 // tile are multiplied together with the values of the tile before, even when that one ended another item.
 #pragma once
 
-#include "dropout_pattern.cuh"
+#include "forward_rows.cuh"
 #include "hopper/forward/storage.cuh"
 #include "hopper/tiles.cuh"
-#include "softmax.cuh"
 
 namespace maskl::device {
 
@@ -13,8 +12,8 @@ template <class Config, class Mask, class Score>
 class Consumer {
   using Shared = Storage<Config>;
   using Element = typename Config::Element;
-  static constexpr i32 depth_steps = Config::head_dim / product_depth;
-  static constexpr i32 key_steps = tile_keys / product_depth;
+  static constexpr i32 depth_steps = steps_for(Config::head_dim);
+  static constexpr i32 keys = Shared::keys;
 
  public:
   MASKL_INLINE Consumer(const ForwardArguments& args, const typename Mask::Data& mask,
@@ -30,7 +29,7 @@ class Consumer {
   /// The first round multiplies values that do not exist, and the last one keys that do not. Both results are dropped.
   /// That costs less than a microsecond, and keeps one copy of the loop's body, which halves the time to compile it.
   MASKL_INLINE void run() {
-    if (Config::takes_turns && warpgroup() == Config::warpgroups - 1) pass_turn();
+    if (warpgroup() == Shared::warpgroups - 1) pass_turn();
     bool weights_are_first = true;
     u32 flags = next_tile(0);
     for (u32 number = 0;; ++number) {
@@ -67,7 +66,7 @@ class Consumer {
       pack_weights<Element>(scores_, weights_);
       weights_are_first = is_first;
     }
-    if (Config::takes_turns && warpgroup() == 0) take_turn();
+    if (warpgroup() == 0) take_turn();
     wait_for_store_sources();
   }
 
@@ -75,11 +74,9 @@ class Consumer {
   MASKL_INLINE i32 warpgroup() const { return warp_ / warpgroup_warps; }
 
   /// Warpgroups issue their products in rotation, so that one's softmax falls under another's products.
-  MASKL_INLINE void take_turn() const {
-    if constexpr (Config::takes_turns) sync_named(1 + warpgroup(), 2 * warpgroup_threads);
-  }
+  MASKL_INLINE void take_turn() const { sync_named(1 + warpgroup(), 2 * warpgroup_threads); }
   MASKL_INLINE void pass_turn() const {
-    if constexpr (Config::takes_turns) arrive_named(1 + (warpgroup() + 1) % Config::warpgroups, 2 * warpgroup_threads);
+    arrive_named(1 + (warpgroup() + 1) % Shared::warpgroups, 2 * warpgroup_threads);
   }
 
   MASKL_INLINE u32 next_tile(u32 number) const {
@@ -100,7 +97,7 @@ class Consumer {
     if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
       const Item& item = shared_.stream.item(tile.item);
       const Extent &q = item.sequence.q, &kv = item.sequence.kv;
-      bits = evaluate_pairs<Mask, (Mask::is_large ? 1 : 2)>(
+      bits = evaluate_pairs<Mask, (Mask::is_large ? 1 : 2), keys>(
           mask_, context_for(item), {q.offset + item.first_row + first_row_, q.offset + q.len - 1},
           {kv.offset + tile.first_column, kv.offset + kv.len - 1});
     }
@@ -109,17 +106,9 @@ class Consumer {
 
   MASKL_INLINE void open_item(u32 number) {
     item_ = number;
-    if constexpr (Shared::is_fp8) scale_ = scale_of(shared_.stream.item(number));
-    if constexpr (!Score::is_identity) {
-      const Item& item = shared_.stream.item(number);
-      const Context c = context_for(item);
-      score_head_ = Score::head(score_, c);
-#pragma unroll
-      for (i32 row = 0; row < 2; ++row) {
-        const i32 query = min(item.first_row + first_row_ + row_in_warp(row), c.sequence.q.len - 1);
-        score_queries_[row] = Score::query(score_, c, score_head_, c.sequence.q.offset + query);
-      }
-    }
+    const Item& item = shared_.stream.item(number);
+    scale_ = scale_for<Config>(args_, item.kv_head);
+    row_scores_.open(score_, context_for(item), item.first_row + first_row_);
     shared_.q_loaded.wait(number);
     if constexpr (Config::q_in_registers) {
       const u32 tile = shared_address(shared_.q[number % Config::q_stages]);
@@ -132,7 +121,7 @@ class Consumer {
   }
 
   MASKL_INLINE void multiply_keys(u32 number) {
-    const SharedMatrix<tile_keys> keys(shared_address(shared_.k[number % Config::kv_stages]));
+    const SharedMatrix<keys> k(shared_address(shared_.k[number % Config::stages]));
     const SharedMatrix<Shared::rows> queries(shared_address(shared_.q[item_ % Config::q_stages]) +
                                              warpgroup() * warpgroup_rows * slab_row_bytes);
     if constexpr (Config::q_in_registers) pin(queries_);
@@ -140,44 +129,34 @@ class Consumer {
 #pragma unroll
     for (i32 step = 0; step < depth_steps; ++step) {
       if constexpr (Config::q_in_registers) {
-        multiply<Element, false>(scores_, &queries_[4 * step], keys.columns(step), step > 0);
+        multiply_held<Element, false, keys / 2>(scores_, &queries_[4 * step], k.columns(step), step > 0);
       } else {
-        multiply<Element, false>(scores_, queries.columns(step), keys.columns(step), step > 0);
+        multiply<Element, false>(scores_, queries.columns(step), k.columns(step), step > 0);
       }
     }
     commit_products();
   }
 
   MASKL_INLINE void multiply_values(u32 number, bool adds) {
-    const SharedMatrix<tile_keys> values(shared_address(shared_.v[number % Config::kv_stages]));
+    const SharedMatrix<keys> values(shared_address(shared_.v[number % Config::stages]));
     begin_products();
-#pragma unroll
-    for (i32 step = 0; step < key_steps; ++step) {
-      multiply<Element, true>(out_, &weights_[4 * step], values.row_band(step), adds || step > 0);
-    }
+    multiply_down<Element>(out_, weights_, values, adds);
     commit_products();
-  }
-
-  MASKL_INLINE float scale_of(const Item& item) const {
-    return Shared::is_fp8 ? args_.scale * value_for(args_.k_scale, item.kv_head) : args_.scale;
   }
 
   /// Turns a tile's finished products into weights, and frees what they read. See OnlineSoftmax::absorb.
   MASKL_INLINE bool weigh(u32 number, u32 flags, PairBits bits, float (&factors)[2]) {
     if ((flags & (Config::q_in_registers ? Tile::first : Tile::last)) != 0) shared_.q_loaded.release(item_);
-    if constexpr (!Score::is_identity) {
-      apply_score(shared_.stream.tile(number));
-    } else if (!(scale_ > 0)) {
-      scale_rows(scores_, {scale_, scale_});
-    }
+    const Item& item = shared_.stream.item(item_);
+    const Tile& tile = shared_.stream.tile(number);
+    row_scores_.apply(score_, context_for(item), tile.first_column, scale_, scores_);
     if ((flags & (Tile::has_bits | Tile::evaluate | Tile::ragged)) != 0) {
       if ((flags & Tile::has_bits) != 0) {
-        const u32* mine = shared_.bits[number % Config::kv_stages] + first_row_ * words_per_query + lane_index();
+        const u32* mine = shared_.bits[number % Config::stages] + first_row_ * words_per_query + lane_index();
         bits = {mine[0], mine[warp_size]};
       }
       if ((flags & Tile::ragged) != 0) {
-        const u32 existing =
-            bits_below(shared_.stream.item(item_).sequence.kv.len - shared_.stream.tile(number).first_column);
+        const u32 existing = bits_below(item.sequence.kv.len - tile.first_column);
         bits = {bits.rows[0] & existing, bits.rows[1] & existing};
       }
       drop_masked(scores_, bits);
@@ -185,32 +164,10 @@ class Consumer {
     }
     shared_.k_loaded.release(number);
     const bool moved = softmax_.absorb(scores_, unit_of_scores<Score>(scale_) * log2_e, factors);
-    if constexpr (Config::dropout) apply_dropout(shared_.stream.tile(number));
+    if constexpr (Config::dropout) {
+      apply_dropout(args_.dropout, context_for(item), item.first_row + first_row_, tile.first_column, scores_);
+    }
     return moved;
-  }
-
-  MASKL_INLINE void apply_score(const Tile& tile) {
-    const Context c = context_for(shared_.stream.item(item_));
-    const i32 first_key = c.sequence.kv.offset + tile.first_column;
-#pragma unroll
-    for (i32 bit = 0; bit < 32; ++bit) {
-      const auto key = Score::key(score_, c, score_head_, first_key + column_of_bit(bit));
-#pragma unroll
-      for (i32 row = 0; row < 2; ++row) {
-        float& score = scores_[accumulator_of(row, bit)];
-        score = Score::pair(score_, c, score_head_, score_queries_[row], key, score * scale_);
-      }
-    }
-  }
-
-  MASKL_INLINE void apply_dropout(const Tile& tile) {
-    const Item& item = shared_.stream.item(item_);
-    const DropoutPattern<true> pattern(args_.dropout, context_for(item));
-    const i32 first_q = item.sequence.q.offset + item.first_row + first_row_;
-#pragma unroll
-    for (i32 row = 0; row < 2; ++row) {
-      pattern.drop(scores_, row, first_q + row_in_warp(row), item.sequence.kv.offset + tile.first_column);
-    }
   }
 
   /// Each warp stores its own 16 rows, so no barrier is needed.
@@ -221,24 +178,15 @@ class Consumer {
     const i32 rows = item.sequence.q.len - first_query;
     const Corner at =
         corner_of(args_.plan.grid.batch.q, item.sequence.q, item.b, item.first_head + head_in_tile_, first_query);
-    const float sink = value_for(results.sinks, at.head);
-    RowResult finished[2];
-#pragma unroll
-    for (i32 row = 0; row < 2; ++row) {
-      finished[row] = finish_row(softmax.reference[row] * unit_of_scores<Score>(scale_of(item)),
-                                 sum_over_row(softmax.sums[row]), sink);
-      if constexpr (Shared::is_fp8) finished[row].factor *= value_for(args_.v_scale, item.kv_head);
-      if constexpr (Config::dropout) finished[row].factor *= args_.dropout.kept_scale;
+    const FinishedRows finished = finish_rows<Config, Score>(args_, at.head, item.kv_head, softmax);
+    const RowsOut out{results.out, at, rows, 0, Config::value_dim};
+    if constexpr (Config::stages_output) {
+      store_rows<Element, warp_rows>(out_, finished.factors, shared_.out[warp_], args_.out_map, out);
+    } else {
+      store_directly<Element>(out_, finished.factors, out);
     }
-
-    store_rows<Element, warp_rows>(out_, {finished[0].factor, finished[1].factor}, shared_.out[warp_],
-                                   {args_.out, results.out, at, rows});
-    // After the fence, which would wait for it. Of the four lanes that share two rows, the first two write one each.
-    const i32 which = lane_index() % 4;
-    if (results.lse.data != nullptr && which < 2 && row_in_warp(which) < rows) {
-      *row_of<float>(results.lse, at.outer, at.head, at.row + row_in_warp(which)) =
-          which == 0 ? finished[0].lse : finished[1].lse;
-    }
+    // After the fence, which would wait for it.
+    finished.store_lse(results.lse, at, rows);
     __syncwarp();
   }
 
@@ -252,13 +200,12 @@ class Consumer {
 
   u32 item_ = 0;
   float scale_ = args_.scale;
-  typename Score::Head score_head_;
-  typename Score::Query score_queries_[2];
+  RowScores<Score> row_scores_;
   OnlineSoftmax softmax_;
   u32 queries_[4 * depth_steps];
-  float scores_[tile_keys / 2];
-  u32 weights_[tile_keys / 4];
-  float out_[Config::head_dim / 2];
+  float scores_[keys / 2];
+  u32 weights_[keys / 4];
+  float out_[accumulators_for(Config::value_dim)];
 };
 
 }  // namespace maskl::device

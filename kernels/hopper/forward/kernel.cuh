@@ -13,14 +13,15 @@ template <class Config, class Mask, class Score>
 MASKL_INLINE void forward_kernel(const ForwardArguments& args, const typename Mask::Data& mask,
                                  const typename Score::Data& score) {
   // The warpgroups' registers add up to what the block was launched with: 3 x 168 or 4 x 128.
-  constexpr i32 producer_registers = Config::warpgroups == 2 ? 40 : 32;
-  constexpr i32 consumer_registers = Config::warpgroups == 2 ? 232 : 160;
+  constexpr i32 producer_registers = Storage<Config>::warpgroups == 2 ? 40 : 32;
+  constexpr i32 consumer_registers = Storage<Config>::warpgroups == 2 ? 232 : 160;
 
   Storage<Config>& shared = initialised_storage<Storage<Config>, Config::shared_bytes>();
   const i32 warp = warp_index();
   if (warp < warpgroup_warps) {
     shrink_registers<producer_registers>();
-    if (warp == 0) Scheduler<decltype(shared.stream), tile_keys, false>(args.plan, args.work, shared.stream).run();
+    if (warp == 0)
+      Scheduler<decltype(shared.stream), Config::tile_columns, false>(args.plan, args.work, shared.stream).run();
     if (warp == 1) Loader<Config>(args, shared).run();
     if constexpr (Storage<Config>::is_fp8) {
       if (warp >= 2) run_widener(shared, warp == 2);

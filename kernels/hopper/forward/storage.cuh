@@ -7,36 +7,45 @@
 
 namespace maskl::device {
 
+/// The slabs that the copy engine fills. An e4m3 tile has half as many, which land in the last of its buffer.
+template <class Config>
+MASKL_INLINE constexpr i32 landing_slabs(i32 slabs) {
+  return is_same<typename Config::Stored, E4M3> ? (slabs + 1) / 2 : slabs;
+}
+
 template <class Config>
 struct alignas(1024) Storage {
-  static constexpr i32 rows = Config::warpgroups * warpgroup_rows;
-  static constexpr i32 slabs = Config::head_dim / slab_columns;
+  static constexpr i32 warpgroups = Config::warps / warpgroup_warps;
+  static constexpr i32 rows = Config::tile_rows;
+  static constexpr i32 keys = Config::tile_columns;
+  static constexpr i32 key_slabs = slabs_for(Config::head_dim);
+  static constexpr i32 value_slabs = slabs_for(Config::value_dim);
   static constexpr bool is_fp8 = is_same<typename Config::Stored, E4M3>;
-  static constexpr u32 query_bytes = rows * slabs * slab_row_bytes;
-  static constexpr u32 key_bytes = tile_keys * slabs * slab_row_bytes;
+  static constexpr u32 query_bytes = rows * key_slabs * slab_row_bytes;
+  static constexpr u32 staged_bytes = warp_rows * value_slabs * slab_row_bytes;
+  static_assert(rows == warpgroups * warpgroup_rows);
 
   char q[Config::q_stages][query_bytes];
-  char k[Config::kv_stages][key_bytes];
-  char v[Config::kv_stages][key_bytes];
-  char out[rows / warp_rows][query_bytes / (rows / warp_rows)];  ///< Each warp stages its own rows.
-  u32 bits[Config::kv_stages][rows * words_per_query];           ///< Travels with K.
-  TileStream<Config::kv_stages> stream;
+  char k[Config::stages][keys * key_slabs * slab_row_bytes];
+  char v[Config::stages][keys * value_slabs * slab_row_bytes];
+  char out[Config::warps][Config::stages_output ? staged_bytes : chunk_bytes];  ///< Each warp stages its own rows.
+  u32 bits[Config::stages][rows * words_per_query];                             ///< Travels with K.
+  TileStream<Config::stages> stream;
 
-  Pipeline<Config::q_stages> q_loaded;   ///< Loader to consumers, once an item.
-  Pipeline<Config::kv_stages> k_loaded;  ///< Loader to consumers, once a tile; it also publishes the Tile.
-  Pipeline<Config::kv_stages> v_loaded;
+  Pipeline<Config::q_stages> q_loaded;  ///< Loader to consumers, once an item.
+  Pipeline<Config::stages> k_loaded;    ///< Loader to consumers, once a tile; it also publishes the Tile.
+  Pipeline<Config::stages> v_loaded;
   /// Copy engine to whoever finishes a tile before consumers see it: the wideners of e4m3, or else the loader, which
   /// uses the first barrier to clear the tail of a ragged V.
-  Barrier k_landed[Config::kv_stages];
-  Barrier v_landed[Config::kv_stages];
+  Barrier k_landed[Config::stages];
+  Barrier v_landed[Config::stages];
 
   MASKL_INLINE void init() {
-    constexpr i32 consumer_warps = Config::warpgroups * warpgroup_warps;
     stream.described.init(1);
-    q_loaded.init(consumer_warps);
-    k_loaded.init(consumer_warps);
-    v_loaded.init(consumer_warps);
-    for (u32 stage = 0; stage < Config::kv_stages; ++stage) {
+    q_loaded.init(Config::warps);
+    k_loaded.init(Config::warps);
+    v_loaded.init(Config::warps);
+    for (u32 stage = 0; stage < Config::stages; ++stage) {
       k_landed[stage].init(1);
       v_landed[stage].init(1);
     }

@@ -5,25 +5,23 @@
 
 namespace maskl::device {
 
-/// The bytes land in the tile's last slab, one row of them in each of its rows, so widening a row overwrites no other.
+/// The bytes land in the tile's last slabs, each row of them in its own row, so widening a row overwrites no other.
 /// Rows past the sequence's end become zeros.
-template <class Config>
-MASKL_INLINE void widen_tile(char* tile, i32 keys) {
+template <class Config, i32 slabs>
+MASKL_INLINE void widen_tile(char* tile, i32 existing) {
   using Element = typename Config::Element;
-  constexpr i32 row_chunks = Config::head_dim / chunk_bytes;
-  const char* bytes = tile + (Storage<Config>::slabs - 1) * tile_keys * slab_row_bytes;
-  const i32 chunk = lane_index() % row_chunks;
+  constexpr i32 keys = Config::tile_columns;
+  constexpr i32 row_chunks = slabs * slab_chunks / 2;
+  constexpr i32 row_lanes = slabs == 3 ? 16 : row_chunks;
+  const char* bytes = tile + (slabs - landing_slabs<Config>(slabs)) * keys * slab_row_bytes;
+  const i32 chunk = lane_index() % row_lanes;
 #pragma unroll 1
-  for (i32 row = lane_index() / row_chunks; row < tile_keys; row += warp_size / row_chunks) {
-    const uint4 narrow =
-        row < keys ? *reinterpret_cast<const uint4*>(bytes + swizzled<tile_keys>(row, chunk)) : uint4{};
+  for (i32 row = lane_index() / row_lanes; row < keys; row += warp_size / row_lanes) {
+    const uint4 narrow = row < existing ? *reinterpret_cast<const uint4*>(bytes + swizzled<keys>(row, chunk)) : uint4{};
     __syncwarp();
-    const auto store = [&](i32 half, u32 low, u32 high) {
-      *reinterpret_cast<uint4*>(tile + swizzled<tile_keys>(row, 2 * chunk + half)) = {
-          widen<Element>(low), widen<Element>(low >> 16), widen<Element>(high), widen<Element>(high >> 16)};
-    };
-    store(0, narrow.x, narrow.y);
-    store(1, narrow.z, narrow.w);
+    if (chunk >= row_chunks) continue;
+    *reinterpret_cast<uint4*>(tile + swizzled<keys>(row, 2 * chunk)) = widen_eight<Element>(narrow.x, narrow.y);
+    *reinterpret_cast<uint4*>(tile + swizzled<keys>(row, 2 * chunk + 1)) = widen_eight<Element>(narrow.z, narrow.w);
   }
   fence_for_async_units();
   __syncwarp();
@@ -32,12 +30,16 @@ MASKL_INLINE void widen_tile(char* tile, i32 keys) {
 template <class Config>
 MASKL_INLINE void run_widener(Storage<Config>& shared, bool of_keys) {
   for (u32 number = 0;; ++number) {
-    const u32 stage = number % Config::kv_stages;
-    (of_keys ? shared.k_landed : shared.v_landed)[stage].wait(number / Config::kv_stages % 2);
+    const u32 stage = number % Config::stages;
+    (of_keys ? shared.k_landed : shared.v_landed)[stage].wait(number / Config::stages % 2);
     const Tile tile = shared.stream.tile(number);
     if (!tile.is(Tile::stop)) {
-      widen_tile<Config>((of_keys ? shared.k : shared.v)[stage],
-                         shared.stream.item(tile.item).sequence.kv.len - tile.first_column);
+      const i32 existing = shared.stream.item(tile.item).sequence.kv.len - tile.first_column;
+      if (of_keys) {
+        widen_tile<Config, Storage<Config>::key_slabs>(shared.k[stage], existing);
+      } else {
+        widen_tile<Config, Storage<Config>::value_slabs>(shared.v[stage], existing);
+      }
     }
     if (elected()) (of_keys ? shared.k_loaded : shared.v_loaded).filled[stage].arrive();
     if (tile.is(Tile::stop)) return;

@@ -53,6 +53,7 @@ struct Gpu {
   int capability;  ///< 10 * major + minor
   int multiprocessors;
   int l2_bytes;
+  int shared_bytes;  ///< The most for one block.
 
   /// NVRTC's name for this GPU's own instruction set.
   std::string arch() const;

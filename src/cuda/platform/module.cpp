@@ -40,7 +40,7 @@ void Kernel::launch(const LaunchShape& shape, CUstream stream, std::initializer_
   config.sharedMemBytes = shared_bytes_;
   config.hStream = stream;
   config.attrs = &overlap;
-  config.numAttrs = shape.overlaps_previous ? 1 : 0;
+  config.numAttrs = shape.overlaps_previous && can_overlap_ ? 1 : 0;
   check(driver().LaunchKernelEx(&config, reinterpret_cast<CUfunction>(handle_), const_cast<void**>(arguments.begin()),
                                 nullptr),
         "launch a kernel");
@@ -60,7 +60,7 @@ Kernel Module::kernel(const char* name, int shared_bytes) const {
   }
   CUfunction in_context = nullptr;
   check(driver().KernelGetFunction(&in_context, handle), "load a kernel");
-  return {handle, shared_bytes};
+  return {handle, shared_bytes, gpu_->capability >= 90};
 }
 
 }  // namespace maskl::cuda

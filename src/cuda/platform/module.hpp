@@ -13,14 +13,16 @@ struct LaunchShape {
   std::int64_t blocks = 1;
   int threads = 1;
   int blocks_y = 1;
-  /// The kernel may start before the one queued ahead of it ends, and calls wait_for_previous_kernel() itself.
+  /// From sm_90, the kernel may start before the one queued ahead of it ends, and calls wait_for_previous_kernel()
+  /// itself.
   bool overlaps_previous = false;
 };
 
 class Kernel {
  public:
   Kernel() = default;
-  Kernel(CUkernel handle, int shared_bytes) : handle_(handle), shared_bytes_(shared_bytes) {}
+  Kernel(CUkernel handle, int shared_bytes, bool can_overlap)
+      : handle_(handle), shared_bytes_(shared_bytes), can_overlap_(can_overlap) {}
 
   /// Takes the address of each argument. A context of the kernel's GPU must be current.
   void launch(const LaunchShape& shape, CUstream stream, std::initializer_list<const void*> arguments) const;
@@ -28,6 +30,7 @@ class Kernel {
  private:
   CUkernel handle_ = nullptr;
   int shared_bytes_ = 0;
+  bool can_overlap_ = false;
 };
 
 /// Never unloaded, since a captured graph may hold its kernels. Equal images are loaded once.

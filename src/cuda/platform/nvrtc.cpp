@@ -12,6 +12,7 @@
 #include "core/counters.hpp"
 #include "core/embedded.hpp"
 #include "core/fail.hpp"
+#include "cuda/platform/target.hpp"
 #include "maskl/experimental.hpp"
 
 namespace maskl::cuda {
@@ -124,8 +125,10 @@ const Nvrtc& nvrtc() {
 bool is_virtual(const std::string& target) { return target.starts_with("compute_"); }
 
 std::vector<std::string> flags_for(const std::string& target) {
-  std::vector<std::string> flags{"--gpu-architecture=" + target, "--std=c++17"};
+  std::vector<std::string> flags{"--gpu-architecture=" + target, "--std=c++17", "--device-as-default-execution-space"};
   if (!is_virtual(target)) flags.emplace_back("--ptxas-options=-v");
+  if (const int forced = forced_instruction_set(); forced != 0)
+    flags.push_back(fmt::format("-DMASKL_INSTRUCTIONS={}", forced));
   const int version = 100 * nvrtc().major + nvrtc().minor;
   // Both keep NVRTC from changing the process: by setrlimit, and by starting CUDA for a cache of its own.
   if (version >= 1204) flags.emplace_back("--modify-stack-limit=false");

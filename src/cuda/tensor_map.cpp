@@ -1,4 +1,4 @@
-#include "cuda/hopper/tensor_map.hpp"
+#include "cuda/tensor_map.hpp"
 
 #include <array>
 #include <cstring>
@@ -11,13 +11,13 @@ abi::TensorMap tensor_map_of(const runtime::Rows& tensor, const MapShape& shape)
   const std::int64_t element_bytes = shape.element_bytes;
   const std::array<std::int64_t, 3> sizes{tensor.row_count, shape.heads, tensor.outer_count};
   const std::array<std::int64_t, 3> strides{tensor.row_stride, tensor.head_stride, tensor.outer_stride};
-  std::array<cuuint64_t, 4> extents{static_cast<cuuint64_t>(shape.head_dim)};
+  std::array<cuuint64_t, 4> extents{static_cast<cuuint64_t>(shape.dim)};
   std::array<cuuint64_t, 3> byte_strides{};
-  cuuint64_t span_bytes = shape.head_dim * element_bytes;
+  cuuint64_t span_bytes = shape.dim * element_bytes;
   for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
     // An axis of one entry may come with any stride, which the driver could refuse.
     extents[axis + 1] = sizes[axis];
-    byte_strides[axis] = (sizes[axis] == 1 ? shape.head_dim : strides[axis]) * element_bytes;
+    byte_strides[axis] = (sizes[axis] == 1 ? shape.dim : strides[axis]) * element_bytes;
     span_bytes += (extents[axis + 1] - 1) * byte_strides[axis];
   }
   const std::array<cuuint32_t, 4> box{element_bytes == 1 ? 128U : 64U, static_cast<cuuint32_t>(shape.box_rows),

@@ -7,15 +7,12 @@
 namespace maskl::cuda {
 
 struct MapShape {
-  int head_dim;
+  int dim;
   int heads;
   int box_rows;
   int box_heads = 1;
   int element_bytes = 2;
 };
-
-/// Each warp stores its own rows.
-constexpr int warp_rows = 16;
 
 /// Without the rows past the axis's bound, so that they load as zeros.
 inline runtime::Rows clipped(runtime::Rows tensor, const abi::Axis& axis) {
@@ -23,7 +20,7 @@ inline runtime::Rows clipped(runtime::Rows tensor, const abi::Axis& axis) {
   return tensor;
 }
 
-/// In boxes 128 bytes wide, with the 128-byte swizzle. The tensor has passed check_operands().
+/// In boxes 128 bytes wide, with the 128-byte swizzle. The tensor has passed through Staging.
 abi::TensorMap tensor_map_of(const runtime::Rows& tensor, const MapShape& shape);
 
 }  // namespace maskl::cuda

@@ -1,8 +1,9 @@
 // The linear passes before and after the backward kernel.
 #pragma once
 
-#include "hopper/backward/storage.cuh"
-#include "pair_bits.cuh"
+#include "backward/dq_sums.cuh"
+#include "plan/tiling.cuh"
+#include "shared_memory.cuh"
 
 namespace maskl::device {
 
@@ -26,86 +27,97 @@ struct QueryBlock {
 };
 
 template <class Element>
-MASKL_INLINE float dot(uint4 a, uint4 b) {
-  const auto of_pairs = [](u32 x, u32 y, float sum) {
-    return fmaf(unpack<Element>(x).x, unpack<Element>(y).x, fmaf(unpack<Element>(x).y, unpack<Element>(y).y, sum));
+MASKL_INLINE float add_dot(uint4 a, uint4 b, float sum) {
+  const auto add = [&](u32 x, u32 y) {
+    if constexpr (is_same<Element, float>) {
+      sum = fmaf(__uint_as_float(x), __uint_as_float(y), sum);
+    } else {
+      sum = fmaf(unpack<Element>(x).x, unpack<Element>(y).x, fmaf(unpack<Element>(x).y, unpack<Element>(y).y, sum));
+    }
   };
-  return of_pairs(a.x, b.x, of_pairs(a.y, b.y, of_pairs(a.z, b.z, of_pairs(a.w, b.w, 0))));
+  add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w);
+  return sum;
+}
+
+template <class Element>
+MASKL_INLINE constexpr i32 chunks_in(i32 columns) {
+  return columns * sizeof(Element) / chunk_bytes;
 }
 
 /// Writes a block's statistics, and clears its sums.
 template <class Config, class Score>
 MASKL_INLINE void statistics_kernel(const BackwardArguments& args) {
   using Element = typename Config::Element;
-  constexpr i32 queries = step_elements / Config::head_dim;
-  constexpr i32 row_chunks = Config::head_dim * sizeof(Element) / chunk_bytes;
-  constexpr i32 rounds = queries * row_chunks / backward_pass_threads;
+  constexpr i32 queries = Config::tile_columns;
+  constexpr i32 row_lanes = 8;
+  constexpr i32 rows_at_once = backward_pass_threads / row_lanes;
+  constexpr i32 rounds = round_up(queries, rows_at_once) / rows_at_once;
   const QueryBlock block(args);
   if (block.rows <= 0) return;
-  const Corner& at = block.at;
-  const i32 chunk = static_cast<i32>(threadIdx.x) % row_chunks;
-  const auto row_in = [](i32 round) {
-    return (round * backward_pass_threads + static_cast<i32>(threadIdx.x)) / row_chunks;
-  };
+  const i32 lane = static_cast<i32>(threadIdx.x % row_lanes);
+  const auto row_in = [](i32 round) { return round * rows_at_once + static_cast<i32>(threadIdx.x / row_lanes); };
 
-  float deltas[rounds];
+  float deltas[rounds] = {};
 #pragma unroll
   for (i32 round = 0; round < rounds; ++round) {
-    const auto load = [&](const Strided& tensor) {
-      const i32 row = at.row + min(row_in(round), block.rows - 1);
-      return __ldg(reinterpret_cast<const uint4*>(row_of<Element>(tensor, at.outer, at.head, row)) + chunk);
-    };
-    deltas[round] = dot<Element>(load(args.results.out), load(args.d_out_rows));
-  }
-  float4* sums = reinterpret_cast<float4*>(args.dq_sums + block.number * step_elements);
 #pragma unroll
-  for (i32 i = 0; i < step_elements / 4; i += backward_pass_threads) sums[i + threadIdx.x] = float4{};
+    for (i32 first = 0; first < chunks_in<Element>(Config::value_dim); first += row_lanes) {
+      const auto load = [&](const Strided& tensor) {
+        const Element* row = row_of<Element>(tensor, block.at, min(row_in(round), block.rows - 1));
+        return __ldg(reinterpret_cast<const uint4*>(row) + first + lane);
+      };
+      if (first + lane >= chunks_in<Element>(Config::value_dim)) continue;
+      deltas[round] = add_dot<Element>(load(args.results.out), load(args.d_out), deltas[round]);
+    }
+  }
+  float4* sums = reinterpret_cast<float4*>(sums_at<Config>(args, block.number, 0, 0));
+  for (i32 i = threadIdx.x; i < queries * Config::head_dim / 4; i += backward_pass_threads) sums[i] = float4{};
 
   // Lane i of those that share a row finishes the row of round i.
   float delta = 0;
 #pragma unroll
   for (i32 round = 0; round < rounds; ++round) {
 #pragma unroll
-    for (i32 step = 1; step < row_chunks; step *= 2) deltas[round] += __shfl_xor_sync(all_lanes, deltas[round], step);
-    if (chunk == round) delta = deltas[round];
+    for (i32 step = 1; step < row_lanes; step *= 2) deltas[round] += __shfl_xor_sync(all_lanes, deltas[round], step);
+    if (lane == round) delta = deltas[round];
   }
-  if (chunk >= rounds) return;
-  const i32 row = row_in(chunk);
-  const float lse = row < block.rows ? *row_of<float>(args.results.lse, at.outer, at.head, at.row + row) : -infinity();
+  const i32 row = row_in(lane);
+  if (row >= queries) return;
+  const float lse = row < block.rows ? *row_of<float>(args.results.lse, block.at, row) : -infinity();
   const bool has_weight = lse != -infinity();
-  if (has_weight && args.d_lse.data != nullptr) delta -= *row_of<float>(args.d_lse, at.outer, at.head, at.row + row);
+  if (has_weight && args.d_lse.data != nullptr) delta -= *row_of<float>(args.d_lse, block.at, row);
   float* statistics = args.statistics + block.number * 2 * queries;
   statistics[row] = has_weight ? -lse * (Score::is_identity ? log2_e : 1) : -infinity();
   statistics[queries + row] = has_weight ? delta : 0;
 }
 
-/// Turns a block's sums into dQ. Four neighbouring lanes of the backward kernel held 8 dims of two rows.
+/// Turns a block's sums into dQ. A thread takes two rows of a unit at a time.
 template <class Config>
 MASKL_INLINE void finish_dq_kernel(const BackwardArguments& args) {
   using Element = typename Config::Element;
+  constexpr i32 row_units = Config::head_dim / unit_columns;
   const QueryBlock block(args);
   if (block.rows <= 0) return;
-  const float4* sums = reinterpret_cast<const float4*>(args.dq_sums + block.number * step_elements);
+#pragma unroll 2
+  for (i32 task = threadIdx.x; task < Config::tile_columns / 2 * row_units; task += backward_pass_threads) {
+    const i32 column = task % row_units * unit_columns;
+    const i32 row_in_unit = task / row_units % 8;
+    const i32 first_row = task / row_units / 8 * warp_rows;
+    float sums[2][unit_columns];
+    read_sums(sums_at<Config>(args, block.number, first_row, column), row_in_unit, sums);
 #pragma unroll
-  for (i32 base = 0; base < backward_warps * 8 * dq_groups; base += backward_pass_threads) {
-    const i32 task = base + static_cast<i32>(threadIdx.x);
-    const i32 group = task % dq_groups;
-    const i32 quad = task / dq_groups % 8;
-    const i32 warp = task / dq_groups / 8;
-    const float4* held = sums + (warp * dq_groups + group) * warp_size + 4 * quad;
-    const float4 a = __ldg(held), b = __ldg(held + 1), c = __ldg(held + 2), d = __ldg(held + 3);
-
-    constexpr bool splits_dims = Config::head_dim > slab_columns;
-    const i32 row = (splits_dims ? warp % warpgroup_warps : warp) * warp_rows + quad;
-    const i32 chunk = (splits_dims ? warp / warpgroup_warps * slab_chunks : 0) + group;
-    const auto scaled = [&](float low, float high) { return pack<Element>(low * args.scale, high * args.scale); };
-    const auto store = [&](i32 to, uint4 values) {
-      if (to >= block.rows) return;
-      reinterpret_cast<uint4*>(row_of<Element>(args.dq, block.at.outer, block.at.head, block.at.row + to))[chunk] =
-          values;
-    };
-    store(row, {scaled(a.x, a.y), scaled(b.x, b.y), scaled(c.x, c.y), scaled(d.x, d.y)});
-    store(row + 8, {scaled(a.z, a.w), scaled(b.z, b.w), scaled(c.z, c.w), scaled(d.z, d.w)});
+    for (i32 which = 0; which < 2; ++which) {
+      struct alignas(chunk_bytes) {
+        Element at[unit_columns];
+      } eight;
+#pragma unroll
+      for (i32 i = 0; i < unit_columns; i += 2) {
+        store_two(&eight.at[i], {sums[which][i] * args.scale, sums[which][i + 1] * args.scale});
+      }
+      const i32 row = first_row + row_in_unit + 8 * which;
+      if (row < block.rows)
+        *reinterpret_cast<decltype(eight)*>(row_of<Element>(args.dq, block.at, row) + column) = eight;
+    }
   }
 }
 
@@ -114,7 +126,7 @@ template <class Config>
 MASKL_INLINE void sink_gradients_kernel(const BackwardArguments& args) {
   const Batch& batch = args.batch;
   const i32 h = static_cast<i32>(blockIdx.x);
-  constexpr i32 size = step_elements / Config::head_dim;
+  constexpr i32 size = Config::tile_columns;
   const float sink = value_for(args.results.sinks, h);
   float sum = 0;
   for (i32 b = 0; b < batch.sequences && sink != -infinity(); ++b) {
@@ -122,7 +134,7 @@ MASKL_INLINE void sink_gradients_kernel(const BackwardArguments& args) {
     for (i32 row = static_cast<i32>(threadIdx.x); row < queries.len; row += full_block_threads) {
       const Corner at = corner_of(batch.q, queries, b, h, row);
       const float delta = args.statistics[(query_block<size>(args, b, h, queries, row) * 2 + 1) * size + row % size];
-      sum -= __expf(sink - *row_of<float>(args.results.lse, at.outer, h, at.row)) * delta;
+      sum -= __expf(sink - *row_of<float>(args.results.lse, at, 0)) * delta;
     }
   }
   __shared__ float of_warps[warp_size];
@@ -150,15 +162,15 @@ MASKL_INLINE void clear_unused_kernel(const BackwardArguments& args) {
   const Extent extent = args.work.items > 0 ? extent_of(axis, b, 0) : Extent{};
   if (row >= extent.start && row < extent.start + extent.len) return;
 
-  constexpr i32 row_chunks = Config::head_dim * sizeof(typename Config::Element) / chunk_bytes;
-  const auto clear = [&](const Strided& tensor, i32 heads) {
+  using Element = typename Config::Element;
+  const auto clear = [&](const Strided& tensor, i32 heads, i32 row_chunks) {
     for (i32 i = lane_index(); i < heads * row_chunks; i += warp_size) {
-      reinterpret_cast<uint4*>(
-          row_of<typename Config::Element>(tensor, is_packed ? 0 : b, i / row_chunks, row))[i % row_chunks] = uint4{};
+      reinterpret_cast<uint4*>(row_of<Element>(tensor, is_packed ? 0 : b, i / row_chunks, row))[i % row_chunks] =
+          uint4{};
     }
   };
-  clear(of_keys ? args.dk : args.dq, of_keys ? batch.kv_heads : batch.heads);
-  if (of_keys) clear(args.dv, batch.kv_heads);
+  clear(of_keys ? args.dk : args.dq, of_keys ? batch.kv_heads : batch.heads, chunks_in<Element>(Config::head_dim));
+  if (of_keys) clear(args.dv, batch.kv_heads, chunks_in<Element>(Config::value_dim));
 }
 
 }  // namespace maskl::device

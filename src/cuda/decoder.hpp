@@ -11,16 +11,16 @@ namespace maskl::cuda {
 
 class Decoder {
  public:
-  /// The module also holds the kernels that fill the score's tables.
-  static std::string source(const Formats& formats, const ProgramData& mask, const ProgramData& score);
+  /// The module also holds the passes that come before either forward kernel.
+  static std::string source(const KernelConfig& config, const ProgramData& mask, const ProgramData& score);
 
   /// The decoder's part of a plan.
   static abi::DecodeList lay_out_list(const abi::Batch& batch, Carver& plan);
   /// Arguments that say how the work is split, with partial results in `workspace`. launch() fills in the rest.
-  static abi::DecodeArguments split(const Formats& formats, const Gpu& gpu, const runtime::Problem& problem,
+  static abi::DecodeArguments split(const KernelConfig& config, const Gpu& gpu, const runtime::Problem& problem,
                                     Carver& workspace);
 
-  Decoder(const Formats& formats, const Module& module);
+  Decoder(const KernelConfig& config, const Module& module);
 
   /// Follows the planner's launch for `tiles`.
   void list_tiles(const abi::Plan& tiles, const abi::DecodeList& list, CUstream stream) const;
@@ -28,6 +28,7 @@ class Decoder {
               const Bindings& bindings) const;
 
  private:
+  const Tiles& tiles_;
   Kernel list_, decode_, combine_;
 };
 

@@ -1,4 +1,4 @@
-#include "cuda/hopper/work.hpp"
+#include "cuda/work.hpp"
 
 #include <algorithm>
 #include <limits>
@@ -28,12 +28,17 @@ void TicketCounter::prepare(CUstream stream) const {
   if (needs_workspace()) check(driver().MemsetD32Async(address_of(in_workspace), 0, 1, stream), "clear a counter");
 }
 
+std::int64_t cached_columns(const Target& target, std::size_t column_bytes) {
+  // The rest is left to what passes through once. This gives 32 MiB of an H100's 50.
+  return std::int64_t{target.l2_bytes} * 16 / 25 / static_cast<std::int64_t>(column_bytes);
+}
+
 int section_rows_for(const abi::Grid& grid, std::int64_t cached_columns) {
   const std::int64_t sections = ceil_div(grid.rows.slots, std::max<std::int64_t>(cached_columns / grid.rows.size, 1));
   return static_cast<int>(ceil_div(grid.rows.slots, sections));
 }
 
-abi::Work work_for(const abi::Plan& plan, int heads_per_item, std::int64_t cached_columns, const Gpu& gpu,
+abi::Work work_for(const abi::Plan& plan, int heads_per_item, std::int64_t cached_columns, int resident_blocks,
                    TicketCounter counter) {
   const abi::Grid& grid = plan.grid;
   const abi::Batch& batch = grid.batch;
@@ -52,7 +57,7 @@ abi::Work work_for(const abi::Plan& plan, int heads_per_item, std::int64_t cache
   const std::int64_t runs = ceil_div(kv_heads, std::max<std::int64_t>(cached_columns / section_columns, 1));
   const std::int64_t copies_per_run = ceil_div(kv_heads, runs) * copies_per_kv_head;
   // With fewer items than blocks, the last run's longest would start too late to end with the rest.
-  const std::int64_t last_copies = std::min(ceil_div(gpu.multiprocessors, plan.section_rows), copies);
+  const std::int64_t last_copies = std::min(ceil_div(resident_blocks, plan.section_rows), copies);
   return {.heads_per_item = heads_per_item,
           .copies = static_cast<abi::u32>(copies),
           .copies_per_run = static_cast<abi::u32>(copies_per_run),
@@ -61,6 +66,10 @@ abi::Work work_for(const abi::Plan& plan, int heads_per_item, std::int64_t cache
           .keeps_order = false,
           .counter_index = counter.index,
           .counter = counter.needs_workspace() ? counter.in_workspace : nullptr};
+}
+
+std::int64_t blocks_for(const abi::Work& work, const Tiles& tiles, const Gpu& gpu) {
+  return tiles.family == Family::hopper ? std::min<std::int64_t>(work.items, gpu.multiprocessors) : work.items;
 }
 
 }  // namespace maskl::cuda

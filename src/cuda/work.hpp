@@ -1,9 +1,9 @@
-// How a plan's rows are ordered and dealt out to the blocks of a persistent kernel.
+// How a plan's rows are ordered and dealt out to blocks.
 #pragma once
 
 #include <cstdint>
 
-#include "cuda/platform/driver.hpp"
+#include "cuda/tiles.hpp"
 #include "launch.h"
 
 namespace maskl::cuda {
@@ -21,11 +21,17 @@ struct TicketCounter {
   void prepare(CUstream stream) const;
 };
 
-/// A section's rows are reordered freely, so together they should stream no more columns than L2 holds:
-/// `cached_columns`, counting what a column has for one key head.
+/// How many columns stay in L2, if each has this many bytes for one key head.
+std::int64_t cached_columns(const Target& target, std::size_t column_bytes);
+
+/// A section's rows are reordered freely, so together they should stream no more than `cached_columns`.
 int section_rows_for(const abi::Grid& grid, std::int64_t cached_columns);
 
-abi::Work work_for(const abi::Plan& plan, int heads_per_item, std::int64_t cached_columns, const Gpu& gpu,
+/// `resident_blocks` is of the whole GPU.
+abi::Work work_for(const abi::Plan& plan, int heads_per_item, std::int64_t cached_columns, int resident_blocks,
                    TicketCounter counter);
+
+/// Hopper's blocks stay on their SMs and draw items; the portable family has a block for each.
+std::int64_t blocks_for(const abi::Work& work, const Tiles& tiles, const Gpu& gpu);
 
 }  // namespace maskl::cuda

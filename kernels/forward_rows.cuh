@@ -1,0 +1,93 @@
+// What both families' forward kernels do for a warp's 16 queries of one head, besides the products and the softmax.
+// `first_row` and `first_column` count from the start of the sequence.
+#pragma once
+
+#include "dropout_pattern.cuh"
+#include "softmax.cuh"
+
+namespace maskl::device {
+
+/// What of the score depends on the rows alone.
+template <class Score>
+class RowScores {
+ public:
+  MASKL_INLINE void open(const typename Score::Data& data, const Context& c, i32 first_row) {
+    head_ = Score::head(data, c);
+#pragma unroll
+    for (i32 row = 0; row < 2; ++row) {
+      const i32 query = min(first_row + row_in_warp(row), c.sequence.q.len - 1);
+      queries_[row] = Score::query(data, c, head_, c.sequence.q.offset + query);
+    }
+  }
+
+  /// Turns products into scores, in the unit of unit_of_scores().
+  template <i32 count>
+  MASKL_INLINE void apply(const typename Score::Data& data, const Context& c, i32 first_column, float scale,
+                          float (&scores)[count]) const {
+    if constexpr (Score::is_identity) {
+      if (!(scale > 0)) scale_rows(scores, {scale, scale});
+    } else {
+#pragma unroll
+      for (i32 bit = 0; bit < count / 2; ++bit) {
+        const auto key = Score::key(data, c, head_, c.sequence.kv.offset + first_column + column_of_bit(bit));
+#pragma unroll
+        for (i32 row = 0; row < 2; ++row) {
+          float& score = scores[accumulator_of(row, bit)];
+          score = Score::pair(data, c, head_, queries_[row], key, score * scale);
+        }
+      }
+    }
+  }
+
+ private:
+  typename Score::Head head_;
+  typename Score::Query queries_[2];
+};
+
+template <i32 count>
+MASKL_INLINE void apply_dropout(const Dropout& dropout, const Context& c, i32 first_row, i32 first_column,
+                                float (&weights)[count]) {
+  const DropoutPattern<true> pattern(dropout, c);
+#pragma unroll
+  for (i32 row = 0; row < 2; ++row) {
+    pattern.drop(weights, row, c.sequence.q.offset + first_row + row_in_warp(row), c.sequence.kv.offset + first_column);
+  }
+}
+
+/// What products of queries and keys are multiplied by.
+template <class Config>
+MASKL_INLINE float scale_for(const ForwardArguments& args, i32 kv_head) {
+  return is_same<typename Config::Stored, E4M3> ? args.scale * value_for(args.k_scale, kv_head) : args.scale;
+}
+
+struct FinishedRows {
+  float factors[2];  ///< Turn accumulated values into outputs.
+  float lse[2];
+
+  /// Of the four lanes that share two rows, the first two write one each. Only the first `rows` exist.
+  MASKL_INLINE void store_lse(const Strided& tensor, Corner at, i32 rows) const {
+    const i32 which = lane_index() % 4;
+    if (tensor.data != nullptr && which < 2 && row_in_warp(which) < rows) {
+      *row_of<float>(tensor, at, row_in_warp(which)) = which == 0 ? lse[0] : lse[1];
+    }
+  }
+};
+
+template <class Config, class Score>
+MASKL_INLINE FinishedRows finish_rows(const ForwardArguments& args, i32 head, i32 kv_head,
+                                      const OnlineSoftmax& softmax) {
+  const float sink = value_for(args.results.sinks, head);
+  const float unit = unit_of_scores<Score>(scale_for<Config>(args, kv_head));
+  FinishedRows finished;
+#pragma unroll
+  for (i32 row = 0; row < 2; ++row) {
+    RowResult result = finish_row(softmax.reference[row] * unit, sum_over_row(softmax.sums[row]), sink);
+    if constexpr (is_same<typename Config::Stored, E4M3>) result.factor *= value_for(args.v_scale, kv_head);
+    if constexpr (Config::dropout) result.factor *= args.dropout.kept_scale;
+    finished.factors[row] = result.factor;
+    finished.lse[row] = result.lse;
+  }
+  return finished;
+}
+
+}  // namespace maskl::device

@@ -1,0 +1,181 @@
+// The forward kernel for any GPU from sm_75. A block takes one item, and goes through each of its tiles in steps. K and
+// V have one buffer each: V is copied while the scores are multiplied, and the next K while the values are.
+#pragma once
+
+#include "forward_rows.cuh"
+#include "portable/products.cuh"
+#include "portable/tile_queue.cuh"
+#include "store.cuh"
+
+namespace maskl::device {
+
+template <class Config, class Mask, class Score>
+class PortableForward {
+  using Element = typename Config::Element;
+  using Stored = typename Config::Stored;
+  static constexpr i32 step_keys = Config::tile_columns;
+  static constexpr i32 steps_per_tile = tile_keys / step_keys;
+  static constexpr i32 my_rows = Config::tile_rows / Config::warps;
+  static constexpr i32 blocks = my_rows / warp_rows;
+  using Queries = SharedTile<Element, Config::tile_rows, Config::head_dim>;
+  using Values = SharedTile<Element, step_keys, Config::value_part>;
+  using Scores = float[blocks][step_keys / 2];
+
+ public:
+  struct Shared {
+    Queries q;
+    SharedTile<Element, step_keys, Config::head_dim> k;
+    Values v;
+    TileQueue queue;
+    /// Of each warp's rows, in a tile that may be several heads of fewer queries. Registers have no room for them.
+    struct {
+      i32 head, row;
+    } places[Config::warps];
+
+    MASKL_INLINE void place_warps(i32 queries) {
+      const i32 warp = static_cast<i32>(threadIdx.x);
+      if (warp < Config::warps) places[warp] = {warp * my_rows / queries, warp * my_rows % queries};
+    }
+  };
+
+  MASKL_INLINE PortableForward(const ForwardArguments& args, const typename Mask::Data& mask,
+                               const typename Score::Data& score, Shared& shared)
+      : args_(args), mask_(mask), score_(score), shared_(shared), item_(shared.queue.item), warp_(warp_index()) {}
+
+  MASKL_INLINE void run() {
+#pragma unroll
+    for (i32 block = 0; block < blocks; ++block) {
+      softmax_[block].reset();
+      row_scores_[block].open(score_, context(), first_row(block));
+    }
+    if (tile_of(0).exists()) attend();
+    store();
+  }
+
+ private:
+  MASKL_INLINE i32 head_in_tile() const { return shared_.places[warp_].head; }
+  MASKL_INLINE i32 row_in_tile() const { return shared_.places[warp_].row; }
+  MASKL_INLINE Context context() const {
+    return context_of(args_.plan.grid.batch, item_.b, item_.first_head + head_in_tile(), item_.sequence);
+  }
+  MASKL_INLINE i32 first_row(i32 block) const { return item_.first_row + row_in_tile() + block * warp_rows; }
+  MASKL_INLINE Corner corner_of_rows(i32 block) const {
+    return corner_of(args_.plan.grid.batch.q, item_.sequence.q, item_.b, context().h, first_row(block));
+  }
+
+  /// Steps go from the last key to the first, as tiles do.
+  MASKL_INLINE const QueuedTile& tile_of(u32 step) const { return shared_.queue.tile(step / steps_per_tile); }
+  static MASKL_INLINE i32 key_in_tile(u32 step) { return (steps_per_tile - 1 - step % steps_per_tile) * step_keys; }
+  MASKL_INLINE i32 first_key(u32 step) const { return tile_of(step).first_column + key_in_tile(step); }
+
+  MASKL_INLINE void attend() {
+    // Only the first tile can overhang the sequence.
+    u32 step = max(tile_of(0).first_column + tile_keys - item_.sequence.kv.len, 0) / step_keys;
+    copy_rows<my_rows>(shared_.q, warp_ * my_rows, Config::head_dim,
+                       rows_from<Element>(args_.q, corner_of_rows(0), item_.sequence.q.len - first_row(0)));
+    start_copy(shared_.k, args_.k, step, 0, Config::head_dim);
+    for (bool has_more = true; has_more; ++step) {
+      const bool is_masked = tile_of(step).is_partial || first_key(step) + step_keys > item_.sequence.kv.len;
+      PairBits bits[blocks] = {};
+      const bool keeps_any = !is_masked || find_kept_pairs(step, bits);
+      wait_for_copies<0>();
+      __syncthreads();  // K has landed, and everyone has left V.
+      start_copy(shared_.v, args_.v, step, first_value_column<Config>(), used_value_columns<Config>());
+      if (warp_ == 0) shared_.queue.prepare(args_.plan, (step + 1) / steps_per_tile);
+
+      Scores scores;
+      if (keeps_any) {
+        clear(scores);
+        add_product<Element, Queries::columns>(scores, rows_of(shared_.q, warp_ * my_rows), rows_of(shared_.k, 0));
+      }
+      wait_for_copies<0>();
+      __syncthreads();  // V has landed, and everyone has left K.
+      has_more = tile_of(step + 1).exists();
+      if (has_more) start_copy(shared_.k, args_.k, step + 1, 0, Config::head_dim);
+      if (!keeps_any) continue;
+      weigh(step, is_masked, bits, scores);
+      add_product<Element, step_keys>(out_, as_factor<Element>(scores), columns_of(shared_.v, 0));
+    }
+  }
+
+  template <class Tile>
+  MASKL_INLINE void start_copy(Tile& tile, const Strided& tensor, u32 step, i32 first_column, i32 columns) const {
+    constexpr i32 rows = step_keys / Config::warps;
+    const i32 first = first_key(step) + warp_ * rows;
+    const i32 existing = item_.sequence.kv.len - first;
+    Corner at = corner_of(args_.plan.grid.batch.kv, item_.sequence.kv, item_.b, item_.kv_head, first);
+    at.column = first_column;
+    if constexpr (Config::paged) {
+      static_assert(rows <= warp_size);
+      at.row += lane_index();
+      const Stored* mine = lane_index() < min(existing, rows) ? paged_row<Stored>(tensor, args_.pages, at) : nullptr;
+      copy_rows<rows>(tile, warp_ * rows, columns, rows_found(mine));
+    } else {
+      copy_rows<rows>(tile, warp_ * rows, columns, rows_from<Stored>(tensor, at, existing));
+    }
+    commit_copies();
+  }
+
+  /// Returns whether the warp keeps any.
+  MASKL_INLINE bool find_kept_pairs(u32 step, PairBits (&bits)[blocks]) const {
+    u32 kept = 0;
+#pragma unroll
+    for (i32 block = 0; block < blocks; ++block) {
+      bits[block] = kept_pairs<Mask, step_keys>(args_.plan, mask_, context(), item_, tile_of(step),
+                                                {row_in_tile() + block * warp_rows, key_in_tile(step)});
+      kept |= bits[block].rows[0] | bits[block].rows[1];
+    }
+    return __any_sync(all_lanes, kept != 0);
+  }
+
+  MASKL_INLINE void weigh(u32 step, bool is_masked, const PairBits (&bits)[blocks], Scores& scores) {
+    const float scale = scale_for<Config>(args_, item_.kv_head);
+#pragma unroll
+    for (i32 block = 0; block < blocks; ++block) {
+      row_scores_[block].apply(score_, context(), first_key(step), scale, scores[block]);
+      if (is_masked) drop_masked(scores[block], bits[block]);
+      float factors[2];
+      if (softmax_[block].absorb(scores[block], unit_of_scores<Score>(scale) * log2_e, factors)) {
+        scale_rows(out_[block], factors);
+      }
+      if constexpr (Config::dropout) {
+        apply_dropout(args_.dropout, context(), first_row(block), first_key(step), scores[block]);
+      }
+    }
+  }
+
+  MASKL_INLINE void store() const {
+#pragma unroll
+    for (i32 block = 0; block < blocks; ++block) {
+      Corner at = corner_of_rows(block);
+      const i32 rows = item_.sequence.q.len - first_row(block);
+      const FinishedRows finished = finish_rows<Config, Score>(args_, at.head, item_.kv_head, softmax_[block]);
+      if (first_value_column<Config>() == 0) finished.store_lse(args_.results.lse, at, rows);
+      at.column = first_value_column<Config>();
+      store_directly<Element>(out_[block], finished.factors,
+                              {args_.results.out, at, rows, 0, used_value_columns<Config>()});
+    }
+  }
+
+  const ForwardArguments& args_;
+  const typename Mask::Data& mask_;
+  const typename Score::Data& score_;
+  Shared& shared_;
+  const Item& item_;
+  const i32 warp_;
+
+  RowScores<Score> row_scores_[blocks];
+  OnlineSoftmax softmax_[blocks];
+  float out_[blocks][Values::columns / 2] = {};
+};
+
+template <class Config, class Mask, class Score>
+MASKL_INLINE void forward_kernel(const ForwardArguments& args, const typename Mask::Data& mask,
+                                 const typename Score::Data& score) {
+  using Block = PortableForward<Config, Mask, Score>;
+  auto& shared = dynamic_shared<typename Block::Shared, Config::shared_bytes>();
+  shared.place_warps(args.plan.grid.rows.size);
+  if (shared.queue.template open<false>(args.plan, args.work)) Block(args, mask, score, shared).run();
+}
+
+}  // namespace maskl::device

@@ -1,0 +1,138 @@
+// A warp's matrix products, in blocks of 16 rows of mma accumulators. Narrow floats use the tensor cores; f32 uses
+// plain multiply-adds into the same accumulators, so that everything around a product is shared.
+#pragma once
+
+#include "portable/mma.cuh"
+#include "portable/tile.cuh"
+#include "softmax.cuh"
+
+namespace maskl::device {
+
+/// A place along a product's depth, named as an accumulator's column is: by the lane of four that holds it, and a bit.
+struct Depth {
+  i32 step;
+  i32 holder;
+  i32 bit;  ///< Below 4.
+
+  MASKL_INLINE i32 index() const { return step * product_depth + 8 * (bit / 2) + 2 * holder + bit % 2; }
+};
+
+/// Either factor of a product, in a tile. Its lines are the left factor's rows, or the right factor's columns: the
+/// tile's rows from `first` on, or if `lines_are_columns` its columns.
+template <class Tile, bool lines_are_columns>
+struct TileFactor {
+  static constexpr bool is_in_registers = false;
+  const Tile& tile;
+  i32 first;
+
+  /// 16 lines by 16 of depth, as four 8 x 8 matrices. A left factor's go across the lines first.
+  template <bool is_left>
+  MASKL_INLINE void load(i32 block, i32 step, u32 (&to)[4]) const {
+    const i32 matrix = lane_index() / 8;
+    const i32 line = first + block * warp_rows + 8 * (is_left ? matrix % 2 : matrix / 2);
+    const i32 depth = step * product_depth + 8 * (is_left ? matrix / 2 : matrix % 2);
+    if constexpr (lines_are_columns) {
+      load_matrices_transposed(shared_address(&tile.at[depth + lane_index() % 8][line]), to);
+    } else {
+      load_matrices(shared_address(&tile.at[line + lane_index() % 8][depth]), to);
+    }
+  }
+  MASKL_INLINE void fragment(i32 block, i32 step, u32 (&to)[4]) const { load<true>(block, step, to); }
+
+  MASKL_INLINE float at(i32 line, Depth depth) const {
+    return lines_are_columns ? tile.at[depth.index()][first + line] : tile.at[first + line][depth.index()];
+  }
+  MASKL_INLINE float value(i32 block, i32 row, Depth depth) const {
+    return at(block * warp_rows + row_in_warp(row), depth);
+  }
+};
+
+template <class Tile>
+MASKL_INLINE TileFactor<Tile, false> rows_of(const Tile& tile, i32 first) {
+  return {tile, first};
+}
+template <class Tile>
+MASKL_INLINE TileFactor<Tile, true> columns_of(const Tile& tile, i32 first) {
+  return {tile, first};
+}
+
+/// One product's accumulators as the left factor of the next.
+template <class Element, i32 blocks, i32 count>
+struct AccumulatorFactor {
+  static constexpr bool is_in_registers = true;
+  const float (&values)[blocks][count];
+
+  MASKL_INLINE void fragment(i32 block, i32 step, u32 (&to)[4]) const {
+#pragma unroll
+    for (i32 i = 0; i < 4; ++i)
+      to[i] = pack<Element>(values[block][8 * step + 2 * i], values[block][8 * step + 2 * i + 1]);
+  }
+  MASKL_INLINE float value(i32 block, i32 row, Depth depth) const {
+    return __shfl_sync(all_lanes, values[block][accumulator_of(row, 4 * depth.step + depth.bit)], depth.holder, 4);
+  }
+};
+
+template <class Element, i32 blocks, i32 count>
+MASKL_INLINE AccumulatorFactor<Element, blocks, count> as_factor(const float (&values)[blocks][count]) {
+  return {values};
+}
+
+template <i32 blocks, i32 count>
+MASKL_INLINE void clear(float (&values)[blocks][count]) {
+#pragma unroll
+  for (i32 i = 0; i < blocks * count; ++i) values[i / count][i % count] = 0;
+}
+
+template <class Element, i32 blocks, i32 count, class Left, class Right>
+MASKL_INLINE void add_narrow_step(float (&d)[blocks][count], const Left& a, const Right& b, i32 step) {
+  u32 left[blocks][4];
+#pragma unroll
+  for (i32 block = 0; block < blocks; ++block) a.fragment(block, step, left[block]);
+#pragma unroll
+  for (i32 group = 0; group < count / 8; ++group) {
+    u32 right[4];
+    b.template load<false>(group, step, right);
+#pragma unroll
+    for (i32 block = 0; block < blocks; ++block) {
+      multiply_add<Element>(&d[block][8 * group], left[block], right[0], right[1]);
+      multiply_add<Element>(&d[block][8 * group + 4], left[block], right[2], right[3]);
+    }
+  }
+}
+
+template <i32 blocks, i32 count, class Left, class Right>
+MASKL_INLINE void add_f32_step(float (&d)[blocks][count], const Left& a, const Right& b, i32 step) {
+#pragma unroll 1
+  for (i32 holder = 0; holder < 4; ++holder) {
+#pragma unroll
+    for (i32 bit = 0; bit < 4; ++bit) {
+      const Depth depth{step, holder, bit};
+#pragma unroll
+      for (i32 block = 0; block < blocks; ++block) {
+        const float left[2] = {a.value(block, 0, depth), a.value(block, 1, depth)};
+#pragma unroll
+        for (i32 i = 0; i < count; ++i) {
+          const float right = b.at(column_of_bit(bit_of_accumulator(i)), depth);
+          d[block][i] = fmaf(left[row_of_accumulator(i)], right, d[block][i]);
+        }
+      }
+    }
+  }
+}
+
+/// d += a b, over `depth`. The right factor is a TileFactor.
+template <class Element, i32 depth, i32 blocks, i32 count, class Left, class Right>
+MASKL_INLINE void add_product(float (&d)[blocks][count], const Left& a, const Right& b) {
+  constexpr i32 steps = depth / product_depth;
+  constexpr i32 unroll = Left::is_in_registers ? steps : (is_same<Element, float> ? 1 : 8);
+#pragma unroll unroll
+  for (i32 step = 0; step < steps; ++step) {
+    if constexpr (is_same<Element, float>) {
+      add_f32_step(d, a, b, step);
+    } else {
+      add_narrow_step<Element>(d, a, b, step);
+    }
+  }
+}
+
+}  // namespace maskl::device

@@ -1,0 +1,102 @@
+// Tiles in shared memory, and the copies that fill them.
+#pragma once
+
+#include "shared_memory.cuh"
+
+namespace maskl::device {
+
+/// Rows are filled with zeros to a whole number of products, two chunks deep or more. One chunk beyond that makes the
+/// pitch an odd number of chunks, which puts eight rows in different banks.
+template <class Held, i32 rows, i32 used_columns>
+struct alignas(chunk_bytes) SharedTile {
+  using Element = Held;
+  static constexpr i32 chunk_columns = chunk_bytes / sizeof(Element);
+  static constexpr i32 columns = padded_columns(used_columns, sizeof(Element));
+  static constexpr i32 pitch = columns + chunk_columns;
+
+  Element at[rows][pitch];
+};
+
+/// A row in global memory. One that does not exist is not read, and copies as zeros.
+template <class Stored>
+struct SourceRow {
+  const Stored* data;
+  bool exists;
+};
+
+/// Fills one chunk. It is there after wait_for_copies(), or at once if it had to be widened or the GPU has no cp.async.
+template <class Element, class Stored>
+MASKL_INLINE void copy_chunk(Element* to, const Stored* from, bool exists) {
+  if constexpr (!is_same<Element, Stored>) {
+    const uint2 bytes = exists ? __ldg(reinterpret_cast<const uint2*>(from)) : uint2{};
+    *reinterpret_cast<uint4*>(to) = widen_eight<Element>(bytes.x, bytes.y);
+  } else if constexpr (instruction_set < 80) {
+    *reinterpret_cast<uint4*>(to) = exists ? __ldg(reinterpret_cast<const uint4*>(from)) : uint4{};
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(exists ? chunk_bytes : 0)
+                 : "memory");
+  }
+}
+
+MASKL_INLINE void commit_copies() {
+  if constexpr (instruction_set >= 80) asm volatile("cp.async.commit_group;" ::: "memory");
+}
+template <i32 still_running>
+MASKL_INLINE void wait_for_copies() {
+  if constexpr (instruction_set >= 80) asm volatile("cp.async.wait_group %0;" ::"n"(still_running) : "memory");
+}
+
+/// Eight lanes share a row, so a warp copies four rows at once.
+constexpr i32 lanes_per_row = 8;
+MASKL_INLINE i32 row_of_lane() { return lane_index() / lanes_per_row; }
+
+/// A warp fills `rows` rows from `first_row` on. source(i) is row i + row_of_lane(), whose first `used_columns` exist.
+template <i32 rows, class Tile, class Source>
+MASKL_INLINE void copy_rows(Tile& tile, i32 first_row, i32 used_columns, Source source) {
+  constexpr i32 rows_at_once = warp_size / lanes_per_row;
+  constexpr i32 columns_at_once = lanes_per_row * Tile::chunk_columns;
+  static_assert(rows % rows_at_once == 0);
+  const i32 my_column = lane_index() % lanes_per_row * Tile::chunk_columns;
+#pragma unroll
+  for (i32 base = 0; base < rows; base += rows_at_once) {
+    const auto from = source(base);
+#pragma unroll
+    for (i32 first = 0; first < Tile::columns; first += columns_at_once) {
+      const i32 column = first + my_column;
+      const bool is_used = first + columns_at_once <= used_columns || column < used_columns;
+      if (first + columns_at_once <= Tile::columns || column < Tile::columns) {
+        copy_chunk(&tile.at[first_row + base + row_of_lane()][column], from.data + column, from.exists && is_used);
+      }
+    }
+  }
+}
+
+/// The source for a tensor's rows from a corner on, of which the first `rows` exist.
+template <class Stored>
+MASKL_INLINE auto rows_from(const Strided& tensor, Corner at, i32 rows) {
+  const Stored* first = row_of<Stored>(tensor, at, row_of_lane());
+  return [=, &tensor](i32 row) {
+    return SourceRow<Stored>{first + row * tensor.row_stride, row < rows - row_of_lane()};
+  };
+}
+
+/// The source for rows that the lanes from `first_lane` on have found, one each. Null is a row that does not exist.
+template <class Stored>
+MASKL_INLINE auto rows_found(const Stored* mine, i32 first_lane = 0) {
+  return [=](i32 row) {
+    const u64 address = __shfl_sync(all_lanes, reinterpret_cast<u64>(mine), first_lane + row + row_of_lane());
+    return SourceRow<Stored>{reinterpret_cast<const Stored*>(address), address != 0};
+  };
+}
+
+/// The row at a corner whose `outer` is the sequence, and whose `row` is the key. Null for a page out of range.
+template <class Stored>
+MASKL_INLINE const Stored* paged_row(const Strided& tensor, const Pages& pages, Corner at) {
+  const u32 index = static_cast<u32>(at.row) / pages.page_size;
+  const i32 page = __ldg(pages.data + at.outer * pages.sequence_stride + index * pages.page_stride);
+  if (static_cast<u32>(page) >= pages.page_count) return nullptr;
+  return row_of<Stored>(tensor, page, at.head, at.row - index * pages.page_size) + at.column;
+}
+
+}  // namespace maskl::device

@@ -1,0 +1,200 @@
+#include "cuda/tiles.hpp"
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include "core/fail.hpp"
+#include "cuda/carver.hpp"
+#include "launch.h"
+
+namespace maskl::cuda {
+namespace {
+
+constexpr Family hopper = Family::hopper;
+constexpr Family portable = Family::portable;
+
+// Best first. Of the rows whose registers and shared memory suffice, the first that keeps eight warps on an SM is
+// chosen, or else simply the first.
+// clang-format off
+constexpr Tiles forward_table[] = {
+//   family    warps rows columns stages widest
+    {hopper,   12,   192, 128,    3,     64},
+    {hopper,   8,    128, 128,    2,     128},
+    {hopper,   8,    128, 96,     2,     192},
+    {hopper,   8,    128, 64,     2,     256},
+    {portable, 4,    128, 128,    1,     64},
+    {portable, 4,    128, 64,     1,     128},
+    {portable, 8,    128, 64,     1,     256},
+    {portable, 8,    128, 32,     1,     256},
+    {portable, 4,    64,  32,     1,     256},
+    {portable, 4,    64,  16,     1,     256},
+    {portable, 2,    32,  16,     1,     256},
+    {portable, 1,    16,  16,     1,     256},
+};
+constexpr Tiles decode_table[] = {
+    {portable, 4,    64,  64,     3,     256},
+    {portable, 4,    64,  64,     2,     256},
+    {portable, 2,    32,  32,     3,     256},
+    {portable, 2,    32,  32,     2,     256},
+    {portable, 1,    16,  16,     3,     256},
+    {portable, 1,    16,  16,     2,     256},
+    {portable, 4,    64,  64,     1,     256},
+    {portable, 2,    32,  32,     1,     256},
+    {portable, 1,    16,  16,     1,     256},
+};
+constexpr Tiles backward_table[] = {
+    {hopper,   8,    128, 128,    2,     64},
+    {hopper,   8,    128, 64,     2,     128},
+    {portable, 8,    128, 128,    1,     64},
+    {portable, 8,    128, 64,     1,     128},
+    {portable, 8,    64,  64,     1,     256},
+    {portable, 8,    64,  32,     1,     256},
+    {portable, 4,    32,  32,     1,     256},
+    {portable, 4,    32,  16,     1,     256},
+    {portable, 4,    16,  16,     1,     256},
+};
+// clang-format on
+
+constexpr std::array<std::span<const Tiles>, 3> tables{forward_table, decode_table, backward_table};
+constexpr std::array<const char*, 3> pass_names{"forward", "decode", "backward"};
+constexpr int widest_part = 256;
+constexpr int warps_that_hide_latency = 8;
+
+// The kernels assert that these sizes hold their storage.
+constexpr int queue_bytes = 1280;
+constexpr int stream_bytes = 2048;
+
+int tile_bytes(int rows, int columns, DType dtype) {
+  constexpr int padding = 16;
+  const auto element_bytes = static_cast<int>(size_of(dtype));
+  return rows * (abi::padded_columns(columns, element_bytes) * element_bytes + padding);
+}
+
+int slab_bytes(int rows, int columns) { return rows * abi::round_up(columns, 64) * 2; }
+
+int hopper_forward_bytes(const Tiles& tiles, const Formats& formats) {
+  const int stage = slab_bytes(tiles.columns, formats.head_dim) + slab_bytes(tiles.columns, formats.value_dim) +
+                    tiles.rows * abi::words_per_query * 4;
+  const int output = tiles.stages_output ? slab_bytes(tiles.rows, formats.value_dim) : 0;
+  return tiles.q_stages * slab_bytes(tiles.rows, formats.head_dim) + tiles.stages * stage + output + stream_bytes;
+}
+
+int hopper_backward_bytes(const Tiles& tiles) {
+  const int step = 2 * slab_bytes(tiles.columns, tiles.widest) + 2 * tiles.columns * 4;
+  return abi::round_up(4 * slab_bytes(tiles.rows, tiles.widest) + tiles.stages * step +
+                           2 * slab_bytes(tiles.rows, tiles.columns) + stream_bytes / 2,
+                       1024) +
+         1024;
+}
+
+int shared_bytes_of(Pass pass, const Tiles& tiles, const Formats& formats) {
+  if (tiles.family == hopper) {
+    return pass == Pass::forward ? hopper_forward_bytes(tiles, formats) : hopper_backward_bytes(tiles);
+  }
+  const auto both = [&](int rows, DType dtype) {
+    return tile_bytes(rows, formats.head_dim, dtype) + tile_bytes(rows, tiles.value_part, dtype);
+  };
+  if (pass == Pass::forward) {
+    return tile_bytes(tiles.rows, formats.head_dim, formats.dtype) + both(tiles.columns, formats.dtype) + queue_bytes;
+  }
+  if (pass == Pass::decode) {
+    return tiles.stages * (both(tiles.columns, formats.kv_dtype) + 2 * tiles.warps * tiles.columns + 16);
+  }
+  return both(tiles.rows + tiles.columns, formats.dtype) + 2 * tile_bytes(tiles.rows, tiles.columns, formats.dtype) +
+         2 * tiles.columns * 4 + queue_bytes;
+}
+
+bool suits(Pass pass, const Tiles& tiles, const Formats& formats, const Target& target) {
+  const int wider = std::max(formats.head_dim, formats.value_dim);
+  if ((pass == Pass::backward ? wider : tiles.value_part) > tiles.widest) return false;
+  if (tiles.family == hopper) return target.has_hopper_family && formats.dtype != DType::f32 && wider <= widest_part;
+  // Without tensor cores, large tiles would only cost registers and time to compile.
+  if (formats.dtype == DType::f32 && pass != Pass::decode && tiles.columns > 32) return false;
+  return tiles.stages == 1 || target.instruction_set >= 80;
+}
+
+/// As many as shared memory holds, each with 1 KiB for the driver, and as registers hold.
+int resident_blocks_of(Pass pass, const Tiles& tiles, const Formats& formats, const Target& target) {
+  constexpr int reserved = 1024;
+  const bool is_light =
+      pass == Pass::decode && std::max(formats.head_dim, formats.value_dim) * size_of(formats.kv_dtype) <= 128;
+  const int most_warps = is_light ? 12 : 8;
+  return std::max(
+      std::min((target.shared_bytes + reserved) / (tiles.shared_bytes + reserved), most_warps / tiles.warps), 1);
+}
+
+}  // namespace
+
+int Tiles::threads() const { return (warps + (family == hopper ? 4 : 0)) * abi::warp_size; }
+
+int Tiles::plan_columns(Pass pass) const {
+  return family == hopper || pass == Pass::backward ? columns : abi::tile_keys;
+}
+
+std::optional<Tiles> find_tiles(Pass pass, const Formats& formats, const Target& target, bool has_pair_code) {
+  std::optional<Tiles> best;
+  for (Tiles tiles : tables[static_cast<std::size_t>(pass)]) {
+    tiles.value_parts = static_cast<int>(ceil_div(formats.value_dim, widest_part));
+    tiles.value_part =
+        tiles.value_parts == 1 ? formats.value_dim : abi::round_up(formats.value_dim / tiles.value_parts, 32);
+    if (!suits(pass, tiles, formats, target)) continue;
+    if (tiles.family == hopper && pass == Pass::forward) {
+      tiles.q_stages = tiles.stages - 1;
+      tiles.stages_output = true;
+      tiles.stages_output = hopper_forward_bytes(tiles, formats) <= target.shared_bytes;
+    }
+    tiles.shared_bytes = shared_bytes_of(pass, tiles, formats);
+    if (tiles.shared_bytes > target.shared_bytes) continue;
+    tiles.resident_blocks = resident_blocks_of(pass, tiles, formats, target);
+    const bool hides_latency = tiles.resident_blocks * tiles.warps >= warps_that_hide_latency;
+    if (!best || hides_latency) best = tiles;
+    if (hides_latency) break;
+  }
+  // Warps with two blocks of rows have no registers to spare for it.
+  if (best && has_pair_code && pass == Pass::forward && best->rows > best->warps * abi::warp_rows) {
+    best->columns /= 2;
+    best->shared_bytes = shared_bytes_of(pass, *best, formats);
+  }
+  return best;
+}
+
+Tiles choose_tiles(Pass pass, const Formats& formats, const Target& target, bool has_pair_code) {
+  if (const std::optional<Tiles> tiles = find_tiles(pass, formats, target, has_pair_code)) return *tiles;
+  refuse_tiles(pass, formats, target);
+}
+
+void refuse_tiles(Pass pass, const Formats& formats, const Target& target) {
+  if (pass == Pass::backward && std::max(formats.head_dim, formats.value_dim) > widest_part) {
+    fail(ErrorCode::unsupported, "on a GPU, the backward pass takes dims up to {}; got {} and {}", widest_part,
+         formats.head_dim, formats.value_dim);
+  }
+  fail(ErrorCode::unsupported, "no {} kernel for {} at dims {} and {} fits in {} KiB of shared memory{}",
+       pass_names[static_cast<std::size_t>(pass)], name_of(formats.dtype), formats.head_dim, formats.value_dim,
+       target.shared_bytes >> 10, formats.dtype == DType::f32 ? "; f16 would" : "");
+}
+
+std::string describe(Pass pass, const Tiles& tiles) {
+  const bool is_backward = pass == Pass::backward;
+  return fmt::format("{} {}, {} {} x {} {}, {} warp{}, {} stage{}, {} KiB{}",
+                     tiles.family == hopper ? "Hopper" : "portable", pass_names[static_cast<std::size_t>(pass)],
+                     tiles.rows, is_backward ? "keys" : "queries", tiles.columns, is_backward ? "queries" : "keys",
+                     tiles.warps, tiles.warps > 1 ? "s" : "", tiles.stages, tiles.stages > 1 ? "s" : "",
+                     ceil_div(tiles.shared_bytes, 1024),
+                     tiles.value_parts > 1 ? fmt::format(", values in {} parts", tiles.value_parts) : "");
+}
+
+std::vector<std::string> explain_tiles(const Target& target) {
+  std::vector<std::string> lines{
+      fmt::format("for {}, with {} KiB of shared memory a block and the instructions of sm_{}", target.arch,
+                  target.shared_bytes >> 10, target.instruction_set)};
+  for (const int dim : {64, 128, 256}) {
+    for (const Pass pass : {Pass::forward, Pass::decode, Pass::backward}) {
+      const Formats formats = Formats::of({.dtype = DType::f16, .head_dim = dim, .value_dim = dim}, target);
+      lines.push_back(fmt::format("dim {:3}: {}", dim, describe(pass, choose_tiles(pass, formats, target, false))));
+    }
+  }
+  return lines;
+}
+
+}  // namespace maskl::cuda
