@@ -119,6 +119,11 @@ MASKL_INLINE u32 widen(u32 bytes) {
   return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
 }
 
+MASKL_INLINE float to_float(float value) { return value; }
+MASKL_INLINE float to_float(BF16 value) { return unpack<BF16>(value.bits).x; }
+MASKL_INLINE float to_float(F16 value) { return unpack<F16>(value.bits).x; }
+MASKL_INLINE float to_float(E4M3 value) { return unpack<F16>(widen<F16>(value.bits)).x; }
+
 template <class Element>
 MASKL_INLINE uint4 widen_eight(u32 low, u32 high) {
   return {widen<Element>(low), widen<Element>(low >> 16), widen<Element>(high), widen<Element>(high >> 16)};

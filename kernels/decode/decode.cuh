@@ -155,7 +155,7 @@ class DecodePass {
     float factors[2];
     if (softmax_.absorb(scores[0], unit_of_scores<Score>(scale_) * log2_e, factors)) scale_rows(out_[0], factors);
     if constexpr (Config::dropout) apply_dropout(stage.first_key + first_slot, scores[0]);
-    multiply_values<Element>(out_, scores, stage.v, first_slot);
+    multiply_values<Config>(out_, scores, stage.v, first_slot);
   }
 
   MASKL_INLINE void apply_score(i32 first_key, float (&scores)[8]) const {
@@ -190,7 +190,7 @@ class DecodePass {
       if (lane_index() % 4 == 0 && first_value_column<Config>() == 0) {
         args_.partial_weights[partial] = {softmax_.reference[which] * unit_of_scores<Score>(scale_), total};
       }
-      store_values<Stored>(args_.partial_values + partial * Config::value_dim + first_value_column<Config>(), out_[0],
+      store_values<Config>(args_.partial_values + partial * Config::value_dim + first_value_column<Config>(), out_[0],
                            which, used_value_columns<Config>());
     }
   }

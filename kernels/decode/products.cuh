@@ -6,6 +6,9 @@
 
 namespace maskl::device {
 
+template <class Config>
+constexpr bool widens_in_pairs = is_same<typename Config::Stored, E4M3>&& has_tensor_cores<typename Config::Element>;
+
 /// A thread's part of its two queries, as a left factor. If registers cannot hold it, each use reads it again.
 template <class Config>
 class DecodeQueries {
@@ -14,7 +17,7 @@ class DecodeQueries {
 
  public:
   static constexpr i32 depth = padded_columns(dim, sizeof(typename Config::Stored));
-  static constexpr bool is_in_registers = !is_same<Element, float> && depth + 2 * Config::value_part <= 640;
+  static constexpr bool is_in_registers = has_tensor_cores<Element> && depth + 2 * Config::value_part <= 640;
 
   MASKL_INLINE void open(i32 which, const Element* row) {
     rows_[which] = row;
@@ -29,13 +32,13 @@ class DecodeQueries {
     for (i32 i = 0; i < 4; ++i) to[i] = is_in_registers ? held_[4 * step + i] : read_pair(i % 2, 2 * step + i / 2);
   }
   MASKL_INLINE float value(i32, i32 row, Depth at) const {
-    return at.index() < dim ? __ldg(rows_[row] + at.index()) : 0;
+    return at.index() < dim ? to_float(rows_[row][at.index()]) : 0;
   }
 
  private:
   MASKL_INLINE u32 read_pair(i32 which, i32 i) const {
-    constexpr bool is_fp8 = is_same<typename Config::Stored, E4M3>;
-    const i32 pair = i / 2 * 8 + (is_fp8 ? 2 * (lane_index() % 4) + i % 2 : lane_index() % 4 + 4 * (i % 2));
+    const i32 pair =
+        i / 2 * 8 + (widens_in_pairs<Config> ? 2 * (lane_index() % 4) + i % 2 : lane_index() % 4 + 4 * (i % 2));
     return dim == depth || 2 * pair < dim ? __ldg(reinterpret_cast<const u32*>(rows_[which]) + pair) : 0;
   }
 
@@ -47,7 +50,7 @@ template <class Config, class Tile>
 MASKL_INLINE void multiply_keys(float (&scores)[1][8], const DecodeQueries<Config>& queries, const Tile& keys,
                                 i32 first_key) {
   using Element = typename Config::Element;
-  if constexpr (is_same<typename Tile::Element, E4M3>) {
+  if constexpr (widens_in_pairs<Config>) {
     const E4M3* mine =
         &keys.at[first_key + lane_index() / 16 * 8 + lane_index() % 8][lane_index() / 8 % 2 * chunk_bytes];
 #pragma unroll
@@ -67,10 +70,11 @@ MASKL_INLINE void multiply_keys(float (&scores)[1][8], const DecodeQueries<Confi
 }
 
 /// With e4m3, a chunk's even dims go to one block of accumulators and its odd dims to the next.
-template <class Element, i32 count, class Tile>
+template <class Config, i32 count, class Tile>
 MASKL_INLINE void multiply_values(float (&out)[1][count], const float (&weights)[1][8], const Tile& values,
                                   i32 first_key) {
-  if constexpr (is_same<typename Tile::Element, E4M3>) {
+  using Element = typename Config::Element;
+  if constexpr (widens_in_pairs<Config>) {
     u32 left[4];
     pack_weights<Element>(weights[0], left);
     const E4M3* mine = &values.at[first_key + lane_index() % 16][lane_index() / 16 * chunk_bytes];
@@ -87,21 +91,21 @@ MASKL_INLINE void multiply_values(float (&out)[1][count], const float (&weights)
     }
   } else {
     // A tile of just these rows, so that the depth starts at the first of them.
-    using Chunk = SharedTile<Element, product_depth, Tile::columns>;
+    using Chunk = SharedTile<typename Config::Stored, product_depth, Tile::columns>;
     add_product<Element, product_depth>(out, as_factor<Element>(weights),
                                         columns_of(*reinterpret_cast<const Chunk*>(values.at[first_key]), 0));
   }
 }
 
 /// Writes the first `columns` of one of a thread's two rows.
-template <class Stored, i32 count>
+template <class Config, i32 count>
 MASKL_INLINE void store_values(float* row, const float (&out)[count], i32 which, i32 columns) {
-  constexpr bool is_fp8 = is_same<Stored, E4M3>;
+  constexpr bool in_pairs = widens_in_pairs<Config>;
 #pragma unroll
   for (i32 block = 0; block < count / 4; ++block) {
-    const i32 i = is_fp8 ? block / 2 * 8 + 2 * which + block % 2 : 4 * block + 2 * which;
-    const i32 column = is_fp8 ? block / 2 * 16 + 4 * (lane_index() % 4) + 2 * (block % 2) : column_of_bit(2 * block);
-    if (block * 8 < columns) store_two(row + column, {out[i], out[i + (is_fp8 ? 4 : 1)]});
+    const i32 i = in_pairs ? block / 2 * 8 + 2 * which + block % 2 : 4 * block + 2 * which;
+    const i32 column = in_pairs ? block / 2 * 16 + 4 * (lane_index() % 4) + 2 * (block % 2) : column_of_bit(2 * block);
+    if (block * 8 < columns) store_two(row + column, {out[i], out[i + (in_pairs ? 4 : 1)]});
   }
 }
 

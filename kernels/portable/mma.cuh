@@ -5,6 +5,9 @@
 
 namespace maskl::device {
 
+template <class Element>
+constexpr bool has_tensor_cores = is_same<Element, F16> || (is_same<Element, BF16> && instruction_set >= 80);
+
 /// d += a b, where d is four accumulators, and a four registers.
 template <class Element>
 MASKL_INLINE void multiply_add(float* d, const u32* a, u32 b0, u32 b1) {

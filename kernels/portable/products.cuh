@@ -1,4 +1,4 @@
-// A warp's matrix products, in blocks of 16 rows of mma accumulators. Narrow floats use the tensor cores; f32 uses
+// A warp's matrix products, in blocks of 16 rows of mma accumulators. What the tensor cores cannot take goes by
 // plain multiply-adds into the same accumulators, so that everything around a product is shared.
 #pragma once
 
@@ -40,7 +40,7 @@ struct TileFactor {
   MASKL_INLINE void fragment(i32 block, i32 step, u32 (&to)[4]) const { load<true>(block, step, to); }
 
   MASKL_INLINE float at(i32 line, Depth depth) const {
-    return lines_are_columns ? tile.at[depth.index()][first + line] : tile.at[first + line][depth.index()];
+    return to_float(lines_are_columns ? tile.at[depth.index()][first + line] : tile.at[first + line][depth.index()]);
   }
   MASKL_INLINE float value(i32 block, i32 row, Depth depth) const {
     return at(block * warp_rows + row_in_warp(row), depth);
@@ -84,7 +84,7 @@ MASKL_INLINE void clear(float (&values)[blocks][count]) {
 }
 
 template <class Element, i32 blocks, i32 count, class Left, class Right>
-MASKL_INLINE void add_narrow_step(float (&d)[blocks][count], const Left& a, const Right& b, i32 step) {
+MASKL_INLINE void add_mma_step(float (&d)[blocks][count], const Left& a, const Right& b, i32 step) {
   u32 left[blocks][4];
 #pragma unroll
   for (i32 block = 0; block < blocks; ++block) a.fragment(block, step, left[block]);
@@ -101,7 +101,7 @@ MASKL_INLINE void add_narrow_step(float (&d)[blocks][count], const Left& a, cons
 }
 
 template <i32 blocks, i32 count, class Left, class Right>
-MASKL_INLINE void add_f32_step(float (&d)[blocks][count], const Left& a, const Right& b, i32 step) {
+MASKL_INLINE void add_plain_step(float (&d)[blocks][count], const Left& a, const Right& b, i32 step) {
 #pragma unroll 1
   for (i32 holder = 0; holder < 4; ++holder) {
 #pragma unroll
@@ -124,13 +124,13 @@ MASKL_INLINE void add_f32_step(float (&d)[blocks][count], const Left& a, const R
 template <class Element, i32 depth, i32 blocks, i32 count, class Left, class Right>
 MASKL_INLINE void add_product(float (&d)[blocks][count], const Left& a, const Right& b) {
   constexpr i32 steps = depth / product_depth;
-  constexpr i32 unroll = Left::is_in_registers ? steps : (is_same<Element, float> ? 1 : 8);
+  constexpr i32 unroll = Left::is_in_registers ? steps : (has_tensor_cores<Element> ? 8 : 1);
 #pragma unroll unroll
   for (i32 step = 0; step < steps; ++step) {
-    if constexpr (is_same<Element, float>) {
-      add_f32_step(d, a, b, step);
+    if constexpr (has_tensor_cores<Element>) {
+      add_mma_step<Element>(d, a, b, step);
     } else {
-      add_narrow_step<Element>(d, a, b, step);
+      add_plain_step(d, a, b, step);
     }
   }
 }

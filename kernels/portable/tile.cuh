@@ -27,7 +27,11 @@ struct SourceRow {
 /// Fills one chunk. It is there after wait_for_copies(), or at once if it had to be widened or the GPU has no cp.async.
 template <class Element, class Stored>
 MASKL_INLINE void copy_chunk(Element* to, const Stored* from, bool exists) {
-  if constexpr (!is_same<Element, Stored>) {
+  if constexpr (is_same<Stored, E4M3> && is_same<Element, float>) {
+    const u32 bytes = exists ? __ldg(reinterpret_cast<const u32*>(from)) : 0;
+    const float2 low = unpack<F16>(widen<F16>(bytes)), high = unpack<F16>(widen<F16>(bytes >> 16));
+    *reinterpret_cast<float4*>(to) = {low.x, low.y, high.x, high.y};
+  } else if constexpr (!is_same<Element, Stored>) {
     const uint2 bytes = exists ? __ldg(reinterpret_cast<const uint2*>(from)) : uint2{};
     *reinterpret_cast<uint4*>(to) = widen_eight<Element>(bytes.x, bytes.y);
   } else if constexpr (instruction_set < 80) {

@@ -5,16 +5,10 @@
 
 namespace maskl::cuda {
 
-Formats Formats::of(const Signature& signature, const Target& target) {
+Formats Formats::of(const Signature& signature) {
   constexpr int widest_keys = 576;
   constexpr int widest_values = 512;
   const DType kv_dtype = signature.kv_dtype.value_or(signature.dtype);
-  if (signature.dtype == DType::bf16 && target.instruction_set < 80) {
-    fail(ErrorCode::unsupported, "sm_{} has no bf16 instructions; use f16 or f32", target.instruction_set);
-  }
-  if (signature.dtype == DType::f32 && kv_dtype != DType::f32) {
-    fail(ErrorCode::unsupported, "on a GPU, {} keys and values take bf16 or f16 queries, not f32", name_of(kv_dtype));
-  }
   if (signature.head_dim > widest_keys || signature.value_dim > widest_values) {
     fail(ErrorCode::unsupported, "on a GPU, the head dim is at most {} and the value dim at most {}; got {} and {}",
          widest_keys, widest_values, signature.head_dim, signature.value_dim);

@@ -1,7 +1,6 @@
 // What of a signature is compiled into every attention kernel.
 #pragma once
 
-#include "cuda/platform/target.hpp"
 #include "maskl/maskl.hpp"
 
 namespace maskl::cuda {
@@ -15,7 +14,7 @@ struct Formats {
   bool dropout;
 
   /// A signature that no kernel serves is an `unsupported` error.
-  static Formats of(const Signature& signature, const Target& target);
+  static Formats of(const Signature& signature);
 };
 
 }  // namespace maskl::cuda

@@ -17,7 +17,7 @@ bool may_decode(const abi::Batch& batch) {
 DeviceProgram::DeviceProgram(const passes::Optimised& program, const Signature& given, Target chosen)
     : signature(given),
       target(std::move(chosen)),
-      formats(Formats::of(signature, target)),
+      formats(Formats::of(signature)),
       mask(ProgramData::of_mask(program)),
       score(ProgramData::of_score(program)),
       traits(traits_of(mask)),

@@ -110,7 +110,9 @@ bool suits(Pass pass, const Tiles& tiles, const Formats& formats, const Target& 
   if ((pass == Pass::backward ? wider : tiles.value_part) > tiles.widest) return false;
   if (tiles.family == hopper) return target.has_hopper_family && formats.dtype != DType::f32 && wider <= widest_part;
   // Without tensor cores, large tiles would only cost registers and time to compile.
-  if (formats.dtype == DType::f32 && pass != Pass::decode && tiles.columns > 32) return false;
+  const bool has_tensor_cores =
+      formats.dtype == DType::f16 || (formats.dtype == DType::bf16 && target.instruction_set >= 80);
+  if (!has_tensor_cores && pass != Pass::decode && tiles.columns > 32) return false;
   return tiles.stages == 1 || target.instruction_set >= 80;
 }
 
@@ -190,7 +192,7 @@ std::vector<std::string> explain_tiles(const Target& target) {
                   target.shared_bytes >> 10, target.instruction_set)};
   for (const int dim : {64, 128, 256}) {
     for (const Pass pass : {Pass::forward, Pass::decode, Pass::backward}) {
-      const Formats formats = Formats::of({.dtype = DType::f16, .head_dim = dim, .value_dim = dim}, target);
+      const Formats formats = Formats::of({.dtype = DType::f16, .head_dim = dim, .value_dim = dim});
       lines.push_back(fmt::format("dim {:3}: {}", dim, describe(pass, choose_tiles(pass, formats, target, false))));
     }
   }

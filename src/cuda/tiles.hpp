@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cuda/formats.hpp"
+#include "cuda/platform/target.hpp"
 
 namespace maskl::cuda {
 

@@ -33,7 +33,7 @@ const std::vector<std::string> learned_names{"gain", "bias", "edge", "cap"};
 
 TEST_CASE("causal gradients are accurate in each dtype and dim, at lengths around a tile's edge", "[backward]") {
   const auto [dtype, dim] = GENERATE(std::pair{DType::bf16, 128}, std::pair{DType::f16, 64}, std::pair{DType::f32, 40});
-  if (on_gpu() && dtype == DType::f32) return;
+
   const Attention causal = compile(causal_source);
   for (const std::int64_t length : {1, 127, 129, 257, 1025}) {
     CAPTURE(name_of(dtype), dim, length);
@@ -144,7 +144,7 @@ TEST_CASE("a gradient arrives through the LSE, and reaches the sinks", "[backwar
 
 TEST_CASE("the score's parameters have gradients", "[backward]") {
   Arena arena;
-  const Inputs in = learned_inputs(arena, on_gpu() ? DType::bf16 : DType::f32);
+  const Inputs in = learned_inputs(arena, DType::f32);
   CHECK(training_fault(arena, compile(learned), in, poisoned_gradients(arena, in, learned_names)) == no_fault);
 }
 

@@ -11,7 +11,7 @@ TEST_CASE("causal attention is accurate in each dtype and dim, at lengths around
   const Attention causal = compile({.mask = "causal"});
   const DType dtype = GENERATE(DType::bf16, DType::f16, DType::f32);
   const std::int64_t dim = GENERATE(128, 64);
-  if (on_gpu() && dtype == DType::f32) return;
+
   for (const std::int64_t length : {1, 17, 127, 128, 129, 700}) {
     CAPTURE(name_of(dtype), dim, length);
     Arena arena;

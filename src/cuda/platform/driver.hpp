@@ -26,7 +26,7 @@ namespace maskl::cuda {
 // clang-format on
 
 struct Driver {
-#define MASKL_DECLARE(name) decltype(&cu##name) name;
+#define MASKL_DECLARE(name) decltype(&cu##name) name;  // NOLINT(bugprone-macro-parentheses)
   MASKL_DRIVER_FUNCTIONS(MASKL_DECLARE)
 #undef MASKL_DECLARE
   int version;  ///< 1000 * major + 10 * minor

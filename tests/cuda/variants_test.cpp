@@ -1,0 +1,97 @@
+// NVRTC needs no GPU, so kernels are compiled here for every architecture, and ptxas's report on them is judged.
+#include <fmt/format.h>
+
+#include <array>
+
+#include "cuda/backend.hpp"
+#include "cuda/platform/nvrtc.hpp"
+#include "lang/lang.hpp"
+#include "support/catch.hpp"
+
+namespace maskl::cuda {
+namespace {
+
+constexpr std::array portable_archs{"sm_75", "sm_80", "sm_86", "sm_89", "sm_100", "sm_120"};
+constexpr std::array attention_kernels{"forward", "decode", "backward"};
+
+constexpr const char* documents = "q >= kv && doc[q] == doc[kv]";
+constexpr const char* softcap = "softcap(score, 50)";
+constexpr const char* alibi = "score - slope[h] * abs(q - kv)";
+constexpr const char* relative_bias = "score + bias[h, clamp(kv - q, -64, 64) + 64]";
+
+struct Variant {
+  std::string arch;
+  std::string kernel;
+  Signature signature{};
+  const char* score = "";
+};
+
+/// The lines of ptxas's log that mean slow code: spills, products that it had to serialise, and any warning.
+std::string complaints_about(const Variant& variant) {
+  const ir::Program program = lang::Parsed({documents, variant.score}).lower({}, lang::Purpose::Inspect).program;
+  passes::PipelineOptions options;
+  if (variant.kernel == "backward") options.backward.emplace();
+  experimental::EmitOptions request{.signature = variant.signature, .kernel = variant.kernel, .arch = variant.arch};
+  if (request.signature.value_dim == 0) request.signature.value_dim = request.signature.head_dim;
+  const std::string log = compile(emit(passes::optimise(program, options), request), variant.arch).log;
+
+  std::string complaints = log.find("spill stores") == std::string::npos ? "no report on spills\n" : "";
+  for (std::size_t begin = 0; begin < log.size();) {
+    const std::string line = log.substr(begin, log.find('\n', begin) - begin);
+    const auto has = [&](const char* words) { return line.find(words) != std::string::npos; };
+    const bool spills = has("spill stores") && !has(" 0 bytes stack frame, 0 bytes spill stores");
+    if (spills || has("warning") || has("Performance Loss")) complaints += line + "\n";
+    begin += line.size() + 1;
+  }
+  return complaints;
+}
+
+void check(const Variant& variant) {
+  const Signature& signature = variant.signature;
+  INFO(fmt::format("{} {}: {} and {}, dims {} and {}, paged {}, dropout {}, score '{}'", variant.arch, variant.kernel,
+                   name_of(signature.dtype), name_of(signature.kv_dtype.value_or(signature.dtype)), signature.head_dim,
+                   signature.value_dim, signature.paged, signature.dropout, variant.score));
+  CHECK(complaints_about(variant) == test::no_fault);
+}
+
+}  // namespace
+
+TEST_CASE("Hopper's kernels compile without spills") {
+  for (const char* kernel : attention_kernels) {
+    check({"sm_90a", kernel});
+    check({"sm_90a", kernel, {.dtype = DType::f16, .head_dim = 64}, relative_bias});
+  }
+  check({"sm_90a", "plan"});
+  check({"sm_90a", "forward", {.head_dim = 96, .kv_dtype = DType::e4m3, .paged = true}});
+  check({"sm_90a", "forward", {.head_dim = 192, .value_dim = 128}});
+  check({"sm_90a", "forward", {.head_dim = 256}, alibi});
+  check({"sm_90a", "backward", {}, softcap});
+}
+
+TEST_CASE("the portable kernels compile without spills for every architecture") {
+  for (const char* arch : portable_archs) {
+    for (const char* kernel : attention_kernels) check({arch, kernel, {.dtype = DType::f16}});
+    check({arch, "plan"});
+  }
+}
+
+TEST_CASE("every common variant compiles without spills", "[.][every_variant]") {
+  const std::string arch = GENERATE("sm_90a", "sm_75", "sm_80", "sm_86", "sm_89", "sm_100", "sm_120");
+  const DType dtype = arch == "sm_75" ? DType::f16 : DType::bf16;
+  for (const std::string kernel : attention_kernels) {
+    for (const auto& [head_dim, value_dim] : {std::pair{32, 32}, {64, 64}, {96, 96}, {192, 128}, {256, 256}}) {
+      check({arch, kernel, {.dtype = dtype, .head_dim = head_dim, .value_dim = value_dim}});
+    }
+    check({arch, kernel, {.dtype = DType::f32}});
+    for (const int dim : {64, 128}) {
+      check({arch, kernel, {.dtype = dtype, .head_dim = dim}, dim == 64 ? alibi : softcap});
+      check({arch, kernel, {.dtype = dtype, .head_dim = dim, .dropout = true}});
+    }
+    if (kernel == "backward") continue;
+    check({arch, kernel, {.dtype = dtype, .head_dim = 512}});
+    check({arch, kernel, {.dtype = dtype, .paged = true}});
+    check({arch, kernel, {.dtype = dtype, .kv_dtype = DType::e4m3, .paged = true}});
+  }
+}
+
+}  // namespace maskl::cuda
