@@ -89,7 +89,7 @@ void launch_kernel(const CUlaunchConfig& config, const CUkern_st& loaded, void**
     std::memcpy(&launch.parameters[parameter.address - parameter_window], *arguments++, parameter.bytes);
   }
   enqueue(config.hStream, [launch, overlaps = overlaps_previous(config)](Progress& progress) mutable {
-    static u64 launches = 0;
+    static u32 launches = 0;
     launch.number = ++launches;
     if (!overlaps || progress.first_running == 0) progress.first_running = launch.number;
     launch.first_running = progress.first_running;

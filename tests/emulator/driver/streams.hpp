@@ -7,7 +7,7 @@ namespace maskl::emulator {
 
 /// What the stream's earlier work leaves to the next.
 struct Progress {
-  u64 first_running = 0;  ///< The earliest launch that a kernel which overlaps its predecessor can run beside, if any.
+  u32 first_running = 0;  ///< The earliest launch that a kernel which overlaps its predecessor can run beside, if any.
 };
 
 void enqueue(CUstream stream, std::function<void(Progress&)> work);

@@ -17,7 +17,7 @@ struct Target {
         offset(s.operand(address_index).offset),
         values(s.operand(value_index).regs),
         is_strong(s.take_any({"volatile", "relaxed", "acquire", "release", "acq_rel"}).has_value()) {
-    s.ignore({"v2", "v4", "weak", "cta", "gpu", "sys", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt"});
+    s.ignore({"v2", "v4", "weak", "cta", "gpu", "sys", "ca", "cg", "cs", "lu", "cv", "wb", "wt"});
     while (s.take_prefixed("L1::") || s.take_prefixed("L2::")) {
     }
   }
@@ -40,13 +40,13 @@ struct Target {
 
 template <class Element>
 void emit_load(Statement& s, const Target& target) {
-  s.emit([target](Warp& warp, Lanes lanes) {
+  s.emit([target, access = s.take("nc") ? Access::noncoherent : Access::read](Warp& warp, Lanes lanes) {
     const std::byte* data = nullptr;
     u64 previous = 0;
     for_each_lane(lanes, [&](u32 lane) {
       const u64 address = target.address(warp, lane);
       const bool is_local = address - static_cast<u32>(address) == local_window;
-      if (data == nullptr || address != previous || is_local) data = target.locate(warp, lane, Access::read);
+      if (data == nullptr || address != previous || is_local) data = target.locate(warp, lane, access);
       previous = address;
       for (std::size_t i = 0; i < target.values.size(); ++i) {
         Element element;

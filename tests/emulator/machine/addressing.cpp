@@ -42,14 +42,24 @@ std::byte* Warp::locate_local(u64 address, u32 bytes, u32 lane) {
 std::byte* Warp::locate_global(u64 address, u32 bytes, u32 alignment, Access access) {
   check_alignment(address, alignment);
   GlobalMemory::Allocation& holder = global_memory().holder_of(address, bytes);
-  if (known[Agent::previous_kernel] == 0) {
-    if (access != Access::read) fault("a write comes before griddepcontrol.wait");
-    if (holder.last_writer >= block.launch.first_running) {
-      fault("a read comes before griddepcontrol.wait, in an allocation that a running kernel writes");
+  const Launch& launch = block.launch;
+  const u64 offset = GlobalMemory::offset_of(address);
+  const u64 first_word = offset / sizeof(u32);
+  const u64 end_word = (offset + bytes + sizeof(u32) - 1) / sizeof(u32);
+  const bool has_waited = known[Agent::previous_kernel] != 0;
+  if (access == Access::write || access == Access::atomic) {
+    if (!has_waited) fault("a write comes before griddepcontrol.wait");
+    holder.writers.resize(holder.bytes / sizeof(u32) + 1);
+    for (u64 word = first_word; word < end_word; ++word) holder.writers[word] = launch.number;
+  } else if (!holder.writers.empty() && (!has_waited || access == Access::noncoherent)) {
+    for (u64 word = first_word; word < end_word; ++word) {
+      if (holder.writers[word] < launch.first_running) continue;
+      // ptxas is free to move a non-coherent load above the wait.
+      fault("{} reads what a kernel that may still be running wrote",
+            has_waited ? "a non-coherent load" : "a load before griddepcontrol.wait");
     }
   }
-  if (access != Access::read) holder.last_writer = block.launch.number;
-  return holder.data.get() + GlobalMemory::offset_of(address);
+  return holder.data.get() + offset;
 }
 
 }  // namespace maskl::emulator

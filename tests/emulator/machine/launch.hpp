@@ -22,8 +22,8 @@ struct Launch {
   Dimensions block;
   u32 dynamic_shared_bytes;
   std::vector<std::byte> parameters;
-  u64 number = 0;         ///< From 1.
-  u64 first_running = 0;  ///< With programmatic serialisation, launches from this one on may not have ended.
+  u32 number = 0;         ///< From 1.
+  u32 first_running = 0;  ///< With programmatic serialisation, launches from this one on may not have ended.
 };
 
 /// Throws a Fault that says where it happened, or on deadlock, who waits for what.

@@ -26,7 +26,7 @@ void GlobalMemory::map(u64 address) {
 void GlobalMemory::unmap(u64 address) {
   Allocation& allocation = holder_of(address, 0);
   if (offset_of(address) != 0) fault("{:#x} is not the start of an allocation", address);
-  allocation.data.reset();
+  allocation = {nullptr, allocation.bytes};
   bytes_in_use_ -= allocation.bytes;
 }
 

@@ -21,7 +21,7 @@ class GlobalMemory {
   struct Allocation {
     std::unique_ptr<std::byte[]> data;  ///< Null while it is not mapped.
     u64 bytes = 0;
-    u64 last_writer = 0;  ///< The number of a launch.
+    std::vector<u32> writers{};  ///< For each word, the last launch that wrote to it. Empty if none did.
   };
 
   /// An address with nothing behind it until `map`.

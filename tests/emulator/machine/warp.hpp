@@ -14,7 +14,8 @@ struct alignas(64) Row : std::array<u64, warp_size> {};
 
 /// Parameters, constants and local memory are reached by their generic addresses.
 enum class Space : u8 { generic, global, shared };
-enum class Access : u8 { read, write, atomic };
+/// `noncoherent` is a read by ld.global.nc.
+enum class Access : u8 { read, noncoherent, write, atomic };
 
 class Warp {
  public:
