@@ -1,6 +1,7 @@
-"""Ways to look inside. These names may change in any release."""
+"""Ways to look inside, and the module `distributed`, which needs torch. These names may change in any release."""
 
-from typing import NamedTuple
+import importlib
+from typing import TYPE_CHECKING, NamedTuple
 
 from maskl import _native
 from maskl._attention import Attention
@@ -21,3 +22,13 @@ def counters() -> Counters:
 def simplified(attention: Attention) -> tuple[str, str]:
     """The mask and the score after simplification, as MaskL text."""
     return attention._program.native.simplified()
+
+
+if TYPE_CHECKING:
+    from maskl.experimental import distributed as distributed
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "distributed":
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
