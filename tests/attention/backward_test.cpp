@@ -211,6 +211,31 @@ TEST_CASE("backward runs without a plan, in the caller's workspace, and compiles
         before.compilations + before.disk_hits);
 }
 
+TEST_CASE("backward refuses what has no gradient, and a plan or outputs that were not made for it", "[backward]") {
+  Arena arena;
+  const Attention attention = compile({.mask = "kv < n", .score = "score * steps"});
+  Inputs in = arena.inputs({.q_len = 20});
+  in.params = {{"n", 9.5F}, {"steps", 2}};
+  const Outputs outputs = arena.send(run(arena, attention, in));
+  const Gradients gradients = arena.send(poisoned_gradients(arena, in));
+  in = arena.send(in);
+  const auto refusal = [&](const Outputs& results, const Gradients& wanted) {
+    return error_of([&] { attention.backward(in, results, wanted); });
+  };
+  CHECK(mentions(error_of([&] { attention.backward(attention.plan(in), in, outputs, gradients); }), "for_backward"));
+  CHECK(mentions(refusal({.out = outputs.out}, gradients), "needs the lse"));
+
+  const Tensor scalar = arena.send(arena.scalar(0, DType::f32));
+  Gradients more = gradients;
+  more.d_params = {{"n", scalar}};
+  CHECK(mentions(refusal(outputs, more), "'n' has no gradient, because it is not a parameter of the score"));
+  more.d_params = {{"steps", scalar}};
+  CHECK(mentions(refusal(outputs, more), "'steps' has no gradient, because it holds i64"));
+  more = gradients;
+  more.d_sinks = scalar;
+  CHECK(mentions(refusal(outputs, more), "the inputs have no sinks"));
+}
+
 TEST_CASE("dropout drops the reference's pairs in forward and backward, and leaves the LSE alone", "[dropout]") {
   const Attention causal = compile(causal_source);
   for (const auto& [q_len, kv_len] : {std::pair{257, 257}, {3, 400}, {130, 300}}) {

@@ -1,13 +1,13 @@
 #include <cstring>
 
-#include "attention/harness/judge.hpp"
+#include "attention/harness/gradients.hpp"
 #include "support/catch.hpp"
 #include "support/random_program.hpp"
 #include "support/written.hpp"
 
 namespace maskl::test {
 
-TEST_CASE("random masks and scores agree with the reference, and their blocks with its pairs", "[random]") {
+TEST_CASE("random masks and scores agree with the reference both ways, and their blocks with its pairs", "[random]") {
   constexpr std::int64_t length = 150;
   for (std::uint64_t seed = 0; seed < seed_count(on_gpu() ? 5 : 12); ++seed) {
     const RandomProgram program =
@@ -23,6 +23,7 @@ TEST_CASE("random masks and scores agree with the reference, and their blocks wi
     in.q_offset = align_end;
     const Attention attention = compile({.mask = program.mask, .score = program.score});
     CHECK(fault_of(arena, attention, in) == no_fault);
+    if (!on_gpu() || seed < 2) CHECK(training_fault(arena, attention, in) == no_fault);
 
     const Written written({.mask = program.mask, .score = program.score}, in.params);
     ir::Interpreter mask = written.interpreter(written.written.mask);

@@ -1,6 +1,7 @@
 """Gradients against float64, for each kind of mask and score."""
 
 import math
+from contextlib import contextmanager
 
 import maskl
 import pytest
@@ -8,6 +9,15 @@ import torch
 from support import assert_gradients, causal, gradients, ints, learned, qkv, randn, reference
 
 LENGTH = 200
+
+
+@contextmanager
+def deterministic_algorithms():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def masks(device):
@@ -130,13 +140,28 @@ def test_rows_that_are_not_in_use_get_zeros(device):
     assert_gradients(out, inputs, lambda *x: reference(*x, lambda b, h, q, kv: (q >= kv) & (q < lengths[b])))
 
 
+def test_packed_tokens_of_no_sequence_give_zeros_and_get_zeros(device):
+    inputs, starts = learned(*randn(device, 3, 200, 2, 64)), ints(device, [0, 130, 150])
+    for each in inputs:
+        each.detach()[150:] = math.nan
+    with deterministic_algorithms():  # under which new memory holds NaN
+        out = maskl.attention(*inputs, "causal", cu_seqlens_q=starts, cu_seqlens_kv=starts)
+        for each in (out, *gradients(out, inputs, torch.randn_like(out))):
+            assert each.isfinite().all() and each[:150].any() and not each[150:].any()
+
+
+def test_a_nan_in_a_masked_pair_reaches_no_gradient(device):
+    inputs = learned(*qkv(device), torch.rand(LENGTH, LENGTH, device=device))
+    gain = inputs[3].masked_fill(~inputs[3].new_ones(LENGTH, LENGTH, dtype=torch.bool).tril(), math.nan)
+    gain.register_hook(lambda gradient: torch.testing.assert_close(gradient, gradient.tril(), rtol=0, atol=0))
+    out = maskl.attention(*inputs[:3], "causal", "score * gain[q, kv]", params={"gain": gain})
+    assert_gradients(out, inputs, lambda q, k, v, gain: reference(q, k, v, causal, lambda s, *_: s * gain))
+
+
 def test_the_deterministic_mode_is_bitwise_repeatable(device):
     inputs = learned(*qkv(device, 700, batch=1, kv_heads=1))
     d_out = randn(device, *inputs[0].shape)
     runs = [gradients(maskl.attention(*inputs, "causal", deterministic=True, threads=n), inputs, d_out) for n in (1, 3)]
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic_algorithms():
         runs.append(gradients(maskl.attention(*inputs, "causal"), inputs, d_out))
-    finally:
-        torch.use_deterministic_algorithms(False)
     assert all(torch.equal(x, y) for run in runs[1:] for x, y in zip(run, runs[0], strict=True))

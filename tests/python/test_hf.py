@@ -123,6 +123,18 @@ def test_a_model_compiles_as_one_graph():
     pair.assert_same(run)
 
 
+def test_a_compiled_model_trains_with_checkpointing():
+    pair = Pair("llama", **SMALL | {"num_hidden_layers": 1})
+    pair.ours.train().gradient_checkpointing_enable()
+    pair.ours.disable_input_require_grads()  # a hook that torch.compile refuses
+
+    def loss_of(model):
+        model = torch.compile(model, fullgraph=True, backend="aot_eager") if model is pair.ours else model
+        return model(pair.tokens, pair.real, use_cache=False).logits[pair.real].square().mean()
+
+    pair.assert_same_gradients(loss_of)
+
+
 def test_dropout_applies_in_training_alone():
     pair = Pair("llama", **SMALL, attention_dropout=0.1)
     pair.assert_same(lambda model: model(pair.tokens).logits)

@@ -32,10 +32,17 @@ class Arrays:
     def empty_lse(self, q: Any) -> Any:
         return np.empty(q.shape[:-1], np.float32)
 
-    def new_results(self, qkv: QKV, options: Mapping[str, Any], out: Any, with_lse: bool) -> tuple[Any, Any]:
-        """The output, unless it is given, and the log-sum-exp if it is wanted. Rows past q_lens are filled in."""
+    def new_results(
+        self, qkv: QKV, options: Mapping[str, Any], out: Any, with_lse: bool, trains: bool = False
+    ) -> tuple[Any, Any]:
+        """The output, unless it is given, and the log-sum-exp if it is wanted. Rows past q_lens are filled in.
+
+        In training so are all others that a call may skip: a NaN left there would reach the next layer's weights.
+        """
         q, _, v = qkv
-        has_unused_rows = options.get("q_lens") is not None
+        has_unused_rows = options.get("q_lens") is not None or (
+            trains and (options.get("cu_seqlens_q") is not None or options.get("max_q_len") is not None)
+        )
         if out is None:
             if not (q.ndim and getattr(v, "ndim", 0)):
                 raise Error("q and v must be tensors of [batch, heads, length, dim], or of [tokens, heads, dim]")

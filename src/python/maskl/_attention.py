@@ -130,9 +130,10 @@ class Attention:
         workspace: Any,
         *,
         with_lse: bool,
+        trains: bool = False,
     ) -> tuple[Any, Any]:
         """The output and the log-sum-exp, without gradients."""
-        results = arrays.new_results(qkv, options, out, with_lse)
+        results = arrays.new_results(qkv, options, out, with_lse, trains)
         if arrays.is_concrete(qkv[0]):
             if out is not None:
                 arrays.mark_changed(out)

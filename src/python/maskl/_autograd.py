@@ -107,7 +107,9 @@ class _Attend(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, buffers: tuple[Any, Any], *inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
         q, k, v, *tensors = inputs
         params, options = call.params_and_options(tensors)
-        out, lse = call.attention._attend(TORCH, (q, k, v), params, options, call.plan, *buffers, with_lse=True)
+        out, lse = call.attention._attend(
+            TORCH, (q, k, v), params, options, call.plan, *buffers, with_lse=True, trains=True
+        )
         if out is buffers[0]:
             out = out.detach()  # the caller's buffer stays out of the graph
         ctx.call = call

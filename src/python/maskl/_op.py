@@ -120,7 +120,7 @@ def _attention(*arguments: Any) -> None:
 
 def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     attention, qkv, params, options, plan = _restored(_Call(*arguments))
-    out, lse = TORCH.new_results(qkv, options, None, with_lse=True)
+    out, lse = TORCH.new_results(qkv, options, None, with_lse=True, trains=True)
     attention._run(TORCH, qkv, params, options, plan, (out, lse, None))
     return out, lse
 
