@@ -20,11 +20,11 @@ struct alignas(16) Item {
 /// One for each stream: its launches run one after another, and each leaves the counter at zero.
 __device__ u32 ticket_counters[stream_counters];
 
-/// Called by a whole warp. A launch draws once for each item, so its last draw wraps the counter to zero.
-MASKL_INLINE u32 draw_ticket(const Work& work) {
+/// Called by a whole warp. The last of a launch's `draws` wraps the counter to zero.
+MASKL_INLINE u32 draw_ticket(const Work& work, u32 draws) {
   u32* counter = work.counter != nullptr ? work.counter : &ticket_counters[work.counter_index];
   u32 drawn = 0;
-  if (lane_index() == 0) drawn = atomicInc(counter, work.items - 1);
+  if (lane_index() == 0) drawn = atomicInc(counter, draws - 1);
   return __shfl_sync(all_lanes, drawn, 0);
 }
 

@@ -13,7 +13,7 @@ class Scheduler {
       : plan_(plan), work_(work), stream_(stream) {}
 
   MASKL_INLINE void run() {
-    for (u32 ticket = blockIdx.x; ticket < work_.items; ticket = gridDim.x + draw_ticket(work_)) {
+    for (u32 ticket = draws_all() ? next_ticket() : blockIdx.x; ticket < work_.items; ticket = next_ticket()) {
       const TileRow* row = claim_item<is_backward>(plan_, work_, ticket, stream_.item(items_));
       if (row == nullptr) continue;
       held_ = {Tile::first | Tile::ragged | Tile::blank, row->sequence.kv.len, items_, 0};
@@ -32,6 +32,16 @@ class Scheduler {
   }
 
  private:
+  /// A block's first ticket is its own number, unless items wait for earlier ones. Then that could be a wait for a
+  /// block that cannot start, as when another stream holds part of the GPU.
+  MASKL_INLINE bool draws_all() const { return is_backward && work_.keeps_order; }
+
+  /// Each block's last draw is past the items.
+  MASKL_INLINE u32 next_ticket() const {
+    const u32 dealt = draws_all() ? 0 : gridDim.x;
+    return dealt + draw_ticket(work_, work_.items + gridDim.x - dealt);
+  }
+
   /// Neighbouring rows run at about the same time, and should reach a column while it is still in L2. If they start at
   /// the same column, taking all heads at each keeps them level. If not, as in a window, that would spread them
   /// further.

@@ -25,7 +25,7 @@ class TileQueue {
   MASKL_INLINE bool open(const Plan& plan, const Work& work) {
     if (warp_index() == 0) {
       // Items that wait for earlier ones must know that those have started.
-      const u32 ticket = is_backward && work.keeps_order ? draw_ticket(work) : blockIdx.x;
+      const u32 ticket = is_backward && work.keeps_order ? draw_ticket(work, work.items) : blockIdx.x;
       const TileRow* row = claim_item<is_backward>(plan, work, ticket, item);
       if (lane_index() == 0) {
         row_id_ = row != nullptr ? row->id : -1;
