@@ -154,6 +154,11 @@ TEST_CASE("the deterministic mode is bitwise repeatable, with any number of thre
   const Inputs in = has_parameters ? learned_inputs(arena) : arena.inputs({.q_len = 900, .heads = 4, .kv_heads = 1});
   const std::vector<std::string> names = has_parameters ? learned_names : std::vector<std::string>();
   const Attention attention = compile(has_parameters ? learned : causal_source);
+  if (has_parameters && on_gpu()) {
+    const Gradients refused = poisoned_gradients(arena, in, names);
+    CHECK(mentions(error_of([&] { train(arena, attention, in, refused, {.deterministic = true}); }), "no fixed order"));
+    return;
+  }
   const Gradients first = poisoned_gradients(arena, in, names);
   const Outputs outputs = train(arena, attention, in, first, {.threads = 1, .deterministic = true});
   if (on_gpu()) CHECK(fault_in(first, outputs, attention, in) == no_fault);
@@ -163,6 +168,27 @@ TEST_CASE("the deterministic mode is bitwise repeatable, with any number of thre
     train(arena, attention, in, again, {.threads = threads, .deterministic = true});
     CHECK(same_bits(first, again));
   }
+}
+
+TEST_CASE("partial tiles that outnumber a plan's room for bits give the same bits", "[backward][large]") {
+  if (!on_gpu()) return;
+  Arena arena;
+  const Attention sieve = compile({.mask = "(q + kv + shift[b]) % 3 != 0"});
+  constexpr std::int64_t batch = 72;
+  Inputs all = arena.inputs({.q_len = 2040, .batch = batch, .heads = 1});
+  const Tensor shifts = arena.uniform(DType::i32, {batch}, 0, 2);
+  all.params = {{"shift", shifts}};
+  const Gradients together = poisoned_gradients(arena, all);
+  const Outputs outputs = train(arena, sieve, all, together, {.deterministic = true});
+
+  const auto last = [](const Tensor& tensor) { return slice(tensor, 0, batch - 1, batch); };
+  const Inputs one{.q = last(all.q), .k = last(all.k), .v = last(all.v), .params = {{"shift", last(shifts)}}};
+  Gradients alone = poisoned_gradients(arena, one);
+  alone.d_out = last(together.d_out);
+  const Outputs expected = train(arena, sieve, one, alone, {.deterministic = true});
+  CHECK(fault_in(expected, sieve, one) == no_fault);
+  CHECK(same_bits(last(outputs.out), expected.out));
+  CHECK(same_bits({.dq = last(together.dq), .dk = last(together.dk), .dv = last(together.dv)}, alone));
 }
 
 TEST_CASE("a masked pair's NaN, and a score of -inf, never reach a gradient", "[backward]") {
