@@ -11,3 +11,25 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
 endif()
 set_target_properties(maskl_emulator PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
                                                 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/emulator)
+
+# maskl_emulated_test(NAME "VARIABLE=VALUE;..." PROGRAM ARGUMENT...)
+function(maskl_emulated_test name variables)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  list(APPEND variables CUDA_FORCE_PTX_JIT=1 MASKL_REQUIRE_GPU=emulator MASKL_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache)
+  set_tests_properties(${name} PROPERTIES
+                       ENVIRONMENT "${variables}"
+                       ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${PROJECT_BINARY_DIR}/emulator)
+endfunction()
+
+add_executable(test_emulator emulator_test.cpp)
+target_compile_options(test_emulator PRIVATE -O0)
+target_include_directories(test_emulator SYSTEM PRIVATE ${MASKL_CUDA_INCLUDE_DIR})
+target_link_libraries(test_emulator PRIVATE maskl_test_main maskl_cuda maskl_lang)
+target_compile_definitions(test_emulator PRIVATE KERNELS="${CMAKE_CURRENT_SOURCE_DIR}/test_kernels.cu")
+add_dependencies(test_emulator maskl_emulator)
+
+maskl_emulated_test(emulator "" test_emulator)
+maskl_emulated_test(emulated_sm_90 "" test_attention_gpu
+                    "[packed],[paged]~[large],[decode]~[large],[dropout],the deterministic mode*,a score reads*")
+maskl_emulated_test(emulated_sm_86 MASKL_EMULATOR_SM=86 test_attention_gpu "a packed batch*,one paged call*")
+maskl_emulated_test(emulated_sm_75 MASKL_EMULATOR_SM=75 test_attention_gpu "a packed batch*,one paged call*")

@@ -38,7 +38,7 @@ const Card& card() {
     const u32 capability = setting("MASKL_EMULATOR_SM", 90, 75);
     return Card{capability, setting("MASKL_EMULATOR_SM_COUNT", 3, 1),
                 setting("MASKL_EMULATOR_SHARED_BYTES", usual_shared_bytes(capability), default_shared_bytes),
-                setting("MASKL_EMULATOR_SEED", 1, 0)};
+                setting("MASKL_EMULATOR_L2_BYTES", 512 << 10, 0), setting("MASKL_EMULATOR_SEED", 1, 0)};
   }();
   return chosen;
 }

@@ -9,6 +9,7 @@ struct Card {
   u32 capability;  ///< 10 * major + minor
   u32 multiprocessors;
   u32 shared_bytes;  ///< The most that a block can opt in to.
+  u32 l2_bytes;      ///< Only reported. It is small, so that short sequences are scheduled as long ones are.
   u32 seed;
 
   /// From sm_80 on, the system keeps a block's first kibibyte of shared memory.

@@ -21,7 +21,10 @@ u64 resident_blocks(const Launch& launch) {
 /// In each round every resident warp has a turn, in random order and at its own pace, which changes now and then.
 class Scheduler {
  public:
-  explicit Scheduler(Launch& launch) : launch_(launch), random_(card().seed * 1000003 + launch.number) {}
+  explicit Scheduler(Launch& launch) : launch_(launch), random_(card().seed * 1000003 + launch.number) {
+    // Other work may hold the rest of the GPU for as long as it likes.
+    if (random_() % 4 == 0) resident_ = 1 + random_() % resident_;
+  }
 
   void run() {
     constexpr u32 patience = 10'000;
@@ -44,7 +47,7 @@ class Scheduler {
   bool replace_blocks() {
     std::erase_if(runners_, [](const Runner& runner) { return runner.warp->has_exited(); });
     std::erase_if(blocks_, [](const auto& block) { return block->living_warps == 0; });
-    while (started_ < volume(launch_.grid) && blocks_.size() < resident_blocks(launch_)) {
+    while (started_ < volume(launch_.grid) && blocks_.size() < resident_) {
       blocks_.push_back(std::make_unique<Block>(launch_, started_++));
       for (const auto& warp : blocks_.back()->warps) runners_.push_back({warp.get(), random_pace()});
     }
@@ -79,7 +82,8 @@ class Scheduler {
   }
 
   Launch& launch_;
-  std::minstd_rand random_;
+  std::mt19937 random_;
+  u64 resident_ = resident_blocks(launch_);
   std::vector<std::unique_ptr<Block>> blocks_;
   std::vector<Runner> runners_;
   u64 started_ = 0;

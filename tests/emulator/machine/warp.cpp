@@ -79,7 +79,7 @@ void Warp::jump(Lanes lanes, u32 target) {
 
 void Warp::stall(const Mbarrier* awaited) {
   step_ = Step::stalled;
-  awaited_ = awaited;
+  if (awaited != nullptr) awaited_ = awaited;
 }
 
 Clock Warp::publish() {
@@ -118,6 +118,7 @@ void Warp::run_together(Lanes lanes, u32 limit, u32& budget) {
 bool Warp::run(u32 budget) {
   const u32 whole_budget = budget;
   bool yielded = false;
+  awaited_ = nullptr;
   try {
     for (Lanes resting = 0; budget > 0 && (living_ & ~resting) != 0;) {
       place_ = earliest(places_, ~resting);
@@ -146,7 +147,7 @@ std::string Warp::describe() const {
     text += fmt::format("\n  warp {}, lanes {:#x}, at {}", index, lanes, kernel.describe(place));
     rest &= ~lanes;
   }
-  return awaited_ != nullptr && !has_exited() ? text + ", for the " + awaited_->describe() : text;
+  return awaited_ != nullptr ? text + ", for the " + awaited_->describe() : text;
 }
 
 }  // namespace maskl::emulator
