@@ -120,7 +120,7 @@ def on_rank_watch_traffic():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "all_to_all_single", watched)
         out = distributed.attention(*learned(q, k, v), part)
-    assert max(saved.shape[2] for saved in out.grad_fn.saved_tensors) == q.shape[2]
+    assert max(saved.shape[2] for saved in out.grad_fn.saved_tensors if saved.ndim == 4) == q.shape[2]
 
     distance = part.positions(dist.get_rank())[:, None] - torch.arange(LENGTH)
     kept = ((distance >= 0) & (distance < 40)).any(0).split(BLOCK)

@@ -66,6 +66,19 @@ def _readable(d_out: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:
     return d_out.clone(memory_format=torch.contiguous_format)
 
 
+class Sharing:
+    """How a call's k and v become those that the kernels read, in each pass. In one process they are the same."""
+
+    def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def give_back(self, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+_UNSHARED = Sharing()
+
+
 def attend(
     attention: Attention,
     qkv: tuple[Any, Any, Any],
@@ -74,11 +87,12 @@ def attend(
     plan: Plan | None,
     out: Any,
     workspace: Any,
+    sharing: Sharing = _UNSHARED,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     groups = {"params": dict(params or {}), "options": dict(options)}
     keys = [(group, name) for group in groups for name, value in groups[group].items() if torch.is_tensor(value)]
     tensors = [groups[group].pop(name) for group, name in keys]
-    call = _Call(attention, groups, keys, plan)
+    call = _Call(attention, groups, keys, plan, sharing)
     results: tuple[torch.Tensor, torch.Tensor] = _Attend.apply(call, (out, workspace), *qkv, *tensors)  # type: ignore[no-untyped-call]
     return results
 
@@ -87,12 +101,18 @@ class _Call:
     """A call without its tensors, which autograd must hold itself, or checkpointing could not drop them."""
 
     def __init__(
-        self, attention: Attention, others: dict[str, dict[str, Any]], keys: list[Key], plan: Plan | None
+        self,
+        attention: Attention,
+        others: dict[str, dict[str, Any]],
+        keys: list[Key],
+        plan: Plan | None,
+        sharing: Sharing,
     ) -> None:
         self.attention = attention
         self.keys = keys
         self.plan = plan
         self.plan_updates = 0 if plan is None else plan._updates
+        self.sharing = sharing
         self._others = others
 
     def params_and_options(self, tensors: Sequence[torch.Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -107,6 +127,7 @@ class _Attend(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, buffers: tuple[Any, Any], *inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
         q, k, v, *tensors = inputs
         params, options = call.params_and_options(tensors)
+        k, v = call.sharing.fetch(k), call.sharing.fetch(v)
         out, lse = call.attention._attend(
             TORCH, (q, k, v), params, options, call.plan, *buffers, with_lse=True, trains=True
         )
@@ -129,8 +150,11 @@ class _Attend(torch.autograd.Function):
             plan = None  # checkpointing or offloading has made the tensors again, elsewhere
         wanted = [key for key, needed in zip(call.keys, ctx.needs_input_grad[5:], strict=True) if needed]
         params, options = call.params_and_options(tensors)
+        k, v = call.sharing.fetch(k), call.sharing.fetch(v)
         dq, dk, dv, *rest = gradients(
             call.attention, (q, k, v), params, options, plan, (out, lse), d_out, d_lse, wanted
         )
+        del k, v
+        dk, dv = call.sharing.give_back(dk), call.sharing.give_back(dv)
         by_key = dict(zip(wanted, rest, strict=True))
         return None, None, dq, dk, dv, *[by_key.get(key) for key in call.keys]

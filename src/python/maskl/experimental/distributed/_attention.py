@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from maskl._arrays import QKV, SEEDS
 from maskl._attention import Attention
-from maskl._autograd import Key, gradients
+from maskl._autograd import Sharing, attend
 from maskl._error import Error, unsupported
-from maskl._plan import Plan, is_capturing
+from maskl._plan import is_capturing
 from maskl._plan_cache import PlanCache
 from maskl._torch import TORCH, with_contiguous_rows
 from maskl._types import Params
@@ -121,19 +120,16 @@ def _attention(qkv: QKV, partition: Partition, score: str | None, params: Params
     mask_names = frozenset(route.mask_params)
     text = relocate(partition.mask, mask_names, score, mask_names.union(params))
     local = Attention(text.mask, text.score)
-    places = {text.q_positions: route.q_positions, text.kv_positions: route.kv_positions, text.length: partition.length}
-    named = {"params": {**params, **route.mask_params, **places}, "options": {**options, "q_offset": 0}}
+    places = {text.q_positions: route.q_positions, text.kv_positions: route.kv_positions}
+    params = {**params, **route.mask_params, **places, text.length: partition.length}
+    options["q_offset"] = 0  # or fewer rows than keys would draw a warning
     if options.get("dropout"):
-        named["options"]["seed"] = _seed_of(rank, q, options.get("seed"))
+        options["seed"] = _seed_of(rank, q, options.get("seed"))
 
     q = with_contiguous_rows(q)
     fetched = (q, _with_tokens(k, len(route.kv_positions)), _with_tokens(v, len(route.kv_positions)))
-    plan = None if is_capturing(q) else route.plans._plan(local, fetched, named["params"], named["options"])
-    # Autograd holds the caller's tensors, and so notices a change in place. The partition's never change.
-    keys = [("params", name) for name in params] + [("options", name) for name in named["options"]]
-    keys = [(kind, name) for kind, name in keys if torch.is_tensor(named[kind][name])]
-    tensors = [named[kind].pop(name) for kind, name in keys]
-    return _Attend.apply(_Call(local, plan, route.exchange, group, named, keys), q, k, v, *tensors)  # type: ignore[no-untyped-call]
+    plan = None if is_capturing(q) else route.plans._plan(local, fetched, params, options)
+    return attend(local, (q, k, v), params, options, plan, None, None, _AcrossRanks(route.exchange, group))
 
 
 def _checked(
@@ -198,42 +194,14 @@ def _seed_of(rank: int, q: torch.Tensor, seed: Any) -> Any:
 
 
 @dataclass
-class _Call:
-    attention: Attention
-    plan: Plan | None
+class _AcrossRanks(Sharing):
+    """Autograd keeps only the shard, and backward fetches again, or every layer might keep the whole sequence."""
+
     exchange: Exchange
     group: Group
-    named: dict[str, dict[str, Any]]
-    keys: list[Key]
-    """Where in `named` the tensors after q, k and v belong."""
 
-    def arguments(self, inputs: Sequence[torch.Tensor]) -> tuple[QKV, dict[str, Any], dict[str, Any], Plan | None]:
-        q, k, v, *tensors = inputs
-        named = {kind: dict(values) for kind, values in self.named.items()}
-        for (kind, name), tensor in zip(self.keys, tensors, strict=True):
-            named[kind][name] = tensor
-        k, v = (self.exchange.fetch(each, _TOKENS, self.group) for each in (k, v))
-        return (q, k, v), named["params"], named["options"], self.plan
+    def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.exchange.fetch(tensor, _TOKENS, self.group)
 
-
-class _Attend(torch.autograd.Function):
-    """Backward fetches the keys and values again, or every layer might keep those of the whole sequence."""
-
-    @staticmethod
-    def forward(ctx: Any, call: _Call, *inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        out, lse = call.attention._attend(TORCH, *call.arguments(inputs), None, None, with_lse=True)
-        ctx.call = call
-        ctx.save_for_backward(out, lse, *inputs)
-        ctx.set_materialize_grads(False)
-        return out, lse
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        call: _Call = ctx.call
-        out, lse, *inputs = ctx.saved_tensors
-        wanted = [key for key, needed in zip(call.keys, ctx.needs_input_grad[4:], strict=True) if needed]
-        dq, dk, dv, *rest = gradients(call.attention, *call.arguments(inputs), (out, lse), d_out, d_lse, wanted)
-        dk = call.exchange.give_back(dk, _TOKENS, call.group)
-        dv = call.exchange.give_back(dv, _TOKENS, call.group)
-        return None, dq, dk, dv, *map(dict(zip(wanted, rest, strict=True)).get, call.keys)
+    def give_back(self, gradient: torch.Tensor) -> torch.Tensor:
+        return self.exchange.give_back(gradient, _TOKENS, self.group)
