@@ -22,6 +22,7 @@ from support import (
     randn,
     reference,
 )
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 WINDOW = maskl.compile("window(w)")
@@ -93,7 +94,7 @@ def test_the_result_of_a_call_with_out_has_gradients_until_the_buffer_is_reused(
         out.sum().backward()
 
 
-def test_what_has_no_gradient_says_so_in_backward():
+def test_what_has_no_gradient_says_so():
     q, k, v, scale = learned(*qkv("cpu", 16), torch.tensor(0.1))
     with raises("unsupported", "gradient for scale"):
         maskl.attention(q, k, v, scale=scale).sum().backward()
@@ -107,6 +108,8 @@ def test_what_has_no_gradient_says_so_in_backward():
     (dq,) = torch.autograd.grad(attention(q, k, v).square().sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         dq.sum().backward()
+    with forward_ad.dual_level(), torch.no_grad(), pytest.raises(NotImplementedError, match="forward mode"):
+        attention(forward_ad.make_dual(q, q), k, v)
 
 
 def test_prepare_covers_backward(device):

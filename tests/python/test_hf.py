@@ -78,7 +78,12 @@ def test_generation_with_a_static_cache_matches_eager(name):
     )
 
 
-@pytest.mark.parametrize(("name", "checkpointed"), [("gemma2", False), ("gemma2", True), ("gpt_oss", False)])
+@pytest.mark.parametrize(
+    ("device", "name", "checkpointed"),
+    [(device, "gemma2", checkpointed) for device in ("cpu", "cuda") for checkpointed in (False, True)]
+    + [("cpu", "gpt_oss", False)],  # it has sinks, and a router whose gradients float16 spoils
+    indirect=["device"],
+)
 def test_gradients_match_eager(device, name, checkpointed):
     pair = Pair(name, device)
     if checkpointed:

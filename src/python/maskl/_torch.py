@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from maskl._arrays import QKV, SEEDS, Arrays, reads_a_cache
 
@@ -62,6 +63,8 @@ class _TorchArrays(Arrays):
         return q, k, v
 
     def wants_gradients(self, qkv: QKV, params: Mapping[str, Any] | None, options: Mapping[str, Any]) -> bool:
+        if forward_ad._current_level >= 0:
+            return True  # so that autograd refuses a tangent, which would otherwise be dropped
         if not torch.is_grad_enabled():
             return False
         named = params.values() if params is not None and hasattr(params, "values") else ()
