@@ -43,7 +43,8 @@ fetch_wheels() {
     --target "$folder" "${wheels[@]}"
 }
 
-need g++ cmake ninja-build llvm-dev zlib1g-dev libfmt-dev libxxhash-dev libcli11-dev nlohmann-json3-dev catch2
+need g++ cmake ninja-build llvm-dev zlib1g-dev libzstd-dev libfmt-dev libxxhash-dev libcli11-dev nlohmann-json3-dev \
+  catch2
 find_toolkit || fetch_wheels
 
 say "Building in $build"
