@@ -28,7 +28,7 @@ def test_the_version_is_the_librarys(masklc):
     "line, cause",
     [
         ("", "name a command"),
-        ("draw causal", "draw"),
+        ("draw causal", "'draw' is not a command"),
         ("check", "MASK"),
         ("check q >= kv", "needs quotes"),
         ("eval causal", "--len"),

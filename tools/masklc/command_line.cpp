@@ -185,6 +185,7 @@ class CommandLine {
   }
 
   Command parse(std::vector<std::string> reversed_arguments) {
+    const std::string first = reversed_arguments.empty() ? "" : reversed_arguments.back();
     try {
       app_.parse(reversed_arguments);
     } catch (const CLI::Success& request) {
@@ -192,7 +193,10 @@ class CommandLine {
       return nullptr;
     } catch (const CLI::ParseError& error) {
       const bool has_extras = dynamic_cast<const CLI::ExtrasError*>(&error) != nullptr;
-      if (app_.get_subcommands().empty()) fail<UsageError>("{}\n{}", error.what(), app_.help());
+      if (app_.get_subcommands().empty()) {
+        fail<UsageError>("{}\n{}", has_extras ? fmt::format("'{}' is not a command", first) : error.what(),
+                         app_.help());
+      }
       fail<UsageError>("{}\n{}'masklc {} --help' lists the flags.", error.what(),
                        has_extras ? "An expression needs quotes, and a parameter needs --bind. " : "",
                        app_.get_subcommands()[0]->get_name());
