@@ -45,6 +45,18 @@ MASKL_INLINE i32 ceil_div(i32 count, i32 size) { return static_cast<i32>((static
 MASKL_INLINE u32 low_bits(i32 count) { return __funnelshift_lc(all_lanes, 0, max(count, 0)); }
 MASKL_INLINE i32 highest_bit(u32 bits) { return 31 - __clz(static_cast<i32>(bits)); }
 
+/// Keeps the compiler from moving arithmetic on these registers across this point.
+template <i32 count>
+MASKL_INLINE void pin(float (&registers)[count]) {
+#pragma unroll
+  for (i32 i = 0; i < count; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+template <i32 count>
+MASKL_INLINE void pin(u32 (&registers)[count]) {
+#pragma unroll
+  for (i32 i = 0; i < count; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
 MASKL_INLINE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

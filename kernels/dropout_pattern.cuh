@@ -6,6 +6,12 @@
 
 namespace maskl::device {
 
+/// What a pair's weight is multiplied by.
+template <bool enabled>
+MASKL_INLINE float dropout_factor(const Dropout& dropout, bool survives) {
+  return !enabled ? 1 : (survives ? dropout.kept_scale : 0);
+}
+
 /// For one sequence and head. When it is not `enabled` it costs nothing.
 template <bool enabled>
 class DropoutPattern {
@@ -17,10 +23,6 @@ class DropoutPattern {
   MASKL_INLINE u32 key(i32 kv) const { return dropout_key_word(keys_, kv); }
   MASKL_INLINE bool keeps(u32 query_word, u32 key_word) const {
     return !enabled || dropout_keeps(query_word, key_word, dropout_.threshold);
-  }
-  /// What a pair's weight is multiplied by.
-  MASKL_INLINE float factor(u32 query_word, u32 key_word) const {
-    return keeps(query_word, key_word) ? (enabled ? dropout_.kept_scale : 1) : 0;
   }
 
   /// Zeroes the dropped weights in one of a thread's rows. Scaling the others is left to the row's last step.

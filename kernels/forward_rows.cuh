@@ -15,25 +15,25 @@ class RowScores {
     head_ = Score::head(data, c);
 #pragma unroll
     for (i32 row = 0; row < 2; ++row) {
-      const i32 query = min(first_row + row_in_warp(row), c.sequence.q.len - 1);
-      queries_[row] = Score::query(data, c, head_, c.sequence.q.offset + query);
+      queries_[row] = Score::query(data, c, head_, c.sequence.q.offset + first_row + row_in_warp(row));
     }
   }
 
   /// Turns products into scores, in the unit of unit_of_scores().
   template <i32 count>
-  MASKL_INLINE void apply(const typename Score::Data& data, const Context& c, i32 first_column, float scale,
-                          float (&scores)[count]) const {
+  MASKL_INLINE void apply(const typename Score::Data& data, const Context& c, i32 first_row, i32 first_column,
+                          float scale, float (&scores)[count]) const {
     if constexpr (Score::is_identity) {
       if (!(scale > 0)) scale_rows(scores, {scale, scale});
     } else {
+      const Positions positions(c.sequence.q.offset + first_row, c.sequence.kv.offset + first_column);
 #pragma unroll
       for (i32 bit = 0; bit < count / 2; ++bit) {
-        const auto key = Score::key(data, c, head_, c.sequence.kv.offset + first_column + column_of_bit(bit));
+        const auto key = Score::key(data, c, head_, positions.of_bit(bit));
 #pragma unroll
         for (i32 row = 0; row < 2; ++row) {
           float& score = scores[accumulator_of(row, bit)];
-          score = Score::pair(data, c, head_, queries_[row], key, score * scale);
+          score = Score::pair(data, c, head_, queries_[row], key, positions.distance(row, bit), score * scale);
         }
       }
     }

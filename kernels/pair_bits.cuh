@@ -8,10 +8,28 @@ namespace maskl::device {
 MASKL_INLINE i32 row_in_warp(i32 which) { return lane_index() / 4 + 8 * which; }
 MASKL_INLINE i32 column_of_bit(i32 bit) { return 8 * (bit / 2) + 2 * (lane_index() % 4) + bit % 2; }
 
+/// The positions of a thread's rows and columns.
+class Positions {
+ public:
+  MASKL_INLINE Positions(i32 first_row, i32 first_column)
+      : row_(first_row + row_in_warp(0)), column_(first_column + column_of_bit(0)) {}
+
+  MASKL_INLINE i32 of_row(i32 which) const { return row_ + 8 * which; }
+  MASKL_INLINE i32 of_bit(i32 bit) const { return column_ + (8 * (bit / 2) + bit % 2); }
+  /// Column minus row. Rows are 8 apart, as columns are, so nearly half of a thread's pairs repeat another's, and what
+  /// depends on it alone is computed once for both.
+  MASKL_INLINE i32 distance(i32 row, i32 bit) const { return (column_ - row_) + (8 * (bit / 2 - row) + bit % 2); }
+
+ private:
+  i32 row_;
+  i32 column_;
+};
+
 /// A thread holds 32 columns of two rows: lane / 4, and the one 8 below it.
 struct PairBits {
   u32 rows[2];
 
+  MASKL_INLINE bool has(i32 row, i32 bit) const { return (rows[row] & (1U << bit)) != 0; }
   /// Drops the pairs of all but the warp's first `count` rows.
   MASKL_INLINE void keep_rows(i32 count) {
     if (row_in_warp(0) >= count) rows[0] = 0;

@@ -16,8 +16,7 @@ MASKL_INLINE void drop_masked(float (&scores)[count], PairBits bits) {
   for (i32 row = 0; row < 2; ++row) {
 #pragma unroll
     for (i32 i = 0; i < count; ++i) {
-      const bool kept = (bits.rows[row] & (1U << bit_of_accumulator(i))) != 0;
-      if (row_of_accumulator(i) == row && !kept) scores[i] = -infinity();
+      if (row_of_accumulator(i) == row && !bits.has(row, bit_of_accumulator(i))) scores[i] = -infinity();
     }
   }
 }

@@ -13,9 +13,6 @@ struct alignas(16) Statistics {
   float delta[queries];  ///< dO . O - dLSE
 };
 
-template <class Config, class Score>
-constexpr bool is_plain = Score::is_identity && !Config::dropout;
-
 /// Counted from the start of the sequence.
 struct PlaceOfPairs {
   Context c;
@@ -36,72 +33,71 @@ MASKL_INLINE float of_column(const float* values, i32 i) {
   return i % 2 == 0 ? both.x : both.y;
 }
 
-template <i32 count, class Take>
-MASKL_INLINE void differentiate_plainly(float scale, const PairsOfWarp& pairs, float (&scores)[count],
-                                        const float (&d_weights)[count], Take take) {
-#pragma unroll
-  for (i32 i = 0; i < count; ++i) scores[i] = fmaf(scores[i], scale * log2_e, of_column(pairs.shifts, i));
-  if (pairs.is_masked) drop_masked(scores, pairs.bits);
-#pragma unroll
-  for (i32 i = 0; i < count; i += 2) {
-    const float2 weights{fast_exp2(scores[i]), fast_exp2(scores[i + 1])};
-    take(i, weights,
-         float2{weights.x * (d_weights[i] - of_column(pairs.deltas, i)),
-                weights.y * (d_weights[i + 1] - of_column(pairs.deltas, i + 1))});
-  }
-}
+/// Where a pair has no weight, its derivatives may be NaN.
+MASKL_INLINE float weighted(float weight, float derivative) { return weight == 0 ? 0 : weight * derivative; }
 
-template <class Config, class Score, i32 count, class Take>
-MASKL_INLINE void differentiate_score(const BackwardArguments& args, const typename Score::Data& data,
-                                      const PlaceOfPairs& place, const PairsOfWarp& pairs, const float (&scores)[count],
-                                      const float (&d_weights)[count], Take take) {
+/// Turns products into the exponents of weights, and the weights' gradients into what the weights multiply to give the
+/// scores' gradients. Adds to the parameters' gradients, and returns the pairs that dropout keeps.
+template <class Config, class Score, i32 count>
+MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const typename Score::Data& data,
+                                          const PlaceOfPairs& place, const PairsOfWarp& pairs, float (&scores)[count],
+                                          float (&d_weights)[count]) {
   const Context& c = place.c;
   const auto head = Score::head(data, c);
-  const i32 kv = c.sequence.kv.offset + place.first_key;
-  const typename Score::Key keys[2] = {Score::key(data, c, head, kv + row_in_warp(0)),
-                                       Score::key(data, c, head, kv + row_in_warp(1))};
+  const Positions positions(c.sequence.kv.offset + place.first_key, c.sequence.q.offset + place.first_query);
+  const typename Score::Key keys[2] = {Score::key(data, c, head, positions.of_row(0)),
+                                       Score::key(data, c, head, positions.of_row(1))};
   const DropoutPattern<Config::dropout> pattern(args.dropout, c);
-  const u32 key_words[2] = {pattern.key(kv + row_in_warp(0)), pattern.key(kv + row_in_warp(1))};
+  const u32 key_words[2] = {pattern.key(positions.of_row(0)), pattern.key(positions.of_row(1))};
+  PairBits survivors{};
   GradientRun runs[Score::reads > 0 ? Score::reads : 1];
-  float weights[2][2], d_scores[2][2];
 #pragma unroll
   for (i32 bit = 0; bit < count / 2; ++bit) {
-    const i32 q = c.sequence.q.offset + place.first_query + column_of_bit(bit);
-    const auto query = Score::query(data, c, head, q);
+    const auto query = Score::query(data, c, head, positions.of_bit(bit));
 #pragma unroll
     for (i32 row = 0; row < 2; ++row) {
       const i32 i = accumulator_of(row, bit);
-      const auto score = Score::derive(data, c, head, query, keys[row], scores[i] * args.scale);
+      const auto score =
+          Score::derive(data, c, head, query, keys[row], -positions.distance(row, bit), scores[i] * args.scale);
+      const bool survives = pattern.keeps(pattern.query(positions.of_bit(bit)), key_words[row]);
+      if (survives) survivors.rows[row] |= 1U << bit;
       const float shift = of_column(pairs.shifts, i);
-      const float exponent = Score::is_identity ? fmaf(score.value, log2_e, shift) : (score.value + shift) * log2_e;
-      const float weight = fast_exp2((pairs.bits.rows[row] >> bit & 1) != 0 ? exponent : -infinity());
-      const float factor = pattern.factor(pattern.query(q), key_words[row]);
-      const float d_score = weight * (d_weights[i] * factor - of_column(pairs.deltas, i));
-      // Where a pair has no weight, its derivatives may be NaN.
-      const auto chained = [&](float derivative) { return weight == 0 ? 0 : d_score * derivative; };
-      weights[row][bit % 2] = weight * factor;
-      d_scores[row][bit % 2] = Score::has_constant_slope ? d_score * score.by_score : chained(score.by_score);
-      if (bit % 2 != 0)
-        take(i - 1, float2{weights[row][0], weights[row][1]}, float2{d_scores[row][0], d_scores[row][1]});
+      const float d_weight =
+          d_weights[i] * dropout_factor<Config::dropout>(args.dropout, survives) - of_column(pairs.deltas, i);
+      scores[i] = Score::is_identity ? fmaf(scores[i], args.scale * log2_e, shift) : (score.value + shift) * log2_e;
+      d_weights[i] = d_weight * score.by_score;
+
+      const float weight = Score::reads > 0 && pairs.bits.has(row, bit) ? fast_exp2(scores[i]) : 0;
 #pragma unroll(Score::is_large ? 1 : 16)
       for (i32 read = 0; read < Score::reads; ++read) {
-        runs[read].add(score.of[read].gradient, chained(score.of[read].by_read));
+        runs[read].add(score.of[read].gradient, weighted(weight, d_weight * score.of[read].by_read));
       }
     }
   }
 #pragma unroll(Score::is_large ? 1 : 16)
   for (i32 read = 0; read < Score::reads; ++read) runs[read].finish();
+  return survivors;
 }
 
-/// Calls take(i, weights, gradients of scores) for accumulators i and i + 1, for each even i. It may spoil `scores`.
+/// Calls take(i, weights, gradients of scores) for accumulators i and i + 1, for each even i. It spoils both arrays.
 template <class Config, class Score, i32 count, class Take>
 MASKL_INLINE void differentiate_pairs(const BackwardArguments& args, const typename Score::Data& data,
                                       const PlaceOfPairs& place, const PairsOfWarp& pairs, float (&scores)[count],
-                                      const float (&d_weights)[count], Take take) {
-  if constexpr (is_plain<Config, Score>) {
-    differentiate_plainly(args.scale, pairs, scores, d_weights, take);
-  } else {
-    differentiate_score<Config, Score>(args, data, place, pairs, scores, d_weights, take);
+                                      float (&d_weights)[count], Take take) {
+  const PairBits survivors = apply_derived_score<Config, Score>(args, data, place, pairs, scores, d_weights);
+  // With a slope, ptxas spills unless it can interleave the two halves, which a branch would prevent.
+  if (pairs.is_masked || !Score::has_constant_slope) drop_masked(scores, pairs.bits);
+#pragma unroll
+  for (i32 first = 0; first < count; first += 2) {
+    float weights[2], d_scores[2];
+#pragma unroll
+    for (i32 i = first; i < first + 2; ++i) {
+      const float weight = fast_exp2(scores[i]);
+      const bool survives = survivors.has(row_of_accumulator(i), bit_of_accumulator(i));
+      weights[i % 2] = weight * dropout_factor<Config::dropout>(args.dropout, survives);
+      d_scores[i % 2] = Score::has_constant_slope ? weight * d_weights[i] : weighted(weight, d_weights[i]);
+    }
+    take(first, float2{weights[0], weights[1]}, float2{d_scores[0], d_scores[1]});
   }
 }
 

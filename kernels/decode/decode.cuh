@@ -73,6 +73,7 @@ class DecodePass {
 
  private:
   MASKL_INLINE i32 my_row(i32 which) const { return first_row_ + row_block_ * warp_rows + row_in_warp(which); }
+  MASKL_INLINE i32 position_of_row(i32 which) const { return sequence_.q.offset + my_row(which) / rows_.group; }
   MASKL_INLINE Context context_for(i32 row) const {
     return context_of(args_.batch, b_, kv_head_ * rows_.group + row % rows_.group, sequence_);
   }
@@ -167,8 +168,9 @@ class DecodePass {
         const i32 row = row_of_accumulator(i);
         const Context c = context_of(args_.batch, b_, heads_[row], sequence_);
         const i32 kv = sequence_.kv.offset + first_key + column_of_bit(bit_of_accumulator(i));
-        scores[i] = Score::pair(score_, c, score_heads_[row], score_queries_[row],
-                                Score::key(score_, c, score_heads_[row], kv), scores[i] * scale_);
+        scores[i] =
+            Score::pair(score_, c, score_heads_[row], score_queries_[row], Score::key(score_, c, score_heads_[row], kv),
+                        kv - position_of_row(row), scores[i] * scale_);
       }
     }
   }
@@ -177,7 +179,7 @@ class DecodePass {
 #pragma unroll
     for (i32 which = 0; which < 2; ++which) {
       const DropoutPattern<true> pattern(args_.dropout, context_of(args_.batch, b_, heads_[which], sequence_));
-      pattern.drop(weights, which, sequence_.q.offset + my_row(which) / rows_.group, sequence_.kv.offset + first_key);
+      pattern.drop(weights, which, position_of_row(which), sequence_.kv.offset + first_key);
     }
   }
 

@@ -44,18 +44,6 @@ MASKL_INLINE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(still_running) : "memory");
 }
 
-/// Keeps the compiler from moving arithmetic on these registers across the start or the end of a product.
-template <i32 count>
-MASKL_INLINE void pin(float (&registers)[count]) {
-#pragma unroll
-  for (i32 i = 0; i < count; ++i) asm volatile("" : "+f"(registers[i])::"memory");
-}
-template <i32 count>
-MASKL_INLINE void pin(u32 (&registers)[count]) {
-#pragma unroll
-  for (i32 i = 0; i < count; ++i) asm volatile("" : "+r"(registers[i])::"memory");
-}
-
 // clang-format off
 #define MASKL_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                     "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])

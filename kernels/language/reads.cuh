@@ -32,17 +32,24 @@ MASKL_INLINE u32 position_of(i64 index, u32 size) {
   return index == static_cast<i32>(index) ? position_of(static_cast<i32>(index), size) : size;
 }
 
+/// Hides how a 64-bit value was made, so that the compiler does not rearrange that into more instructions.
+template <class Wide>
+MASKL_INLINE Wide opaque(Wide value) {
+  asm("" : "+l"(value));
+  return value;
+}
+
 /// A tensor's last axis. One that is out of range is empty.
 template <class Element>
 struct Row {
   const Element* data;
-  i32 stride;
+  i64 stride_bytes;
   u32 len;
 
   template <i32 rank>
   MASKL_INLINE explicit Row(const TensorParam<Element, rank>& tensor)
       : data(tensor.data),
-        stride(static_cast<i32>(tensor.axes[rank - 1].stride)),
+        stride_bytes(opaque(tensor.axes[rank - 1].stride * static_cast<i64>(sizeof(Element)))),
         len(static_cast<u32>(tensor.axes[rank - 1].size)) {}
 
   /// Applies the index of one of the other axes.
@@ -53,7 +60,9 @@ struct Row {
     if (position >= static_cast<u32>(axis.size)) len = 0;
   }
 
-  MASKL_INLINE auto operator[](u32 i) const { return read(data + static_cast<i64>(static_cast<i32>(i)) * stride); }
+  MASKL_INLINE auto operator[](u32 i) const {
+    return read(reinterpret_cast<const Element*>(reinterpret_cast<const char*>(data) + i * stride_bytes));
+  }
 };
 
 template <class Element, i32 rank, class... Index>
@@ -65,10 +74,18 @@ MASKL_INLINE Row<Element> row(const TensorParam<Element, rank>& tensor, Index...
   return found;
 }
 
+/// Stands in for the first entry of an empty row.
+__device__ const u64 any_entry = 0;
+
+/// The load is unconditional. Otherwise pairs that make the same one would not share it, and the compiler would move
+/// the row's address under the condition too, and work it out again for each.
 template <class Element, class Index>
-MASKL_INLINE auto at(const Row<Element>& entries, Index index) {
+MASKL_INLINE auto at(Row<Element> entries, Index index) {
   const u32 position = position_of(index, entries.len);
-  return position < entries.len ? entries[position] : decltype(entries[0]){};
+  const bool is_inside = position < entries.len;
+  entries.data = opaque(entries.len > 0 ? entries.data : reinterpret_cast<const Element*>(&any_entry));
+  const auto value = entries[is_inside ? position : 0];
+  return is_inside ? value : decltype(value){};
 }
 
 template <class Element, class Int>

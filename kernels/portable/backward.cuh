@@ -58,7 +58,7 @@ class PortableBackward {
   using ValueShare = WarpShare<keys, Values::columns, Config::warps>;
   using QueryShare = WarpShare<queries, Keys::columns, Config::warps>;
   /// A share of the pairs is done in rounds, so that few enough are in registers at once.
-  static constexpr i32 round_pairs = is_plain<Config, Score> ? 1024 : 512;
+  static constexpr i32 round_pairs = Score::is_identity && !Config::dropout ? 1024 : 512;
   static constexpr i32 round_queries = least(PairShare::columns, round_pairs / (PairShare::blocks * warp_rows));
   using Round = float[PairShare::blocks][round_queries / 2];
 

@@ -132,7 +132,7 @@ class PortableForward {
     const float scale = scale_for<Config>(args_, item_.kv_head);
 #pragma unroll
     for (i32 block = 0; block < blocks; ++block) {
-      row_scores_[block].apply(score_, context(), first_key(step), scale, scores[block]);
+      row_scores_[block].apply(score_, context(), first_row(block), first_key(step), scale, scores[block]);
       if (is_masked) drop_masked(scores[block], bits[block]);
       float factors[2];
       if (softmax_[block].absorb(scores[block], unit_of_scores<Score>(scale) * log2_e, factors)) {

@@ -28,18 +28,21 @@ class BackwardConsumer {
       shared_.queries_loaded.wait(number);
       const u32 flags = __shfl_sync(all_lanes, shared_.stream.tile(number).flags, 0);
       const bool stops = (flags & Tile::stop) != 0;
+      if (stops && number == 0) break;
       const bool is_first = (flags & Tile::first) != 0;
       const u32 previous_item = item_;
-      if (is_first && !stops) open_item();
+      if (is_first && !stops) shared_.keys_loaded.wait(++item_);
       const bool is_masked =
-          !stops && (has_spare_keys_ || (flags & (Tile::has_bits | Tile::evaluate | Tile::ragged)) != 0);
-      const PairBits bits = is_masked ? bits_of(shared_.stream.tile(number)) : PairBits{all_lanes, all_lanes};
+          !stops && (has_spare_keys() || (flags & (Tile::has_bits | Tile::evaluate | Tile::ragged)) != 0);
+      // The last round keeps no pair, so that it adds to no parameter's gradient.
+      const u32 whole = stops ? 0 : all_lanes;
+      const PairBits bits = is_masked ? bits_of(shared_.stream.tile(number)) : PairBits{whole, whole};
 
       multiply_scores(number);
       wait_for_products<0>();
       pin(scores_);
       pin(d_weights_);
-      differentiate(number, stops, is_masked, bits);
+      differentiate(number, is_masked, bits);
       share_score_gradients(number);
 
       if (number > 0) shared_.scores_shared.wait(number - 1);
@@ -65,10 +68,10 @@ class BackwardConsumer {
     return context_of(args_.batch, item.b, item.first_head + tile.head_in_item(), item.sequence);
   }
 
-  MASKL_INLINE void open_item() {
-    shared_.keys_loaded.wait(++item_);
+  /// Whether some of this warp's rows lie past the sequence's end.
+  MASKL_INLINE bool has_spare_keys() const {
     const Item& item = shared_.stream.item(item_);
-    has_spare_keys_ = __any_sync(all_lanes, first_key(item) + warp_rows > item.sequence.q.len);
+    return __any_sync(all_lanes, first_key(item) + warp_rows > item.sequence.q.len);
   }
 
   MASKL_INLINE PairBits bits_of(const Tile& tile) const {
@@ -111,9 +114,7 @@ class BackwardConsumer {
   }
 
   /// Turns scores into weights, and the weights' gradients into the scores'.
-  MASKL_INLINE void differentiate(u32 number, bool stops, bool is_masked, PairBits bits) {
-    // The last round has no tile, and a score could read memory by it.
-    if (!is_plain<Config, Score> && stops) return;
+  MASKL_INLINE void differentiate(u32 number, bool is_masked, PairBits bits) {
     const Item& item = shared_.stream.item(item_);
     const Tile& tile = shared_.stream.tile(number);
     const Statistics<queries>& statistics = shared_.statistics[number % Config::stages];
@@ -209,7 +210,6 @@ class BackwardConsumer {
   const i32 warp_;
 
   u32 item_ = ~0U;
-  bool has_spare_keys_ = false;  ///< Some of this warp's rows lie past the sequence's end.
   float scores_[pairs];
   float d_weights_[pairs];
   u32 weights_[pairs / 2];

@@ -149,7 +149,7 @@ class Consumer {
     if ((flags & (Config::q_in_registers ? Tile::first : Tile::last)) != 0) shared_.q_loaded.release(item_);
     const Item& item = shared_.stream.item(item_);
     const Tile& tile = shared_.stream.tile(number);
-    row_scores_.apply(score_, context_for(item), tile.first_column, scale_, scores_);
+    row_scores_.apply(score_, context_for(item), item.first_row + first_row_, tile.first_column, scale_, scores_);
     if ((flags & (Tile::has_bits | Tile::evaluate | Tile::ragged)) != 0) {
       if ((flags & Tile::has_bits) != 0) {
         const u32* mine = shared_.bits[number % Config::stages] + first_row_ * words_per_query + lane_index();

@@ -113,12 +113,13 @@ class ProgramWriter {
 
   std::string pair_function(bool is_score, bool inlined) {
     Body body = body_after(pair_stage);
+    if (is_score) give_distance(body);
     const std::vector<std::string> results = body.compute(pair_roots());
     const auto returning = [&](std::string_view type, std::string_view name, const std::string& result) {
-      return function(
-          type, name,
-          fmt::format(", const Head& head, const Query& query, const Key& key{}", is_score ? ", float score" : ""),
-          fmt::format("{}return {};\n", body.statements(), result), inlined);
+      return function(type, name,
+                      fmt::format(", const Head& head, const Query& query, const Key& key{}",
+                                  is_score ? ", i32 distance, float score" : ""),
+                      fmt::format("{}return {};\n", body.statements(), result), inlined);
     };
     const passes::Derivatives* derivatives = data_.derivatives();
     if (derivatives == nullptr) return returning(is_score ? "float" : "bool", "pair", results[0]);
@@ -134,6 +135,17 @@ class ProgramWriter {
                        reads.size(), graph_[derivatives->by_score].op == ir::Op::Const) +
            returning("Derived<reads>", "derive",
                      fmt::format("{{{}, {}, {{{}}}}}", results[0], results[1], fmt::join(reads, ", ")));
+  }
+
+  /// Kernels pass kv - q in, because they know which of a thread's pairs share it. The compiler would not find out.
+  void give_distance(Body& body) {
+    for (const Id id : graph_.post_order(pair_roots())) {
+      const ir::Node& node = graph_[id];
+      const auto is_var = [&](Id operand) { return graph_[operand].op == ir::Op::Var; };
+      const bool is_distance =
+          node.op == ir::Op::Sub && node.uses == (ir::uses_q | ir::uses_kv) && std::ranges::all_of(node.args, is_var);
+      if (is_distance) body.given(id, graph_[node.args[0]].uses == ir::uses_kv ? "distance" : "(-distance)");
+    }
   }
 
   /// A body that is given what the stages that feed `stage` hand on.
