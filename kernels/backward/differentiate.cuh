@@ -70,12 +70,13 @@ MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const t
       const float weight = Score::reads > 0 && pairs.bits.has(row, bit) ? fast_exp2(scores[i]) : 0;
 #pragma unroll(Score::is_large ? 1 : 16)
       for (i32 read = 0; read < Score::reads; ++read) {
-        runs[read].add(score.of[read].gradient, weighted(weight, d_weight * score.of[read].by_read));
+        runs[read].add(args.parameter_sums, score.of[read].gradient,
+                       weighted(weight, d_weight * score.of[read].by_read));
       }
     }
   }
 #pragma unroll(Score::is_large ? 1 : 16)
-  for (i32 read = 0; read < Score::reads; ++read) runs[read].finish();
+  for (i32 read = 0; read < Score::reads; ++read) runs[read].finish(args.parameter_sums);
   return survivors;
 }
 

@@ -1,6 +1,7 @@
 // Sums the gradients of a score's parameters.
 #pragma once
 
+#include "exact_sums.cuh"
 #include "language/reads.cuh"
 
 namespace maskl::device {
@@ -37,27 +38,27 @@ MASKL_INLINE float* gradient_of(float* gradient, const TensorParam<Element, rank
 /// Neighbouring pairs tend to read the same element, so a thread adds to memory only when the element changes.
 class GradientRun {
  public:
-  MASKL_INLINE void add(float* gradient, float amount) {
+  MASKL_INLINE void add(const ExactSums& sums, float* gradient, float amount) {
     if (gradient != gradient_) {
-      flush();
+      flush(sums);
       gradient_ = gradient;
     }
     sum_ += amount;
   }
 
   /// Called by the whole warp, which adds once if all its lanes are on one element.
-  MASKL_INLINE void finish() {
+  MASKL_INLINE void finish(const ExactSums& sums) {
     const u64 mine = reinterpret_cast<u64>(gradient_);
     if (__all_sync(all_lanes, mine == __shfl_sync(all_lanes, mine, 0))) {
       sum_ = warp_sum(sum_);
       if (lane_index() != 0) sum_ = 0;
     }
-    flush();
+    flush(sums);
   }
 
  private:
-  MASKL_INLINE void flush() {
-    if (gradient_ != nullptr && sum_ != 0) atomicAdd(gradient_, sum_);
+  MASKL_INLINE void flush(const ExactSums& sums) {
+    if (gradient_ != nullptr && sum_ != 0) add_to(sums, gradient_, sum_);
     sum_ = 0;
   }
 

@@ -5,6 +5,7 @@
 
 #include "cuda/emit/program.hpp"
 #include "cuda/operands.hpp"
+#include "cuda/parameter_sums.hpp"
 #include "cuda/tensor_map.hpp"
 
 namespace maskl::cuda {
@@ -33,7 +34,7 @@ std::string Backward::source(const KernelConfig& config, const ProgramData& mask
       {.includes = {config.is_hopper() ? "hopper/backward/kernel.cuh" : "portable/backward.cuh", "backward/passes.cuh"},
        .entries = pass_entry("statistics", "<Config, Score>", abi::backward_pass_threads) +
                   attention_entry("backward", "BackwardArguments", config.tiles) +
-                  pass_entry("finish_dq", "<Config>", abi::backward_pass_threads) +
+                  pass_entry("finish_dq", "<Config>", abi::backward_pass_threads) + ParameterSums::entry() +
                   pass_entry("sink_gradients", "<Config>", sink_threads) +
                   pass_entry("clear_unused", "<Config>", abi::backward_pass_threads),
        .has_call_passes = true},

@@ -34,22 +34,6 @@ std::vector<Module> load_all(const std::vector<std::string>& sources, const Gpu&
   return modules;
 }
 
-void clear_parameter_gradients(const runtime::Problem& problem, const runtime::GradientOperands& gradients,
-                               CUstream stream) {
-  for (std::size_t i = 0; i < problem.arguments.size(); ++i) {
-    if (gradients.d_params[i] == nullptr) continue;
-    if (gradients.deterministic) {
-      fail(ErrorCode::unsupported,
-           "on a GPU, the gradients of a score's parameters are summed in no fixed order, so the deterministic mode "
-           "cannot give them");
-    }
-    const auto* tensor = std::get_if<Tensor>(&problem.arguments[i]->held);
-    const std::int64_t elements = tensor != nullptr ? tensor->elements() : 1;
-    if (elements > 0)
-      check(driver().MemsetD32Async(address_of(gradients.d_params[i]), 0, elements, stream), "clear a gradient");
-  }
-}
-
 class DeviceKernels final : public runtime::Kernels {
  public:
   DeviceKernels(passes::Optimised program, const Signature& signature)
@@ -128,7 +112,7 @@ class DeviceKernels final : public runtime::Kernels {
     const ContextScope scope(gpu_);
     const BackwardKernels& kernels = backward_kernels();
     CUstream stream = stream_of(queue.stream);
-    clear_parameter_gradients(problem, given_gradients, stream);
+
     runtime::Operands operands = given;
     runtime::GradientOperands gradients = given_gradients;
     Staging staging(program_.signature, program_.formats, problem.batch);
@@ -142,8 +126,10 @@ class DeviceKernels final : public runtime::Kernels {
     TicketCounter counter = TicketCounter::of(stream);
     counter.in_workspace = workspace.counter;
 
+    workspace.parameter_sums->clear(stream);
     kernels.backward.launch(workspace.arguments, tiles ? &*tiles : nullptr, operands, gradients,
                             {mask_words.data(), score_words.data(), stream}, counter);
+    workspace.parameter_sums->finish(kernels.round_sums, stream);
     staging.copy_back(kernels.restride, stream);
   }
 
@@ -157,7 +143,7 @@ class DeviceKernels final : public runtime::Kernels {
   };
   struct BackwardKernels {
     Backward backward;
-    Kernel restride;
+    Kernel restride, round_sums;
   };
 
   const ForwardKernels& forward_kernels() const {
@@ -179,8 +165,10 @@ class DeviceKernels final : public runtime::Kernels {
     return backward_.get([&] {
       const std::vector<Module> modules = load_all(backward_sources(program_), gpu_);
       transposed_planner();
-      return std::make_unique<BackwardKernels>(BackwardKernels{
-          {program_.backward(), modules[0], program_.derived_score.value(), gpu_}, Staging::kernel_in(modules[0])});
+      return std::make_unique<BackwardKernels>(
+          BackwardKernels{{program_.backward(), modules[0], program_.derived_score.value(), gpu_},
+                          Staging::kernel_in(modules[0]),
+                          ParameterSums::kernel_in(modules[0])});
     });
   }
 

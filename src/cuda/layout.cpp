@@ -62,9 +62,12 @@ BackwardWorkspace::BackwardWorkspace(const DeviceProgram& program, const runtime
                                      const runtime::GradientOperands& gradients, void* address,
                                      std::vector<std::uint64_t>& score_words) {
   Carver memory(address);
-  program.derived_score.value().pack(problem, memory, score_words, gradients.d_params);
+  const ProgramData& score = program.derived_score.value();
+  parameter_sums.emplace(score, problem, gradients, memory);
+  score.pack(problem, memory, score_words, parameter_sums->addresses());
   counter = memory.take<abi::u32>({1});
   arguments = Backward::lay_out_workspace(program.backward(), problem.batch, gradients.deterministic, memory);
+  arguments.parameter_sums = parameter_sums->exact();
   bytes = memory.bytes();
 }
 

@@ -7,6 +7,7 @@
 
 #include "cuda/attention_module.hpp"
 
+#include "cuda/parameter_sums.hpp"
 #include "cuda/plan_layout.hpp"
 
 namespace maskl::cuda {
@@ -55,6 +56,7 @@ struct ForwardWorkspace {
 struct BackwardWorkspace {
   abi::u32* counter = nullptr;
   abi::BackwardArguments arguments{};
+  std::optional<ParameterSums> parameter_sums;
   std::size_t bytes = 0;
 
   BackwardWorkspace(const DeviceProgram& program, const runtime::Problem& problem,

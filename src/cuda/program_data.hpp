@@ -35,6 +35,8 @@ class ProgramData {
   /// Null unless it is a mask.
   const passes::TileBounds* bounds() const { return bounds_; }
   const passes::Derivatives* derivatives() const { return derivatives_; }
+  /// The parameters that have gradients.
+  const std::vector<std::size_t>& differentiated() const { return differentiated_; }
   bool has_tables() const { return !program_.counts.empty() || !program_.tokens.empty(); }
   /// What is computed for each pair: the value, then any derivatives.
   const std::vector<ir::Id>& roots() const { return roots_; }

@@ -154,11 +154,6 @@ TEST_CASE("the deterministic mode is bitwise repeatable, with any number of thre
   const Inputs in = has_parameters ? learned_inputs(arena) : arena.inputs({.q_len = 900, .heads = 4, .kv_heads = 1});
   const std::vector<std::string> names = has_parameters ? learned_names : std::vector<std::string>();
   const Attention attention = compile(has_parameters ? learned : causal_source);
-  if (has_parameters && on_gpu()) {
-    const Gradients refused = poisoned_gradients(arena, in, names);
-    CHECK(mentions(error_of([&] { train(arena, attention, in, refused, {.deterministic = true}); }), "no fixed order"));
-    return;
-  }
   const Gradients first = poisoned_gradients(arena, in, names);
   const Outputs outputs = train(arena, attention, in, first, {.threads = 1, .deterministic = true});
   if (on_gpu()) CHECK(fault_in(first, outputs, attention, in) == no_fault);

@@ -45,8 +45,7 @@ def gradients(
     }
     d_params = {name: each for (group, name), each in sums.items() if group == "params" and name in program.score_names}
     if options.get("deterministic") is None and torch.are_deterministic_algorithms_enabled():
-        is_optional = bool(d_params) and torch.is_deterministic_algorithms_warn_only_enabled()
-        options = {**options, "deterministic": not is_optional}
+        options = {**options, "deterministic": True}
 
     d_qkv = [TORCH.empty_output(each, each.shape[-1]) for each in qkv]
     given = (_readable(d_out, out), d_lse, *d_qkv, d_params, sums.get(("options", "sinks")))
