@@ -14,8 +14,8 @@ namespace {
 constexpr Family hopper = Family::hopper;
 constexpr Family portable = Family::portable;
 
-// Best first. Of the rows whose registers and shared memory suffice, the first that keeps eight warps on an SM is
-// chosen, or else simply the first.
+// Best first: the first row is chosen whose registers and shared memory suffice. The forward kernel, which has no
+// stages to hide its waits behind, prefers a later one that keeps eight warps on an SM.
 // clang-format off
 constexpr Tiles forward_table[] = {
 //   family    warps rows columns stages widest
@@ -149,7 +149,7 @@ std::optional<Tiles> find_tiles(Pass pass, const Formats& formats, const Target&
     tiles.shared_bytes = shared_bytes_of(pass, tiles, formats);
     if (tiles.shared_bytes > target.shared_bytes) continue;
     tiles.resident_blocks = resident_blocks_of(pass, tiles, formats, target);
-    const bool hides_latency = tiles.resident_blocks * tiles.warps >= warps_that_hide_latency;
+    const bool hides_latency = pass != Pass::forward || tiles.resident_blocks * tiles.warps >= warps_that_hide_latency;
     if (!best || hides_latency) best = tiles;
     if (hides_latency) break;
   }
