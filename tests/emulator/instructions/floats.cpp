@@ -20,8 +20,8 @@ void emit_extreme(Statement& s, Reg to, const Sources& x, bool keeps_nan) {
   const auto extreme = [keeps_nan, wants_least = s.opcode == "min"](Float a, Float b) {
     const bool a_is_less = (a < b) | ((a == b) & (std::copysign(Float{1}, a) < 0));
     const Float chosen = a_is_less == wants_least ? a : b;
-    const Float despite_nan = a != a ? b : (b != b ? a : chosen);
-    return keeps_nan & ((a != a) | (b != b)) ? std::numeric_limits<Float>::quiet_NaN() : despite_nan;
+    const Float despite_nan = std::isnan(a) ? b : (std::isnan(b) ? a : chosen);
+    return keeps_nan & std::isunordered(a, b) ? std::numeric_limits<Float>::quiet_NaN() : despite_nan;
   };
   emit_lanewise(s, to, extreme, x[0], x[1]);
 }

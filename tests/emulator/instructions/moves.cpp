@@ -18,9 +18,11 @@ void decode_mov(Statement& s) {
   // Time flies, so that a kernel which waits for it ends soon.
   if (s[1] == clock_register) emit_sum(s, clock_register, clock_register, 1 << 20);
   if (to.size() == 1) return emit_sum(s, s[0], s[1], s.operand(1).offset);
-  for (u32 part = 0; part < to.size(); ++part) {
+  u32 shift = 0;
+  for (const Reg part : to) {
     emit_lanewise(
-        s, to[part], [shift = part * width / to.size()](u64 x) { return x >> shift; }, s[1]);
+        s, part, [shift](u64 x) { return x >> shift; }, s[1]);
+    shift += width / to.size();
   }
 }
 
