@@ -229,9 +229,16 @@ MASKL_API maskl_status maskl_block_mask(const maskl_attention* attention, const 
                                         int64_t block_rows, int64_t block_columns, const maskl_run_options* options,
                                         maskl_tensor* blocks);
 
+typedef struct maskl_export_options {
+  size_t size;
+  const char* const* archs; /* Such as "sm_80"; with none, sm_90a. */
+  size_t arch_count;
+} maskl_export_options;
+
 /* `signatures` points to `count` pointers. The bytes are for maskl_free. */
 MASKL_API maskl_status maskl_export_bundle(const maskl_attention* attention, const maskl_signature* const* signatures,
-                                           size_t count, void** bytes, size_t* byte_count);
+                                           size_t count, const maskl_export_options* options, void** bytes,
+                                           size_t* byte_count);
 
 enum { MASKL_LOAD_FORBID_COMPILING = 1 };
 

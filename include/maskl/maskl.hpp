@@ -253,9 +253,15 @@ MASKL_API Attention compile(const Source& source);
 MASKL_API void merge(const Outputs& first, const Outputs& second, const Outputs& merged,
                      const RunOptions& options = {});
 
+struct ExportOptions {
+  /// The GPUs to compile for, such as "sm_80". Kernels run on exactly their own. Empty means sm_90a, which is Hopper.
+  std::vector<std::string> archs{};
+};
+
 /// The bytes of a bundle: the source, the signatures and their GPU kernels, which every later release can load. It
 /// needs NVRTC but no GPU, and ignores the signatures' devices.
-MASKL_API std::string export_bundle(const Attention& attention, const std::vector<Signature>& signatures);
+MASKL_API std::string export_bundle(const Attention& attention, const std::vector<Signature>& signatures,
+                                    const ExportOptions& options = {});
 
 struct LoadOptions {
   /// Whether to compile kernels that the bundle lacks, or holds from another release. If not, needing one is an error.

@@ -120,6 +120,8 @@ Signature& latest_signature(BundleContents& contents) {
 void read_record(std::string_view kind, Reader fields, BundleContents& contents) {
   if (kind == "mask" || kind == "score") {
     refuse("it has two masks or two scores");
+  } else if (kind == "origin") {
+    contents.origin = fields.rest();
   } else if (kind == "constant") {
     contents.source.constants.push_back({fields.name(), fields.constant()});
   } else if (kind == "signature") {
@@ -151,6 +153,7 @@ std::string records_of(const Signature& signature) {
 
 std::string write_bundle(const BundleContents& contents) {
   std::string body = record("mask", contents.source.mask) + record("score", contents.source.score);
+  body += record("origin", contents.origin);
   for (const Param& constant : contents.source.constants) body += record("constant", text_of(constant));
   for (const Signature& signature : contents.signatures) body += records_of(signature);
   for (const auto& [tag, image] : contents.images_by_tag) body += record("kernel", fmt::format("{} {}", tag, *image));

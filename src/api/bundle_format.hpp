@@ -15,6 +15,7 @@ struct BundleContents {
   Source source{};
   std::vector<Signature> signatures{};  ///< With their defaults filled in.
   std::map<std::string, std::shared_ptr<const std::string>> images_by_tag{};
+  std::string origin{};  ///< In words: which release exported it, for which GPUs.
 };
 
 std::string write_bundle(const BundleContents& contents);

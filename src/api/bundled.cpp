@@ -62,8 +62,8 @@ void check(const Bundled& bundled, const Signature& signature, Sources sources) 
   const char* obstacle = bundled.options.allow_compiling ? "NVRTC was not found" : "allow_compiling is off";
   if (exported_for(bundled, signature, signature.params) != nullptr) {
     fail(ErrorCode::unavailable,
-         "the bundle's kernels for {} are not for this GPU and this build of MaskL {}, and {}; export it again",
-         text_of(signature), version(), obstacle);
+         "the bundle's kernels for {} (by {}) are not for this GPU and this build of MaskL {}, and {}; export it again",
+         text_of(signature), bundled.origin, version(), obstacle);
   }
   std::string held;
   for (const Signature& exported : bundled.signatures) held += "\n  " + text_of(exported);

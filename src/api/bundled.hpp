@@ -1,6 +1,7 @@
 // How an Attention that was loaded from a bundle differs from a compiled one.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "maskl/maskl.hpp"
@@ -19,6 +20,7 @@ struct Bundled {
   std::vector<Signature> signatures;
   std::vector<Parameter> parameters;
   LoadOptions options;
+  std::string origin;
 };
 
 }  // namespace maskl::api

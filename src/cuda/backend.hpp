@@ -26,8 +26,8 @@ std::vector<std::string> module_sources(const passes::Optimised& program, const 
 /// The same for make_block_masker().
 std::string block_masker_source(const passes::Optimised& program);
 
-/// What bundles are compiled for.
-inline constexpr const char* exported_arch = "sm_90a";
+/// How GPUs of the named architecture call theirs, which is sm_90a for sm_90. Fails if no kernel serves them.
+std::string arch_of_gpus(const std::string& name);
 
 /// For the formats cuda, ptx and cubin.
 std::string emit(const passes::Optimised& program, const experimental::EmitOptions& options);

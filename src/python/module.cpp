@@ -128,10 +128,12 @@ bool is_prepared(const Attention& attention, nb::handle given) {
   return without_gil([&] { return attention.is_prepared(signature); });
 }
 
-nb::bytes exported(const Attention& attention, const nb::list& given) {
+nb::bytes exported(const Attention& attention, const nb::list& given, const nb::list& archs) {
+  ExportOptions options;
+  for (const nb::handle arch : archs) options.archs.push_back(nb::cast<std::string>(arch));
   std::vector<Signature> signatures;
   for (const nb::handle each : given) signatures.push_back(signature_from(each));
-  const std::string bundle = without_gil([&] { return export_bundle(attention, signatures); });
+  const std::string bundle = without_gil([&] { return export_bundle(attention, signatures, options); });
   return nb::bytes(bundle.data(), bundle.size());
 }
 

@@ -9,5 +9,7 @@ add_custom_command(TARGET test_bundle POST_BUILD
                    COMMAND ${CMAKE_COMMAND} -E create_symlink $<TARGET_FILE:maskl_emulator> libnvrtc.so.13)
 
 add_test(NAME bundle_with_nvrtc COMMAND test_bundle [with_nvrtc])
-set_tests_properties(bundle bundle_with_nvrtc PROPERTIES RESOURCE_LOCK fresh_bundle
-                                                         ENVIRONMENT MASKL_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache)
+add_test(NAME bundle_on_sm_86 COMMAND test_bundle "a fresh bundle*")
+set_tests_properties(bundle bundle_with_nvrtc bundle_on_sm_86
+                     PROPERTIES RESOURCE_LOCK fresh_bundle ENVIRONMENT MASKL_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache)
+set_property(TEST bundle_on_sm_86 APPEND PROPERTY ENVIRONMENT MASKL_EMULATOR_SM=86)

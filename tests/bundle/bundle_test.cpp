@@ -128,7 +128,7 @@ TEST_CASE("stale kernels that cannot be compiled again ask for a new export") {
   const bool allowed = GENERATE(true, false);
   const Bundle bundle = load_bundle(contents_of(VERSION_1), {.allow_compiling = allowed});
   const Error error = error_of([&] { bundle.attention.prepare(bundle.signatures[0]); });
-  CHECK(mentions(error, "this build of MaskL"));
+  CHECK(mentions(error, "(by MaskL 0.1.0 for sm_90a) are not for this GPU and this build of MaskL"));
   CHECK(mentions(error, allowed ? "NVRTC was not found; export it again" : "allow_compiling is off; export it again"));
 }
 
@@ -173,7 +173,7 @@ int status_before_tests() {
   const std::string command = "'" MASKLC
                               "' export 'doc[q] == doc[kv]' --score 'q - kv < w ? score * gain[h] : -inf'"
                               " --constant w=99 --type 'doc=i32[1]' --type 'gain=bf16[1]' --head-dim 64"
-                              " --backward --gradient gain -o '" +
+                              " --arch sm_86 --arch sm_90 --backward --gradient gain -o '" +
                               std::string(maskl::test::fresh_path) + "' >/dev/null";
   if (std::system(command.c_str()) != 0) return 1;
   setenv("MASKL_NVRTC_DIR", FOLDER, 1);

@@ -72,6 +72,7 @@ TEST_CASE("the structs keep the layout of the first release") {
   CHECK(offsetof(maskl_outputs, lse) == 16);
   CHECK(offsetof(maskl_gradients, d_sinks) == 64);
   CHECK(offsetof(maskl_signature, gradients) == 16);
+  CHECK(offsetof(maskl_export_options, arch_count) == 16);
   CHECK(offsetof(maskl_run_options, threads) == 36);
 }
 
@@ -252,10 +253,13 @@ TEST_CASE("a bundle exported from C keeps its constants, and may be forbidden to
   const std::array<const maskl_signature*, 2> twice{&signature, &signature};
   void* bytes = nullptr;
   size_t count = 0;
-  CHECK(maskl_export_bundle(attention.get(), nullptr, 0, &bytes, &count) == MASKL_ERROR_ARGUMENT);
-  REQUIRE(maskl_export_bundle(attention.get(), twice.data(), twice.size(), &bytes, &count) == MASKL_OK);
+  CHECK(maskl_export_bundle(attention.get(), nullptr, 0, nullptr, &bytes, &count) == MASKL_ERROR_ARGUMENT);
+  const std::array<const char*, 2> archs{"sm_90", "sm_90a"};
+  const maskl_export_options options{sizeof options, archs.data(), archs.size()};
+  REQUIRE(maskl_export_bundle(attention.get(), twice.data(), twice.size(), &options, &bytes, &count) == MASKL_OK);
   const std::string bundle(static_cast<char*>(bytes), count);
   maskl_free(bytes);
+  CHECK(bundle.find(" for sm_90a\n") != std::string::npos);
   CHECK(maskl::load_bundle(bundle).signatures.size() == 1);
 
   const auto load = [&](uint32_t flags) {

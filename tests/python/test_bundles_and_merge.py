@@ -56,7 +56,8 @@ def test_merge_refuses_parts_that_do_not_fit():
 def bundle(tmp_path_factory):
     path = tmp_path_factory.mktemp("bundle") / "window.maskl"
     call = dict.fromkeys("qkv", torch.empty(1, 1, 1, 64, dtype=torch.bfloat16))
-    path.write_bytes(maskl.export_bundle(maskl.compile("window(w)", constants={"w": 50}), [call]))
+    arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if torch.cuda.is_available() else "sm_80"
+    path.write_bytes(maskl.export_bundle(maskl.compile("window(w)", constants={"w": 50}), [call], archs=arch))
     return path
 
 
@@ -85,5 +86,5 @@ def test_an_export_needs_calls_that_a_gpu_can_serve():
         maskl.export_bundle(attention, qkv("cpu"))
     with raises("argument", "at least one"):
         maskl.export_bundle(attention, [])
-    with raises("unsupported", "f32"):
-        maskl.export_bundle(attention, [dict(zip("qkv", qkv("cpu"), strict=True))])
+    with raises("unsupported", "sm_70"):
+        maskl.export_bundle(attention, [dict(zip("qkv", qkv("cpu"), strict=True))], archs=["sm_80", "sm_70"])

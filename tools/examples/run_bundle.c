@@ -3,6 +3,8 @@
  *
  *   masklc export 'causal && doc[q] == doc[kv]' --type 'doc=i32[1]' --layout contiguous -o documents.maskl
  *   run_bundle documents.maskl
+ *
+ * Unless the GPU is a Hopper, the export also needs its --arch.
  */
 #include <dlfcn.h>
 #include <math.h>

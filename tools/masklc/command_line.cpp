@@ -279,6 +279,8 @@ class CommandLine {
     Flags flags = add("export", export_bundle, "Write a bundle of GPU kernels, which runs without NVRTC",
                       "'causal && doc[q] == doc[kv]' --type 'doc=i32[1]' -o documents.maskl");
     flags.output("FILE", "Write the bundle there");
+    flags.repeated("--arch", options_.archs, "A GPU to compile for, such as sm_80; repeat it for several (sm_90a)",
+                   "NAME");
     flags.flag("--backward", options_.backward, "Add the backward kernels");
     flags.training();
     flags.program();

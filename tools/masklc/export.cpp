@@ -80,7 +80,7 @@ Report export_bundle(const Options& options) {
   report.set("types", described);
 
   const Progress progress("compiling");
-  write_file(options.output, maskl::export_bundle(program.attention, signatures));
+  write_file(options.output, maskl::export_bundle(program.attention, signatures, {options.archs}));
   report.set("output", options.output);
   return report;
 }

@@ -54,7 +54,7 @@ struct Options {
   std::optional<float> dropout;
 
   // export
-  std::vector<std::string> types;
+  std::vector<std::string> types, archs;
   std::optional<bool> paged;
   bool e4m3 = false;
 

@@ -25,6 +25,9 @@ template <>
 constexpr std::size_t first_size<maskl_signature> = offsetof(maskl_signature, gradients) + sizeof(void*);
 template <>
 constexpr std::size_t first_size<maskl_run_options> = offsetof(maskl_run_options, threads) + sizeof(std::int32_t);
+template <>
+constexpr std::size_t first_size<maskl_export_options> = offsetof(maskl_export_options, arch_count) +
+                                                         sizeof(std::size_t);
 
 /// Larger numbers than these come from fields that were never set.
 constexpr std::size_t largest_size = 4096;
@@ -215,6 +218,17 @@ RunOptions options_of(const maskl_run_options* given) {
           .threads = options.threads,
           .for_backward = (options.flags & MASKL_RUN_FOR_BACKWARD) != 0,
           .deterministic = (options.flags & MASKL_RUN_DETERMINISTIC) != 0};
+}
+
+ExportOptions options_of(const maskl_export_options* given) {
+  if (given == nullptr) return {};
+  const maskl_export_options options = current("options", given);
+  if (options.arch_count > 0) required("archs", options.archs);
+  ExportOptions converted;
+  for (const char* arch : std::span(options.archs, options.arch_count)) {
+    converted.archs.emplace_back(&required("an entry of archs", arch));
+  }
+  return converted;
 }
 
 }  // namespace maskl::c

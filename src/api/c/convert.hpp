@@ -29,5 +29,6 @@ const Gradients& gradients_of(const maskl_gradients* given);
 Gradients wanted_gradients_of(const maskl_gradients* given);
 Signature signature_of(const maskl_signature* given);
 RunOptions options_of(const maskl_run_options* given);
+ExportOptions options_of(const maskl_export_options* given);
 
 }  // namespace maskl::c

@@ -174,13 +174,13 @@ maskl_status maskl_block_mask(const maskl_attention* attention, const maskl_inpu
 }
 
 maskl_status maskl_export_bundle(const maskl_attention* attention, const maskl_signature* const* signatures,
-                                 size_t count, void** bytes, size_t* byte_count) {
+                                 size_t count, const maskl_export_options* options, void** bytes, size_t* byte_count) {
   return giving("bytes", bytes, [&] {
     required("byte_count", byte_count) = 0;
     std::vector<maskl::Signature> wanted;
     if (count > 0) required("signatures", signatures);
     for (const maskl_signature* signature : std::span(signatures, count)) wanted.push_back(signature_of(signature));
-    const std::string bundle = export_bundle(held(attention), wanted);
+    const std::string bundle = export_bundle(held(attention), wanted, options_of(options));
     *byte_count = bundle.size();
     return copy_for_caller(bundle.data(), bundle.size());
   });

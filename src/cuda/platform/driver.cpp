@@ -95,7 +95,7 @@ bool is_capturing(CUstream stream) {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-std::string Gpu::arch() const { return fmt::format("sm_{}{}", capability, capability == 90 ? "a" : ""); }
+std::string arch_of(int capability) { return fmt::format("sm_{}{}", capability, capability == 90 ? "a" : ""); }
 
 const Gpu& gpu_of(Device device) {
   static const std::vector<Gpu>& all = *[] {

@@ -47,6 +47,9 @@ inline CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUd
 
 bool is_capturing(CUstream stream);
 
+/// Such as "sm_86" for 86, and "sm_90a" for 90.
+std::string arch_of(int capability);
+
 struct Gpu {
   CUdevice handle;
   std::string name;
@@ -56,7 +59,7 @@ struct Gpu {
   int shared_bytes;  ///< The most for one block.
 
   /// NVRTC's name for this GPU's own instruction set.
-  std::string arch() const;
+  std::string arch() const { return arch_of(capability); }
 };
 
 const Gpu& gpu_of(Device device);

@@ -49,7 +49,8 @@ std::optional<TaggedImage> find_bundled(const std::string& source, const std::st
 TaggedImage find_or_compile(const std::string& source, const std::string& arch) {
   if (const std::optional<TaggedImage> found = find_bundled(source, arch)) return *found;
   const std::string target = target_for(arch, known_capabilities());
-  return {tag_of(source, target), cached_image(source, target)};
+  // PTX is tagged by the GPU that it is for, since find_bundled cannot ask NVRTC what it would have chosen.
+  return {tag_of(source, target == arch ? arch : virtual_target(arch)), cached_image(source, target)};
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "core/fail.hpp"
+#include "cuda/backend.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -54,6 +55,13 @@ const Overrides& overrides() {
   return given;
 }
 
+int capability_of(const std::string& arch) {
+  const std::size_t digits = arch.size() - 3 - (arch.ends_with('a') || arch.ends_with('f') ? 1 : 0);
+  const int capability = arch.starts_with("sm_") ? number_in(std::string_view(arch).substr(3, digits)) : 0;
+  if (capability <= 0) fail(ErrorCode::argument, "a GPU architecture is named like sm_86 or sm_90a; got '{}'", arch);
+  return capability;
+}
+
 int shared_kib_of(int capability) {
   if (capability < 80) return least_shared_kib;
   if (capability == 80 || capability == 87) return 163;
@@ -78,11 +86,11 @@ Target target_of(const std::string& arch, int capability, int shared_bytes, int 
 Target Target::of(const Gpu& gpu) { return target_of(gpu.arch(), gpu.capability, gpu.shared_bytes, gpu.l2_bytes); }
 
 Target Target::named(const std::string& arch) {
-  const std::size_t digits = arch.size() - 3 - (arch.ends_with('a') || arch.ends_with('f') ? 1 : 0);
-  const int capability = arch.starts_with("sm_") ? number_in(std::string_view(arch).substr(3, digits)) : 0;
-  if (capability <= 0) fail(ErrorCode::argument, "a GPU architecture is named like sm_86 or sm_90a; got '{}'", arch);
+  const int capability = capability_of(arch);
   return target_of(arch, capability, shared_kib_of(capability) << 10, 0);
 }
+
+std::string arch_of_gpus(const std::string& name) { return Target::named(arch_of(capability_of(name))).arch; }
 
 int forced_instruction_set() { return overrides().instruction_set; }
 

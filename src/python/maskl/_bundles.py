@@ -10,17 +10,21 @@ from maskl._error import Error
 from maskl._program import Program
 
 
-def export_bundle(attention: Attention, calls: Iterable[Mapping[str, Any]]) -> bytes:
+def export_bundle(
+    attention: Attention, calls: Iterable[Mapping[str, Any]], *, archs: str | Iterable[str] = ()
+) -> bytes:
     """A bundle with the GPU kernels for each call: a dict of `Attention.prepare`'s arguments, q, k and v among them.
 
     Only types, head dims and what requires grad matter, so small host tensors do. It needs NVRTC, but no GPU.
+    `archs` names the GPUs, such as "sm_80"; by default it is "sm_90a", which is Hopper.
     """
     signatures = []
     for call in calls:
         if not isinstance(call, Mapping) or not {"q", "k", "v"} <= call.keys():
             raise Error('calls must be a list of dicts such as {"q": q, "k": k, "v": v, "params": params}')
         signatures.append(attention._signature(**call))
-    return attention._program.native.export_bundle(signatures)
+    names = [archs] if isinstance(archs, str) else [str(arch) for arch in archs]
+    return attention._program.native.export_bundle(signatures, names)
 
 
 def load_bundle(bundle: str | os.PathLike[str] | bytes, *, allow_compiling: bool = True) -> Attention:
