@@ -25,16 +25,6 @@ class DropoutPattern {
     return !enabled || dropout_keeps(query_word, key_word, dropout_.threshold);
   }
 
-  /// Zeroes the dropped weights in one of a thread's rows. Scaling the others is left to the row's last step.
-  template <i32 count>
-  MASKL_INLINE void drop(float (&weights)[count], i32 row, i32 q, i32 first_kv) const {
-    const u32 query_word = query(q);
-#pragma unroll
-    for (i32 bit = 0; bit < count / 2; ++bit) {
-      if (!keeps(query_word, key(first_kv + column_of_bit(bit)))) weights[accumulator_of(row, bit)] = 0;
-    }
-  }
-
  private:
   const Dropout& dropout_;
   DropoutKeys keys_;

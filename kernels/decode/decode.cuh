@@ -179,7 +179,12 @@ class DecodePass {
 #pragma unroll
     for (i32 which = 0; which < 2; ++which) {
       const DropoutPattern<true> pattern(args_.dropout, context_of(args_.batch, b_, heads_[which], sequence_));
-      pattern.drop(weights, which, position_of_row(which), sequence_.kv.offset + first_key);
+      const u32 query_word = pattern.query(position_of_row(which));
+#pragma unroll
+      for (i32 bit = 0; bit < 4; ++bit) {
+        const u32 key_word = pattern.key(sequence_.kv.offset + first_key + column_of_bit(bit));
+        if (!pattern.keeps(query_word, key_word)) weights[accumulator_of(which, bit)] = 0;
+      }
     }
   }
 

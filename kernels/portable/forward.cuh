@@ -48,7 +48,7 @@ class PortableForward {
       softmax_[block].reset();
       row_scores_[block].open(score_, context(), first_row(block));
     }
-    if (tile_of(0).exists()) attend();
+    if (uniform(tile_of(0).exists())) attend();
     store();
   }
 
@@ -70,12 +70,12 @@ class PortableForward {
 
   MASKL_INLINE void attend() {
     // Only the first tile can overhang the sequence.
-    u32 step = max(tile_of(0).first_column + tile_keys - item_.sequence.kv.len, 0) / step_keys;
+    u32 step = uniform(max(tile_of(0).first_column + tile_keys - item_.sequence.kv.len, 0) / step_keys);
     copy_rows<my_rows>(shared_.q, warp_ * my_rows, Config::head_dim,
                        rows_from<Element>(args_.q, corner_of_rows(0), item_.sequence.q.len - first_row(0)));
     start_copy(shared_.k, args_.k, step, 0, Config::head_dim);
     for (bool has_more = true; has_more; ++step) {
-      const bool is_masked = tile_of(step).is_partial || first_key(step) + step_keys > item_.sequence.kv.len;
+      const bool is_masked = uniform(tile_of(step).is_partial || first_key(step) + step_keys > item_.sequence.kv.len);
       PairBits bits[blocks] = {};
       const bool keeps_any = !is_masked || find_kept_pairs(step, bits);
       wait_for_copies<0>();
@@ -84,16 +84,13 @@ class PortableForward {
       if (warp_ == 0) shared_.queue.prepare(args_.plan, (step + 1) / steps_per_tile);
 
       Scores scores;
-      if (keeps_any) {
-        clear(scores);
-        add_product<Element, Queries::columns>(scores, rows_of(shared_.q, warp_ * my_rows), rows_of(shared_.k, 0));
-      }
+      if (keeps_any) compute_scores(step, is_masked, bits, scores);
       wait_for_copies<0>();
       __syncthreads();  // V has landed, and everyone has left K.
-      has_more = tile_of(step + 1).exists();
+      has_more = uniform(tile_of(step + 1).exists());
       if (has_more) start_copy(shared_.k, args_.k, step + 1, 0, Config::head_dim);
       if (!keeps_any) continue;
-      weigh(step, is_masked, bits, scores);
+      weigh(step, scores);
       add_product<Element, step_keys>(out_, as_factor<Element>(scores), columns_of(shared_.v, 0));
     }
   }
@@ -128,14 +125,23 @@ class PortableForward {
     return __any_sync(all_lanes, kept != 0);
   }
 
-  MASKL_INLINE void weigh(u32 step, bool is_masked, const PairBits (&bits)[blocks], Scores& scores) {
-    const float scale = scale_for<Config>(args_, item_.kv_head);
+  MASKL_INLINE float scale() const { return scale_for<Config>(args_, item_.kv_head); }
+
+  MASKL_INLINE void compute_scores(u32 step, bool is_masked, const PairBits (&bits)[blocks], Scores& scores) const {
+    clear(scores);
+    add_product<Element, Queries::columns>(scores, rows_of(shared_.q, warp_ * my_rows), rows_of(shared_.k, 0));
 #pragma unroll
     for (i32 block = 0; block < blocks; ++block) {
-      row_scores_[block].apply(score_, context(), first_row(block), first_key(step), scale, scores[block]);
+      row_scores_[block].apply(score_, context(), first_row(block), first_key(step), scale(), scores[block]);
       if (is_masked) drop_masked(scores[block], bits[block]);
+    }
+  }
+
+  MASKL_INLINE void weigh(u32 step, Scores& scores) {
+#pragma unroll
+    for (i32 block = 0; block < blocks; ++block) {
       float factors[2];
-      if (softmax_[block].absorb(scores[block], unit_of_scores<Score>(scale) * log2_e, factors)) {
+      if (softmax_[block].absorb(scores[block], unit_of_scores<Score>(scale()) * log2_e, factors)) {
         scale_rows(out_[block], factors);
       }
       if constexpr (Config::dropout) {

@@ -61,7 +61,10 @@ MASKL_INLINE void copy_rows(Tile& tile, i32 first_row, i32 used_columns, Source 
   constexpr i32 rows_at_once = warp_size / lanes_per_row;
   constexpr i32 columns_at_once = lanes_per_row * Tile::chunk_columns;
   static_assert(rows % rows_at_once == 0);
-  const i32 my_column = lane_index() % lanes_per_row * Tile::chunk_columns;
+  // Otherwise what follows from the lane is worked out before the caller's loop, and holds registers throughout it.
+  u32 lane[1] = {threadIdx.x};
+  pin(lane);
+  const i32 my_column = lane[0] % lanes_per_row * Tile::chunk_columns;
 #pragma unroll
   for (i32 base = 0; base < rows; base += rows_at_once) {
     const auto from = source(base);

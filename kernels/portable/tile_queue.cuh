@@ -32,18 +32,19 @@ class TileQueue {
         cursor_ = {0, 0, all_words, is_backward ? work.heads_per_item : 1};
       }
       __syncwarp();
-      if (row != nullptr) prepare(plan, 0);
+      if (uniform(row != nullptr)) prepare(plan, 0);
     }
     __syncthreads();
-    return row_id_ >= 0;
+    return uniform(row_id_ >= 0);
   }
 
   /// Called by the first warp, while no other is more than one tile behind. The others may read the tile after the next
   /// barrier.
   MASKL_INLINE void prepare(const Plan& plan, i32 number) {
+    if (uniform(cursor_.queued > number)) return;
     Cursor cursor = cursor_;
-    if (cursor.queued > number) return;
-    while (cursor.queued <= number) advance(plan, cursor);
+
+    while (uniform(cursor.queued <= number)) advance(plan, cursor);
     __syncwarp();
     if (lane_index() == 0) cursor_ = cursor;
     __syncwarp();
@@ -65,7 +66,7 @@ class TileQueue {
   /// Queues the tiles of one word, or passes over up to 32 empty words.
   MASKL_INLINE void advance(const Plan& plan, Cursor& cursor) {
     const i32 lane = lane_index();
-    if (cursor.head == cursor.heads) {
+    if (uniform(cursor.head == cursor.heads)) {
       if (lane == 0) ring_[cursor.queued % ring_size] = {-1};
       ++cursor.queued;
       return;
@@ -107,8 +108,8 @@ MASKL_INLINE PairBits kept_pairs(const Plan& plan, const typename Mask::Data& da
   const Extent &rows = c.sequence.q, &across = c.sequence.kv;
   const i32 first_column = tile.first_column + part.first_column;
   PairBits bits{all_lanes, all_lanes};
-  if (!Mask::keeps_all && tile.is_partial) {
-    if (tile.slot < static_cast<u32>(plan.capacity)) {
+  if (!Mask::keeps_all && uniform(tile.is_partial)) {
+    if (uniform(tile.slot < static_cast<u32>(plan.capacity))) {
       const u32* stored =
           plan.bits + (static_cast<i64>(tile.slot) * plan.grid.rows.size + part.first_row) * words_per_query;
       const i32 skipped = part.first_column / words_per_query;

@@ -14,7 +14,7 @@ from conftest import ROOT
 from test_masks import png_shades
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PAGES_RUN = [ROOT / "README.md", ROOT / "docs" / "masklc.md", ROOT / "docs" / "training.md"]
+PAGES_RUN = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("masklc", "training", "gpu"))]
 
 
 def blocks(page, language):

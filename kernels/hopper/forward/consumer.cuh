@@ -165,6 +165,7 @@ class Consumer {
     shared_.k_loaded.release(number);
     const bool moved = softmax_.absorb(scores_, unit_of_scores<Score>(scale_) * log2_e, factors);
     if constexpr (Config::dropout) {
+      pin(softmax_.sums);  // Summed later, the dropped weights would need registers too.
       apply_dropout(args_.dropout, context_for(item), item.first_row + first_row_, tile.first_column, scores_);
     }
     return moved;
