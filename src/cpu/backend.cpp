@@ -27,7 +27,7 @@ class Kernels final : public runtime::Kernels {
 
   void plan(const Problem& problem, void* memory, const Queue& queue) const override {
     TilePlan plan(program_, problem);
-    plan.place(memory);
+    plan.place(memory, code());
     reporting_out_of_memory("planning", [&] { plan.fill(code(), queue.threads); });
   }
 
@@ -59,8 +59,8 @@ class Kernels final : public runtime::Kernels {
     TilePlan plan(program_, problem);
     Tables tables = score_tables(problem);
     if (runtime::has_queries(problem.batch)) {
-      plan.place(plan_memory);
-      tables.place(table_memory);
+      plan.place(plan_memory, code());
+      tables.place(table_memory, code());
       tables.fill(code().score_tokens, queue.threads);
     }
     const Pass call{code(), *usable_maths().front(), signature_, problem.batch, plan, tables, operands};
@@ -87,7 +87,7 @@ class BlockMasker final : public runtime::BlockMasker {
     BlockMask mask = runtime::empty_block_mask(problem.batch, uses, block_rows, block_columns);
     Tables tables(program_.graph, program_.mask, problem);
     std::vector<Cell> memory(tables.bytes() / sizeof(Cell));
-    tables.place(memory.data());
+    tables.place(memory.data(), code_);
     tables.fill(code_.mask_tokens, queue.threads);
 
     const auto store = [&](TileRow row, std::int64_t h, std::span<const Run> runs) {
@@ -114,7 +114,7 @@ std::unique_ptr<runtime::BlockMasker> make_block_masker(const ir::Program& mask)
   return std::make_unique<BlockMasker>(mask);
 }
 
-std::string emit(const passes::Optimised& program) { return optimised_text(write_module(program)); }
+std::string emit(const passes::Optimised& program) { return optimised_text(write_module(program).text); }
 
 experimental::Finding find_llvm() {
   return {true, fmt::format("{}, with {} arithmetic on {} cores", compiler_name(), usable_maths().front()->name,

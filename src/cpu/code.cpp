@@ -11,8 +11,9 @@ std::vector<TokenFunction*> find_all(const MachineCode& code, std::string_view n
 
 }  // namespace
 
-Code::Code(const passes::Optimised& program)
-    : machine_code(write_module(program)),
+Code::Code(const passes::Optimised& program, const ModuleText& module)
+    : machine_code(module.text),
+      tape_slots(module.tape_slots),
       mask(machine_code.find<MaskFunction>("mask")),
       score(program.graph[program.score.value].op == ir::Op::Var ? nullptr : machine_code.find<ScoreFunction>("score")),
       derivatives(score != nullptr && program.derivatives ? machine_code.find<DerivativesFunction>("derivatives")

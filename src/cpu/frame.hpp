@@ -1,4 +1,5 @@
 // Compiled functions find all that they read in a frame: an array of 64-bit slots that the host fills.
+// A large program also writes there, so a frame serves one thread.
 #pragma once
 
 #include <cstddef>

@@ -12,8 +12,8 @@ TilePlan::TilePlan(const passes::Optimised& program, const runtime::Problem& pro
       words_per_row_(runtime::ceil_div(batch_.kv.max_len, tile_columns * tiles_per_word)),
       bytes_(checked_bytes(tables_.bytes(), layout_.rows(), words_per_row_ * std::int64_t{sizeof(Word)})) {}
 
-void TilePlan::place(const void* memory) {
-  tables_.place(memory);
+void TilePlan::place(const void* memory, const Code& code) {
+  tables_.place(memory, code);
   words_ = static_cast<Word*>(const_cast<void*>(memory)) + tables_.bytes() / sizeof(Word);
 }
 

@@ -15,7 +15,7 @@ class TilePlan {
 
   std::size_t bytes() const { return bytes_; }
   /// Says where the plan is. Only fill() writes to it.
-  void place(const void* memory);
+  void place(const void* memory, const Code& code);
   void fill(const Code& code, int threads) const;
 
   const Tables& tables() const { return tables_; }

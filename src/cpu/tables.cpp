@@ -53,6 +53,11 @@ Tables::Tables(const ir::Graph& graph, const passes::Hoisted& part, const runtim
   }
 }
 
+void Tables::place(const void* memory, const Code& code) {
+  memory_ = static_cast<std::byte*>(const_cast<void*>(memory));
+  shared_frame_.resize(slots_.end() + code.tape_slots);
+}
+
 std::int32_t* Tables::counts_at(std::size_t table, std::int64_t b, std::int64_t h) const {
   const Counts& counts = counts_[table];
   return reinterpret_cast<std::int32_t*>(memory_ + counts.offset) + counts.planes.index_of(b, h) * counts.entries;

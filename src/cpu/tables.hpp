@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "cpu/codegen/module.hpp"
+#include "cpu/code.hpp"
 #include "runtime/host.hpp"
 
 namespace maskl::cpu {
@@ -48,8 +48,8 @@ class Tables {
 
   /// A multiple of 8.
   std::size_t bytes() const { return bytes_; }
-  /// Says where the tables are. Only fill() writes to them.
-  void place(const void* memory) { memory_ = static_cast<std::byte*>(const_cast<void*>(memory)); }
+  /// Says where the tables are, and which code will run on the frames. Only fill() writes to the tables.
+  void place(const void* memory, const Code& code);
   void fill(std::span<TokenFunction* const> functions, int threads) const;
 
   /// Makes `frame` that of a sequence and a head, and returns their first pair.

@@ -6,6 +6,8 @@
 #include <string>
 #include <utility>
 
+#include "lang/limits.hpp"
+
 namespace maskl::lang {
 namespace {
 
@@ -47,6 +49,9 @@ class Lexer {
     if (is_digit(peek()) || (peek() == '.' && is_digit(peek(1)))) return number();
     if (!is_word_letter(peek())) return symbol();
     while (is_word_letter(peek())) ++at_;
+    if (at_ - begin_ > max_name_bytes) {
+      text_.fail(ErrorCode::limit, extent(), "this name is longer than the limit of {} letters", max_name_bytes);
+    }
     return token(is_keyword(text_.view(extent())) ? Token::Kind::Symbol : Token::Kind::Name);
   }
 

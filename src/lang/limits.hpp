@@ -6,6 +6,8 @@
 namespace maskl::lang {
 
 inline constexpr std::size_t max_source_bytes = std::size_t{64} << 10;
+/// Generated code repeats a parameter's name at each of its reads.
+inline constexpr std::size_t max_name_bytes = 256;
 inline constexpr int max_nesting = 256;
 inline constexpr std::size_t max_nodes = 100'000;
 

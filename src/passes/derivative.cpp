@@ -4,6 +4,7 @@
 #include <numbers>
 #include <unordered_map>
 
+#include "core/fail.hpp"
 #include "passes/dependence.hpp"
 
 namespace maskl::passes {
@@ -120,6 +121,10 @@ Derivatives differentiate(Expr score, const ParameterSet& wanted) {
     const Adjoint above = found->second;
     if (x.op() == Op::Var) result.by_score = above.value().id();
     if (ir::reads_parameter(x.op()) && wanted[static_cast<std::size_t>(x.imm())]) {
+      if (result.by_read.size() == max_differentiated_reads) {
+        fail(ErrorCode::limit, "the score reads parameters that want gradients in more than the limit of {} places",
+             max_differentiated_reads);
+      }
       result.by_read.push_back({x.id(), above.value().id()});
     }
     for (std::size_t i = 0; i < x.node().args.size(); ++i) {

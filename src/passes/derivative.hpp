@@ -6,6 +6,9 @@
 
 namespace maskl::passes {
 
+/// A kernel holds each one's slope for a whole tile. More are an error.
+inline constexpr std::size_t max_differentiated_reads = 256;
+
 /// The results reuse the score's nodes, and are not simplified.
 ///
 /// Kinks follow PyTorch. abs has slope 0 at 0. At a tie, min and max share the gradient evenly, as torch.minimum does,

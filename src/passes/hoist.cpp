@@ -55,6 +55,10 @@ Expr hoist_counts(Expr root, std::vector<CountTable>& tables) {
     const auto index = std::ranges::find(tables, count.id(), &CountTable::count) - tables.begin();
     if (index == std::ssize(tables)) {
       check_row_and_value(count);
+      if (tables.size() == max_count_tables) {
+        fail(ErrorCode::limit, "count() is used on more than the limit of {} different rows and values",
+             max_count_tables);
+      }
       tables.push_back({count.id()});
     }
     return builder[builder.graph().table_read(Op::Prefix, index, ir::Type::Int, x.uses(), {position})];

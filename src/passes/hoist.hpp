@@ -12,6 +12,8 @@ namespace maskl::passes {
 
 /// Past this many, one-sided values stay in the pair's code.
 inline constexpr std::size_t max_token_tables = 16;
+/// Each is as long as its row, and takes room among a kernel's arguments. More are an error.
+inline constexpr std::size_t max_count_tables = 64;
 
 /// Replaces each Count with a Prefix of one of `tables`, which it extends.
 Expr hoist_counts(Expr root, std::vector<CountTable>& tables);

@@ -79,6 +79,15 @@ std::vector<ir::Id> Derivatives::roots_with(ir::Id score) const {
   return roots;
 }
 
+std::vector<ir::Id> Derivatives::roots_and_indices(const ir::Graph& graph, ir::Id score) const {
+  std::vector<ir::Id> roots{score, by_score};
+  for (const auto& [read, derivative] : by_read) {
+    roots.push_back(derivative);
+    roots.insert(roots.end(), graph[read].args.begin(), graph[read].args.end());
+  }
+  return roots;
+}
+
 Optimised optimise(const ir::Program& program, const PipelineOptions& options) {
   ir::Program simple = program;
   simplify_both(simple);

@@ -67,6 +67,8 @@ struct Derivatives {
 
   /// The score, by_score, and then each read followed by its derivative.
   std::vector<ir::Id> roots_with(ir::Id score) const;
+  /// What a back end computes: the score, by_score, and then for each read its derivative and its indices.
+  std::vector<ir::Id> roots_and_indices(const ir::Graph& graph, ir::Id score) const;
 };
 
 struct Optimised {

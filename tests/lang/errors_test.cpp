@@ -3,6 +3,7 @@
 
 #include "bindings.hpp"
 #include "support/catch.hpp"
+#include "support/long_text.hpp"
 #include "support/random_program.hpp"
 
 namespace maskl::test {
@@ -38,31 +39,6 @@ std::string binding_error(const Source& source, const std::vector<ParamType>& ty
 }
 
 bool has(const std::string& text, const char* words) { return text.find(words) != std::string::npos; }
-
-std::string repeat(const std::string& text, int count) {
-  std::string all;
-  for (int i = 0; i < count; ++i) all += text;
-  return all;
-}
-
-/// Defines f0 as `first`, and each later function as `next` with F for the one before. The mask calls the last.
-std::string tower(int levels, const std::string& first, const std::string& next) {
-  std::string text = "def f0(x)=" + first + ";";
-  for (int i = 1; i <= levels; ++i) {
-    text += "def f" + std::to_string(i) + "(x)=";
-    for (const char letter : next) text += letter == 'F' ? "f" + std::to_string(i - 1) : std::string(1, letter);
-    text += ";";
-  }
-  return text + "f" + std::to_string(levels) + "(q)>n";
-}
-
-void check_limit(const std::string& mask, const char* named) {
-  const Error error = error_of([&] { inspect({.mask = mask}); });
-  INFO(error.what());
-  CHECK(error.code() == ErrorCode::limit);
-  CHECK(mentions(error, named));
-  CHECK(std::string(error.what()).size() < 600);
-}
 
 }  // namespace
 
@@ -202,30 +178,14 @@ TEST_CASE("bindings must match the text", "[lang]") {
   CHECK(has(binding_error({.constants = {{"n", 1}}}, {}), "unused"));
 }
 
-TEST_CASE("each limit is named when it is passed", "[lang][limits]") {
-  check_limit("true" + repeat(" ", 65533), "64 KiB");
-  check_limit(repeat("(", 257) + "true" + repeat(")", 257), "256");
-  for (const char* opener : {"(", "!", "not ", "abs(", "t[", "2**", "a?", "1|1^1&1<<1+1*("}) {
-    check_limit(repeat(opener, 4000), "256");
-  }
-  check_limit(tower(60, "x+1", "F(x)+F(x)"), "100000 nodes");
-  check_limit(tower(60, "x", "F(F(x))"), "100000 nodes");
-  check_limit(tower(12, "x**9223372036854775807", "F(F(x))"), "100000 nodes");
-
-  std::string parameters = "p0";
-  for (int i = 1; i < 64; ++i) parameters += "||p" + std::to_string(i);
-  CHECK_NOTHROW(inspect({.mask = parameters}));
-  check_limit(parameters + "||p64", "64 parameters");
-}
-
 TEST_CASE("programs within the limits are accepted, however long", "[lang][limits]") {
   CHECK(holds("true" + repeat(" ", 65532)));
   CHECK(holds(repeat("(", 256) + "true" + repeat(")", 256)));
   CHECK(holds(repeat("0|0^0&0<<0+0*(", 255) + "q" + repeat(")", 255) + "|4"));
   CHECK(holds("0" + repeat("+q", 32000) + "==128000"));
   CHECK(holds(repeat("zero?false:", 5000) + "true"));
-  CHECK(holds(tower(2500, "x", "F(x)+1")));
-  CHECK(holds(tower(15, "x+1", "F(x)+F(x)")));
+  CHECK(holds(tower(2500, "x", "F(x)+1") + "top(q)>n"));
+  CHECK(holds(tower(15, "x+1", "F(x)+F(x)") + "top(q)>n"));
   CHECK(holds("let x = q;" + repeat("let x = x + x - q;", 3000) + "x == q"));
 }
 

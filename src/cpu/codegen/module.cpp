@@ -1,11 +1,10 @@
 #include "cpu/codegen/module.hpp"
 
-#include <algorithm>
+#include <memory>
 #include <unordered_map>
 
-#include "cpu/codegen/operators.hpp"
+#include "cpu/codegen/nodes.hpp"
 #include "ir/exactness.hpp"
-#include "passes/ranges.hpp"
 
 namespace maskl::cpu {
 namespace {
@@ -13,40 +12,45 @@ namespace {
 using ir::Op;
 using ir::Var;
 
-/// What all functions of a module share.
-struct Module {
-  const passes::Optimised& program;
-  passes::Ranges ranges{program.graph};
-  std::set<std::string> declarations{};
-  std::string definitions{};
-};
+/// Expressions with a greater passes::compile_cost run from a tape.
+constexpr std::size_t costliest_inline = 8000;
 
 /// Writes the expressions of one function.
-class Function {
+class Function : public NodeWriter {
  public:
   /// Gives the value of a Var, Token or Summary that the frame does not hold.
   using Leaf = std::function<Reg(const ir::Node&)>;
 
-  Function(Module& module, const passes::Hoisted& part, std::vector<ir::Id> roots)
-      : out(module.declarations),
-        slots(module.program.graph, part),
-        module_(module),
+  /// With `approximate`, floats that decide nothing need not be reproducible.
+  Function(Module& module, const passes::Hoisted& part, std::vector<ir::Id> roots, int lanes = panel_rows,
+           bool approximate = false)
+      : NodeWriter(module, part),
         graph_(module.program.graph),
-        part_(part),
         roots_(std::move(roots)),
-        order_(graph_.post_order(roots_)) {}
+        reproducible_(approximate ? ir::reproducible_floats(graph_, roots_) : std::vector(graph_.size(), true)) {
+    if (passes::compile_cost(graph_, roots_) <= costliest_inline) return;
+    runner_ = std::make_shared<TapeRunner>(module, part, roots_, reproducible_, lanes);
+  }
 
-  /// Floats that decide nothing may then be approximated.
-  void allow_approximation() { reproducible_ = ir::reproducible_floats(graph_, roots_); }
+  /// Takes the roots from a tape that other functions run too.
+  Function(Module& module, const passes::Hoisted& part, std::vector<ir::Id> roots,
+           std::shared_ptr<const TapeRunner> runner)
+      : NodeWriter(module, part),
+        graph_(module.program.graph),
+        roots_(std::move(roots)),
+        reproducible_(graph_.size(), true),
+        runner_(std::move(runner)) {}
 
-  /// Writes each node that has no value yet and uses nothing of `later`.
+  /// Writes each node that has no value yet and uses nothing of `later`. A tape waits until it can run whole.
   void write(const Leaf& leaf, ir::Uses later = 0) {
-    for (const ir::Id id : order_) {
-      if ((graph_[id].uses & later) != 0 || values_.contains(id)) continue;
-      const Reg value = compute(id, leaf);
-      const Kind int_kind = module_.ranges[id].fits_32_bits() ? Kind::i32 : Kind::i64;
-      values_[id] = graph_[id].type == ir::Type::Int ? out.resize(value, int_kind) : value;
+    for (const ir::Id id : runner_ ? runner_->inputs() : graph_.post_order(roots_)) {
+      if ((graph_[id].uses & later) == 0 && !values_.contains(id)) keep(id, compute(id, leaf));
     }
+    if (!runner_ || later != 0) return;
+    std::vector<Reg> inputs;
+    for (const ir::Id id : runner_->inputs()) inputs.push_back(values_.at(id));
+    runner_->call(out, inputs);
+    for (std::size_t i = 0; i < roots_.size(); ++i) keep(roots_[i], runner_->result(out, i, graph_[roots_[i]].type));
   }
 
   const Reg& operator[](ir::Id id) const { return values_.at(id); }
@@ -74,55 +78,25 @@ class Function {
     return out.select(in_range, element, integer(Kind::i64, -1));
   }
 
-  void finish(std::string_view name) { module_.definitions += out.finish(name); }
-
-  Writer out;
-  const Slots slots;
-
  private:
   Reg compute(ir::Id id, const Leaf& leaf) {
     const ir::Node& node = graph_[id];
+    const bool varies = (node.uses & (ir::uses_q | ir::uses_kv | ir::uses_score)) != 0;
+    if (node.op == Op::Token || node.op == Op::Summary || (node.op == Op::Var && varies)) return leaf(node);
     std::vector<Operand> operands;
     for (const ir::Id arg : node.args) operands.push_back({values_.at(arg), module_.ranges[arg]});
-    switch (node.op) {
-      case Op::Const:
-        if (node.type == ir::Type::Float) return real(Kind::f32, ir::float_of(node));
-        return integer(node.type == ir::Type::Bool ? Kind::i1 : Kind::i64, node.imm);
-      case Op::Var:
-        if ((node.uses & (ir::uses_q | ir::uses_kv | ir::uses_score)) != 0) return leaf(node);
-        return out.slot(static_cast<std::size_t>(node.imm));
-      case Op::Token:
-      case Op::Summary: return leaf(node);
-      case Op::Prefix: return prefix(static_cast<std::size_t>(node.imm), operands[0].reg);
-      case Op::Select: {
-        const Kind kind = std::max(operands[1].reg.kind, operands[2].reg.kind);
-        const Reg chosen = out.resize(operands[1].reg, kind);
-        return out.select(operands[0].reg, chosen, out.resize(operands[2].reg, kind));
-      }
-      default: break;
-    }
-    if (ir::reads_parameter(node.op)) return write_read(out, slots, graph_, node, operands);
-    if (operands[0].reg.kind == Kind::f32) {
-      return write_float_operator(out, node.op, operands, reproducible_.empty() || reproducible_[index_of(id)]);
-    }
-    return write_int_operator(out, node.op, operands, module_.ranges[id].fits_32_bits());
+    return write_node(graph_, module_.ranges, id, operands, reproducible_[index_of(id)]);
   }
 
-  Reg prefix(std::size_t table, const Reg& index) {
-    const auto parameter = static_cast<std::size_t>(graph_[part_.counts[table].count].imm);
-    const auto last_axis = static_cast<std::size_t>(graph_.parameters()[parameter].type.rank - 1);
-    const Reg one = integer(index.kind, 1);
-    const Reg last = out.binary("sub", out.resize(out.slot(slots.size(parameter, last_axis)), index.kind), one);
-    const Reg entry = out.binary("add", minimum(out, maximum(out, index, integer(index.kind, -1)), last), one);
-    return out.gather(Kind::i32, out.advance(out.slot(slots.counts(table)), entry, 4));
+  void keep(ir::Id id, const Reg& value) {
+    const Kind int_kind = module_.ranges[id].fits_32_bits() ? Kind::i32 : Kind::i64;
+    values_[id] = graph_[id].type == ir::Type::Int ? out.resize(value, int_kind) : value;
   }
 
-  Module& module_;
   const ir::Graph& graph_;
-  const passes::Hoisted& part_;
   std::vector<ir::Id> roots_;
-  std::vector<ir::Id> order_;
   std::vector<bool> reproducible_;
+  std::shared_ptr<const TapeRunner> runner_;
   std::unordered_map<ir::Id, Reg> values_;
 };
 
@@ -147,11 +121,12 @@ void store_derivatives(Function& function, const passes::Derivatives& derivative
 /// ignores the key is computed before the loop.
 void write_pairs(Module& module, const passes::Hoisted& part, std::string_view name,
                  const passes::Derivatives* derivatives = nullptr) {
-  Function function(module, part,
-                    derivatives != nullptr ? derivatives->roots_with(part.value) : std::vector{part.value});
-  Writer& out = function.out;
   const bool is_score = &part == &module.program.score;
-  if (is_score) function.allow_approximation();
+  Function function(module, part,
+                    derivatives != nullptr ? derivatives->roots_and_indices(module.program.graph, part.value)
+                                           : std::vector{part.value},
+                    panel_rows, is_score);
+  Writer& out = function.out;
   const Reg row = out.argument("row");
   const Reg first_column = out.argument("column");
   const Reg count = out.argument("count");
@@ -184,19 +159,37 @@ void write_pairs(Module& module, const passes::Hoisted& part, std::string_view n
   function.finish(name);
 }
 
-void write_tokens(Module& module, const passes::Hoisted& part, ir::Id value, std::string_view name) {
-  Function function(module, part, {value});
-  Writer& out = function.out;
-  const Reg first = out.argument("first");
-  const Reg values = out.argument("values");
-  function.write([&](const ir::Node& node) { return function.positions(node.uses == ir::uses_q, first, panel_rows); });
-  out.store(out.spread(to_cell(out, function[value]), panel_rows), values);
-  function.finish(name);
+struct TokenValue {
+  ir::Id value;
+  std::string name;
+};
+
+/// A TokenFunction for each value of one side. They may share a long expression, so large ones share one tape.
+void write_tokens(Module& module, const passes::Hoisted& part, const std::vector<TokenValue>& of_one_side) {
+  std::vector<ir::Id> all;
+  std::size_t cost = 0;
+  for (const TokenValue& token : of_one_side) {
+    all.push_back(token.value);
+    cost += passes::compile_cost(module.program.graph, {&token.value, 1});
+  }
+  const std::vector exact(module.program.graph.size(), true);
+  const auto runner =
+      cost > costliest_inline ? std::make_shared<const TapeRunner>(module, part, all, exact, panel_rows) : nullptr;
+  for (const auto& [value, name] : of_one_side) {
+    Function function(module, part, runner ? all : std::vector{value}, runner);
+    Writer& out = function.out;
+    const Reg first = out.argument("first");
+    const Reg values = out.argument("values");
+    function.write(
+        [&](const ir::Node& node) { return function.positions(node.uses == ir::uses_q, first, panel_rows); });
+    out.store(out.spread(to_cell(out, function[value]), panel_rows), values);
+    function.finish(name);
+  }
 }
 
 void write_bounds(Module& module) {
   const passes::TileBounds& bounds = module.program.bounds;
-  Function function(module, module.program.mask, {bounds.may_keep, bounds.must_keep});
+  Function function(module, module.program.mask, {bounds.may_keep, bounds.must_keep}, bounds_lanes);
   Writer& out = function.out;
   const Reg queries = out.argument("queries");
   const Reg keys = out.argument("keys");
@@ -222,26 +215,31 @@ void write_bounds(Module& module) {
   function.finish("bounds");
 }
 
-void write_part(Module& module, const passes::Hoisted& part, const std::string& name) {
+void write_part(Module& module, const passes::Hoisted& part, const std::string& name,
+                std::span<const passes::Summary> summaries = {}) {
   write_pairs(module, part, name);
-  for (std::size_t i = 0; i < part.tokens.size(); ++i) {
-    write_tokens(module, part, part.tokens[i].value, numbered(name + "_token", i));
+  for (const passes::Side side : {passes::Side::Query, passes::Side::Key}) {
+    std::vector<TokenValue> values;
+    for (std::size_t i = 0; i < part.tokens.size(); ++i) {
+      if (part.tokens[i].side == side) values.push_back({part.tokens[i].value, numbered(name + "_token", i)});
+    }
+    for (std::size_t i = 0; i < summaries.size(); ++i) {
+      if (summaries[i].side == side) values.push_back({summaries[i].value, numbered("summary", i)});
+    }
+    write_tokens(module, part, values);
   }
 }
 
 }  // namespace
 
-std::string write_module(const passes::Optimised& program) {
+ModuleText write_module(const passes::Optimised& program) {
   Module module{program};
-  write_part(module, program.mask, "mask");
+  write_part(module, program.mask, "mask", program.bounds.summaries);
   write_part(module, program.score, "score");
   if (program.derivatives) write_pairs(module, program.score, "derivatives", &*program.derivatives);
-  for (std::size_t i = 0; i < program.bounds.summaries.size(); ++i) {
-    write_tokens(module, program.mask, program.bounds.summaries[i].value, numbered("summary", i));
-  }
   write_bounds(module);
   for (const std::string& declaration : module.declarations) module.definitions += declaration;
-  return std::move(module.definitions);
+  return {std::move(module.definitions), module.tape_slots};
 }
 
 }  // namespace maskl::cpu

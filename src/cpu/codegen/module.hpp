@@ -44,7 +44,11 @@ inline std::string numbered(std::string_view name, std::size_t index) {
 /// Entries of a token table are i32 if it is narrow, else i64.
 inline int entry_bytes(const passes::TokenTable& table) { return table.narrow ? 4 : 8; }
 
-/// LLVM's text for all of them.
-std::string write_module(const passes::Optimised& program);
+struct ModuleText {
+  std::string text;  ///< LLVM's, for all of those functions.
+  /// How many slots past its end a frame needs, in which large programs keep their values.
+  std::size_t tape_slots;
+};
+ModuleText write_module(const passes::Optimised& program);
 
 }  // namespace maskl::cpu

@@ -208,6 +208,19 @@ void Writer::call(const Reg& function, const std::vector<Reg>& arguments) {
   body_ += fmt::format("  call void {}({})\n", target, values);
 }
 
+void Writer::call(std::string_view name) { body_ += fmt::format("  call void @{}(i64 %frame) noinline\n", name); }
+
+Reg Writer::constants(std::string_view name, std::span<const std::uint32_t> words) {
+  const std::string type = fmt::format("[{} x i8]", words.size_bytes());
+  std::string text = fmt::format("@{} = private constant {} c\"", name, type);
+  constexpr std::string_view digits = "0123456789ABCDEF";
+  for (const std::byte byte : std::as_bytes(words)) {
+    text += {'\\', digits[std::to_integer<int>(byte) / 16], digits[std::to_integer<int>(byte) % 16]};
+  }
+  declarations_->insert(text + "\"\n");
+  return emit(Kind::i64, 1, fmt::format("ptrtoint {} @{} to i64", pointer_to(type), name));
+}
+
 Variable Writer::variable(const Reg& initial) {
   Variable variable{define(entry_, initial.kind, initial.lanes, "alloca " + type_of(initial))};
   set(variable, initial);
@@ -243,6 +256,19 @@ void Writer::repeat(const Reg& count, const std::function<void(const Reg&)>& bod
          body(step);
          set(counter, binary("add", step, integer(Kind::i64, 1)));
        });
+}
+
+void Writer::choose(const Reg& index, std::size_t count, const std::function<void(std::size_t)>& write_case) {
+  const std::string label = new_label();
+  body_ += fmt::format("  switch {}, label %{}.done [", typed(index), label);
+  for (std::size_t i = 0; i < count; ++i) body_ += fmt::format(" i32 {1}, label %{0}.{1}", label, i);
+  body_ += " ]\n";
+  for (std::size_t i = 0; i < count; ++i) {
+    body_ += fmt::format("{}.{}:\n", label, i);
+    write_case(i);
+    body_ += fmt::format("  br label %{}.done\n", label);
+  }
+  body_ += label + ".done:\n";
 }
 
 }  // namespace maskl::cpu

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -72,6 +73,11 @@ class Writer {
   /// Calls a function at an address, whose arguments all take 64 bits.
   void call(const Reg& function, const std::vector<Reg>& arguments);
 
+  /// Calls a function of the module that takes the frame alone.
+  void call(std::string_view name);
+  /// The address of constant words, which this adds to the module.
+  Reg constants(std::string_view name, std::span<const std::uint32_t> words);
+
   Variable variable(const Reg& initial);
   Reg get(const Variable& variable);
   void set(const Variable& variable, const Reg& value);
@@ -79,6 +85,8 @@ class Writer {
   void loop(const std::function<Reg()>& condition, const std::function<void()>& body);
   /// Runs `body` for each i64 from 0 up to `count`.
   void repeat(const Reg& count, const std::function<void(const Reg&)>& body);
+  /// Runs the one of `count` cases that the i32 `index` names.
+  void choose(const Reg& index, std::size_t count, const std::function<void(std::size_t)>& write_case);
 
  private:
   Reg define(std::string& block, Kind kind, int lanes, const std::string& instruction);

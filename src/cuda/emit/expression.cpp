@@ -255,6 +255,10 @@ std::string Dialect::spell(Id id, std::span<const std::string> operands) {
 }
 
 std::vector<std::string> Body::compute(std::span<const Id> roots) {
+  return needs_tape(dialect_.graph(), roots) ? compute_by_tape(roots) : compute_inline(roots);
+}
+
+std::vector<std::string> Body::compute_inline(std::span<const Id> roots) {
   constexpr std::size_t longest_inline = 60;
   const ir::Graph& graph = dialect_.graph();
   const std::vector<Id> order = graph.post_order(roots);

@@ -22,6 +22,8 @@ class Dialect {
       : graph_(graph), ranges_(graph), exact_(std::move(exact)), coarse_tanh_(coarse_tanh) {}
 
   const ir::Graph& graph() const { return graph_; }
+  const std::vector<bool>& exact() const { return exact_; }
+  bool coarse_tanh() const { return coarse_tanh_; }
   /// bool, float, i64, or i32 where the node's range allows.
   std::string_view type_of(ir::Id id);
   /// An expression of that type, given one for each operand.
@@ -47,6 +49,9 @@ class Dialect {
   bool coarse_tanh_;
 };
 
+/// Whether NVRTC would take so long over these expressions that they run from a tape.
+bool needs_tape(const ir::Graph& graph, std::span<const ir::Id> roots);
+
 /// The statements of one generated function.
 class Body {
  public:
@@ -54,11 +59,15 @@ class Body {
 
   /// The function already has this node's value, under this name.
   void given(ir::Id id, std::string name) { known_.emplace(id, std::move(name)); }
-  /// Adds the statements that the roots need, and returns an expression for each.
+  /// Adds the statements that the roots need, and returns an expression for each. A tape uses the given
+  /// leaves, and computes all else itself.
   std::vector<std::string> compute(std::span<const ir::Id> roots);
   const std::string& statements() const { return statements_; }
 
  private:
+  std::vector<std::string> compute_inline(std::span<const ir::Id> roots);
+  std::vector<std::string> compute_by_tape(std::span<const ir::Id> roots);
+
   Dialect& dialect_;
   std::unordered_map<ir::Id, std::string> known_;
   std::string statements_;

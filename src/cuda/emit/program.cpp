@@ -8,6 +8,7 @@
 
 #include "cuda/emit/expression.hpp"
 #include "ir/exactness.hpp"
+#include "passes/tape.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -15,8 +16,13 @@ namespace {
 using ir::Id;
 using passes::Side;
 
-/// Past this many nodes, unrolling a program over a tile would cost more to compile than it saves.
-constexpr std::size_t large_program = 150;
+/// Past this passes::compile_cost, unrolling a program over a tile would cost more to compile than it saves.
+constexpr std::size_t costliest_unrolled = 200;
+/// Past this one, so would even the few copies that inlining a function makes.
+constexpr std::size_t costliest_inlined = 1000;
+
+/// What a kernel spends on adding to the gradient of one read.
+constexpr std::size_t cost_of_a_gradient = 20;
 
 enum Stage : std::uint8_t { head_stage, query_stage, key_stage, pair_stage };
 
@@ -29,7 +35,7 @@ constexpr std::array<StageText, 3> stage_texts{{{"Head", "head", ""},
                                                 {"Query", "query", ", const Head& head, i32 q"},
                                                 {"Key", "key", ", const Head& head, i32 kv"}}};
 
-Stage stage_of(const ir::Node& node) {
+Stage earliest_stage(const ir::Node& node) {
   switch (node.uses & (ir::uses_q | ir::uses_kv | ir::uses_score)) {
     case 0: return head_stage;
     case ir::uses_q: return query_stage;
@@ -38,10 +44,12 @@ Stage stage_of(const ir::Node& node) {
   }
 }
 
+std::string_view qualifier(bool inlined) { return inlined ? "MASKL_INLINE" : "__device__ __noinline__"; }
+
 std::string function(std::string_view result, std::string_view name, std::string_view parameters,
                      const std::string& statements, bool inlined = true) {
-  return fmt::format("static {} {} {}(const Data& d, const Context& c{}) {{\n{}}}\n",
-                     inlined ? "MASKL_INLINE" : "__device__ __noinline__", result, name, parameters, statements);
+  return fmt::format("static {} {} {}(const Data& d, const Context& c{}) {{\n{}}}\n", qualifier(inlined), result, name,
+                     parameters, statements);
 }
 
 std::string structure(std::string_view name, const std::string& members) {
@@ -72,43 +80,45 @@ class ProgramWriter {
     const Id root = data_.program().value;
     const std::vector<Id> needed = pair_roots();
     const std::vector<Id> order = graph_.post_order(needed);
+    // A tape is not cut into stages, which might hand on thousands of values.
+    const bool is_taped = needs_tape(graph_, needed);
+    const auto stage_of = [&](const ir::Node& node) {
+      return is_taped && !node.args.empty() ? pair_stage : earliest_stage(node);
+    };
     std::unordered_set<Id> crossing(needed.begin(), needed.end());
     for (const Id id : order) {
       for (const Id operand : graph_[id].args) {
         if (stage_of(graph_[operand]) != stage_of(graph_[id])) crossing.insert(operand);
       }
     }
-    std::size_t per_tile = 0;
+    // Backward, and the planner of its mask, unroll over queries.
+    const bool unrolls_queries = data_.bounds() != nullptr || data_.derivatives() != nullptr;
+    std::size_t per_tile =
+        data_.derivatives() != nullptr ? cost_of_a_gradient * data_.derivatives()->by_read.size() : 0;
     for (const Id id : order) {
       const Stage stage = stage_of(graph_[id]);
       if (dialect_.is_free(id)) continue;
       if (stage != pair_stage && crossing.contains(id)) handed_on_[stage].push_back(id);
-      per_tile += stage >= key_stage ? 1 : 0;
+      if (stage >= (unrolls_queries ? query_stage : key_stage)) per_tile += passes::compile_cost(graph_, id);
     }
 
     const ir::Node& value = graph_[root];
     const bool is_score = value.type == ir::Type::Float;
     const bool is_trivial = is_score ? value.op == ir::Op::Var : value.op == ir::Op::Const && value.imm != 0;
-    const bool is_large = per_tile > large_program;
+    const bool is_large = per_tile > costliest_unrolled;
+    const bool inlined = !(is_large && is_score) && is_inlined(needed);
     std::string text = fmt::format("static constexpr bool {} = {};\nstatic constexpr bool is_large = {};\n",
                                    is_score ? "is_identity" : "keeps_all", is_trivial, is_large);
     text += fmt::format("static constexpr bool uses_head = {};\n", (value.uses & ir::uses_h) != 0);
-    for (const Stage stage : {head_stage, query_stage, key_stage})
-      text += "\n" + early_stage(stage, !(is_large && is_score));
-
-    return text + "\n" + pair_function(is_score, !(is_large && is_score));
+    for (const Stage stage : {head_stage, query_stage, key_stage}) text += "\n" + early_stage(stage, inlined);
+    return text + "\n" + pair_function(is_score, inlined);
   }
 
-  /// The value; then the derivative by the score, and for each read its derivative and its indices.
+  bool is_inlined(std::span<const Id> roots) const { return passes::compile_cost(graph_, roots) <= costliest_inlined; }
+
   std::vector<Id> pair_roots() const {
-    std::vector<Id> roots{data_.program().value};
-    if (data_.derivatives() == nullptr) return roots;
-    roots.push_back(data_.derivatives()->by_score);
-    for (const auto& [read, derivative] : data_.derivatives()->by_read) {
-      roots.push_back(derivative);
-      roots.insert(roots.end(), graph_[read].args.begin(), graph_[read].args.end());
-    }
-    return roots;
+    const Id value = data_.program().value;
+    return data_.derivatives() != nullptr ? data_.derivatives()->roots_and_indices(graph_, value) : std::vector{value};
   }
 
   std::string pair_function(bool is_score, bool inlined) {
@@ -180,15 +190,27 @@ class ProgramWriter {
 
   std::string count_tables() {
     const std::vector<passes::CountTable>& tables = data_.program().counts;
-    std::string branches;
-    for (std::size_t i = 0; i < tables.size(); ++i) {
-      const std::vector<Id>& operands = graph_[tables[i].count].args;
-      Body body(dialect_);
-      const std::vector<std::string> texts = body.compute(std::span(operands).first(operands.size() - 1));
-      branches += fmt::format("if (table == {0}) {{\n{1}fill_counts(d.count{0}, c, {2}, {3});\n}}\n", i,
-                              body.statements(), dialect_.spell_row(tables[i].count, texts), texts.back());
+    if (tables.empty()) return "";
+    // One body finds every table's row and value, since they may share a long expression.
+    std::vector<Id> roots;
+    for (const passes::CountTable& table : tables) {
+      roots.insert(roots.end(), graph_[table.count].args.begin(), graph_[table.count].args.end() - 1);
     }
-    return tables.empty() ? "" : function("void", "fill_count_table", ", i32 table", branches);
+    Body body(dialect_);
+    const std::vector<std::string> results = body.compute(roots);
+    std::string statements = body.statements();
+    std::span<const std::string> rest = results;
+    for (std::size_t i = 0; i < tables.size(); ++i) {
+      const std::size_t operands = graph_[tables[i].count].args.size() - 1;
+      statements += fmt::format("if (table == {0}) fill(d.count{0}, c, {1}, {2});\n", i,
+                                dialect_.spell_row(tables[i].count, rest), rest[operands - 1]);
+      rest = rest.subspan(operands);
+    }
+    // Where there are many tables, those of one type share the code that fills them.
+    return "template <class... Arguments>\n" +
+           fmt::format("static {} void fill(Arguments... arguments) {{ fill_counts(arguments...); }}\n",
+                       qualifier(tables.size() <= 8)) +
+           function("void", "fill_count_table", ", i32 table", statements);
   }
 
   /// Its visit() also stores the token's entry in each table of that side.
@@ -222,8 +244,9 @@ class ProgramWriter {
     return structure(
         type,
         fmt::format("static constexpr bool is_empty = {};\n{}{}MASKL_INLINE void merge(const {}& other) {{\n{}}}\n",
-                    fields.empty(), fields, function(type, "visit", fmt::format(", i32 {}", position), statements),
-                    type, merges));
+                    fields.empty(), fields,
+                    function(type, "visit", fmt::format(", i32 {}", position), statements, is_inlined(roots)), type,
+                    merges));
   }
 
   std::string merge_of(const passes::Summary& one, std::size_t i) const {
@@ -235,11 +258,11 @@ class ProgramWriter {
 
   std::string bounds() {
     Body body(dialect_);
-    const std::vector<std::string> results =
-        body.compute(std::array{data_.bounds()->may_keep, data_.bounds()->must_keep});
+    const std::array roots{data_.bounds()->may_keep, data_.bounds()->must_keep};
+    const std::vector<std::string> results = body.compute(roots);
     return function("Proof", "bounds",
                     ", Interval queries, const QuerySummary& of_queries, Interval keys, const KeySummary& of_keys",
-                    fmt::format("{}return {{{}}};\n", body.statements(), fmt::join(results, ", ")));
+                    fmt::format("{}return {{{}}};\n", body.statements(), fmt::join(results, ", ")), is_inlined(roots));
   }
 
   const ProgramData& data_;

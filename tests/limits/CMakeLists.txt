@@ -1,0 +1,1 @@
+maskl_test(limits maskl::maskl)
