@@ -1,4 +1,5 @@
 #include "api/layout.hpp"
+#include "api/overlap.hpp"
 #include "api/state.hpp"
 #include "core/fail.hpp"
 
@@ -53,6 +54,7 @@ bool Attention::is_prepared(const Signature& signature) const {
 Plan Attention::plan(const Inputs& inputs, const RunOptions& options) const {
   const api::Call call(Access::state_of(*this).variants, inputs, Need::Mask);
   Plan plan = Access::plan(std::make_shared<detail::PlanState>(state_, call, options));
+  Access::state_of(plan).check_apart(inputs);
   plan.update(options);
   return plan;
 }
@@ -70,7 +72,9 @@ void Attention::forward(const Plan& plan, const Inputs& inputs, const Outputs& o
     const std::size_t bytes = api::workspace_bytes_of(call, planned.kind);
     api::check_workspace(options.workspace, bytes, "workspace_bytes()");
     planned.check_outside(options.workspace.data, bytes);
+    api::check_apart({"workspace", options.workspace.data, bytes}, inputs, &outputs);
   }
+  planned.check_apart(inputs, &outputs);
   if (options.check_reads) api::check_reads(call, Need::MaskAndScore, options.stream);
 
   api::Memory scratch(options, call.device());
@@ -85,8 +89,9 @@ void Attention::forward(const Inputs& inputs, const Outputs& outputs, const RunO
   if (!api::has_queries(call.batch)) return;
   const std::size_t plan_bytes = api::plan_bytes_of(call, api::kind_of(options));
   if (api::has_workspace(options)) {
-    api::check_workspace(options.workspace, plan_bytes + api::workspace_bytes_of(call, api::kind_of(options)),
-                         "plan_bytes() + workspace_bytes()");
+    const std::size_t bytes = plan_bytes + api::workspace_bytes_of(call, api::kind_of(options));
+    api::check_workspace(options.workspace, bytes, "plan_bytes() + workspace_bytes()");
+    api::check_apart({"workspace", options.workspace.data, bytes}, inputs, &outputs);
   }
   if (options.check_reads) api::check_reads(call, Need::MaskAndScore, options.stream);
 

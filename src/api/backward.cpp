@@ -1,4 +1,5 @@
 #include "api/layout.hpp"
+#include "api/overlap.hpp"
 #include "api/state.hpp"
 #include "core/fail.hpp"
 
@@ -38,7 +39,9 @@ void Attention::backward(const Plan& plan, const Inputs& inputs, const Outputs& 
     const std::size_t bytes = call.workspace_bytes(options);
     api::check_workspace(options.workspace, bytes, "backward_workspace_bytes()");
     planned.check_outside(options.workspace.data, bytes);
+    api::check_apart({"workspace", options.workspace.data, bytes}, inputs, &outputs, &gradients);
   }
+  planned.check_apart(inputs, &outputs, &gradients);
   if (options.check_reads && api::has_queries(call.batch))
     api::check_reads(call, api::Need::MaskAndScore, options.stream);
 
@@ -49,13 +52,19 @@ void Attention::backward(const Plan& plan, const Inputs& inputs, const Outputs& 
 
 void Attention::backward(const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,
                          const RunOptions& options) const {
+  // Whatever can be refused is refused before planning starts.
+  const BackwardCall call(*this, inputs, gradients);
+  api::operands_of(inputs, call.batch, &outputs);
+  api::gradients_of(inputs, outputs, gradients, call.variant->parameters(), options);
+
   RunOptions planning = options;
   planning.for_backward = true;
   RunOptions running = options;
   if (api::has_workspace(options)) {
     const std::size_t reserved = plan_bytes(inputs, planning);
-    api::check_workspace(options.workspace, reserved + backward_workspace_bytes(inputs, gradients, options),
-                         "plan_bytes() with for_backward + backward_workspace_bytes()");
+    const std::size_t bytes = reserved + call.workspace_bytes(options);
+    api::check_workspace(options.workspace, bytes, "plan_bytes() with for_backward + backward_workspace_bytes()");
+    api::check_apart({"workspace", options.workspace.data, bytes}, inputs, &outputs, &gradients);
     running.workspace = {static_cast<std::byte*>(options.workspace.data) + reserved,
                          options.workspace.bytes - reserved};
   }

@@ -49,10 +49,11 @@ Capacity capacity_of(const Side& side) {
          side.names.tensor, side.names.starts, text_of(shape_of(tensor)), side.starts ? "with" : "without");
   }
   if (!side.starts) return {tensor.shape[0], tensor.shape[2]};
+  check_shape(side.names.starts, *side.starts);
   if (side.starts->rank == 1 && side.starts->shape[0] == 0) {
     fail(ErrorCode::argument, "'{}' must have batch + 1 entries; got none", side.names.starts);
   }
-  return {side.starts->shape[0] - 1, tensor.shape[0]};
+  return {side.starts->rank == 1 ? side.starts->shape[0] - 1 : 0, tensor.shape[0]};
 }
 
 Capacity paged_capacity_of(const Inputs& inputs, const Tensor& table) {

@@ -4,6 +4,7 @@
 
 #include "api/checks.hpp"
 #include "api/layout.hpp"
+#include "api/overlap.hpp"
 #include "api/variant.hpp"
 #include "core/fail.hpp"
 
@@ -101,20 +102,22 @@ void add_outputs(runtime::Operands& operands, const Inputs& inputs, const Output
   shape[rank - 1] = last_size("v", inputs.v);
   const Checked out = checked_output("out", outputs.out, inputs.q.dtype, {shape.data(), rank},
                                      packed ? "[tokens, heads, v's dim]" : "[batch, heads, length, v's dim]", read);
+  check_apart_from_settings(out, inputs);
   operands.out = rows_of(outputs.out, packed);
   if (!outputs.lse) return;
   const Checked lse = checked_output("lse", *outputs.lse, DType::f32, {shape.data(), rank - 1},
                                      packed ? "[tokens, heads]" : "[batch, heads, length]", read);
   check_apart(lse, out);
+  check_apart_from_settings(lse, inputs);
   operands.lse = rows_of(*outputs.lse, packed);
 }
 
 /// Checks each gradient against what it is the gradient of, and keeps those that are written apart from the rest.
 class GradientChecker {
  public:
-  explicit GradientChecker(Device device) : device_(device) {}
+  explicit GradientChecker(const Inputs& inputs) : inputs_(inputs) {}
 
-  void note(std::string_view name, const Tensor& tensor) { seen_.push_back(checked(name, tensor, device_)); }
+  void note(std::string_view name, const Tensor& tensor) { seen_.push_back(checked(name, tensor, inputs_.q.device)); }
 
   void read(std::string_view name, const Tensor& gradient, const Tensor& of) {
     note(name, gradient);
@@ -124,6 +127,7 @@ class GradientChecker {
 
   void write(std::string_view name, const Tensor& gradient, const Tensor& of, DType dtype) {
     seen_.push_back(checked_output(name, gradient, dtype, shape_of(of), axes, seen_));
+    check_apart_from_settings(seen_.back(), inputs_);
   }
 
   float* write_floats(std::string_view name, const Tensor& gradient, const Tensor& of) {
@@ -139,7 +143,7 @@ class GradientChecker {
 
  private:
   static constexpr std::string_view axes = "of what it is the gradient of";
-  Device device_;
+  const Inputs& inputs_;
   std::vector<Checked> seen_;
 };
 
@@ -206,16 +210,12 @@ runtime::GradientOperands gradients_of(const Inputs& inputs, const Outputs& outp
                                        const std::vector<Parameter>& parameters, const RunOptions& options) {
   if (!outputs.lse) fail(ErrorCode::argument, "backward needs the lse that forward wrote, but the outputs have none");
   const Tensor& lse = *outputs.lse;
-  GradientChecker checker(inputs.q.device);
+  GradientChecker checker(inputs);
   checker.note("q", inputs.q);
   checker.note("k", inputs.k);
   checker.note("v", inputs.v);
   checker.note("out", outputs.out);
   checker.note("lse", lse);
-  if (inputs.sinks) checker.note("sinks", *inputs.sinks);
-  for (const auto& [name, value] : inputs.params) {
-    if (const auto* tensor = std::get_if<Tensor>(&value.held)) checker.note(name, *tensor);
-  }
   checker.read("d_out", gradients.d_out, outputs.out);
   if (gradients.d_lse) checker.read("d_lse", *gradients.d_lse, lse);
   checker.write("dq", gradients.dq, inputs.q, inputs.q.dtype);

@@ -4,6 +4,7 @@
 
 #include "api/checks.hpp"
 #include "api/layout.hpp"
+#include "api/overlap.hpp"
 #include "api/state.hpp"
 #include "core/fail.hpp"
 
@@ -180,6 +181,10 @@ void PlanState::check_outside(const void* scratch, std::size_t scratch_bytes) co
   }
 }
 
+void PlanState::check_apart(const Inputs& inputs, const Outputs* outputs, const Gradients* gradients) const {
+  if (!memory.is_allocated()) api::check_apart({"plan", data, bytes}, inputs, outputs, gradients);
+}
+
 void PlanState::remember(const api::Call& call) {
   planned.batch = call.batch;
   for_each_mask_parameter(planned, call, [&](const std::string& /*name*/, std::size_t index, const Value& given) {
@@ -216,6 +221,7 @@ void Plan::update(const Inputs& inputs, const RunOptions& options) {
   const detail::PlanState& state = detail::Access::state_of(*this);
   const api::Call call(state.attention->variants, inputs, api::Need::Mask);
   state.check_shapes(call);
+  state.check_apart(inputs);
   // Whatever can be refused is refused before the plan changes.
   api::queue_of(options.stream, options.threads);
   if (options.check_reads) api::check_reads(call, api::Need::Mask, options.stream);

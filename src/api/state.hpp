@@ -29,6 +29,8 @@ struct PlanState {
   void check_values(const api::Call& call) const;
   /// Fails if that scratch space would overwrite the plan.
   void check_outside(const void* scratch, std::size_t scratch_bytes) const;
+  /// Fails if the plan's memory is also that of one of the call's tensors.
+  void check_apart(const Inputs& inputs, const Outputs* outputs = nullptr, const Gradients* gradients = nullptr) const;
   /// Takes over the addresses and host scalars of a call that passed check_shapes.
   void remember(const api::Call& call);
 
