@@ -48,7 +48,7 @@ struct Argument {
   Offset offset() const {
     constexpr const char* wanted = "an int, an integer tensor or \"end\"";
     if (PyUnicode_Check(value.ptr())) {
-      if (nb::cast<std::string_view>(value) != "end") refuse(wanted);
+      if (scalar<std::string_view>(wanted) != "end") refuse(wanted);
       return align_end;
     }
     const Value given = number_or_tensor();

@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <optional>
@@ -107,9 +108,7 @@ Tensor imported(nb::handle array, std::string_view name, Use use) {
                  array, name);
 }
 
-}  // namespace
-
-Tensor tensor_of(nb::handle array, std::string_view name, Use use) {
+Tensor memory_of(nb::handle array, std::string_view name, Use use) {
   if (const ExchangeApi* api = exchange_api_of(array.type())) {
     if (nb::dlpack::dltensor described; api->describe(array.ptr(), &described) == 0) {
       return view_of(described, array, name);
@@ -117,6 +116,21 @@ Tensor tensor_of(nb::handle array, std::string_view name, Use use) {
     PyErr_Clear();
   }
   return imported(array, name, use);
+}
+
+/// torch negates the imaginary part of a conjugate by a flag that DLPack drops. Such a view has no stride of 1, so
+/// other tensors are spared the question.
+bool is_lazily_negated(const Tensor& tensor, nb::handle array) {
+  return std::ranges::count(tensor.strides, 1) == 0 && nb::hasattr(array, "is_neg") &&
+         nb::cast<bool>(array.attr("is_neg")());
+}
+
+}  // namespace
+
+Tensor tensor_of(nb::handle array, std::string_view name, Use use) {
+  const Tensor tensor = memory_of(array, name, use);
+  if (is_lazily_negated(tensor, array)) refuse(ErrorCode::argument, name, "is negated lazily; call its resolve_neg()");
+  return tensor;
 }
 
 Workspace workspace_of(nb::handle array, Device device) {

@@ -11,7 +11,7 @@ import numpy as np
 from maskl import _block_mask
 from maskl._arrays import QKV, Arrays, arrays_of, is_compiling
 from maskl._block_mask import BlockMask
-from maskl._error import Error
+from maskl._error import Error, as_mapping
 from maskl._plan import Plan
 from maskl._program import Program, load
 from maskl._types import Array, BlockSize, Options, Params, Tensor
@@ -28,7 +28,7 @@ class Attention:
     def __init__(self, mask: str | None, score: str | None, constants: Mapping[str, float] | None = None) -> None:
         self._mask = mask
         self._score = score
-        self._constants = dict(constants or {})
+        self._constants = dict(as_mapping("constants", constants))
         if not is_compiling():
             self._program = load(mask, score, self._constants)
 
@@ -104,8 +104,11 @@ class Attention:
                 raise Error(f"plan must come from Attention.plan, but is a {type(plan).__name__}")
             if plan._options.get("batch_invariant"):
                 options["batch_invariant"] = True
-        if options.get("dropout") and options.get("seed") is None:
-            options["seed"] = arrays.new_seed(q)
+        if (dropout := options.get("dropout")) is not None:
+            if getattr(dropout, "ndim", 0):
+                raise Error("dropout must be one number, not an array of them")
+            if dropout and options.get("seed") is None:
+                options["seed"] = arrays.new_seed(q)
 
         if not arrays.wants_gradients(qkv, params, options):
             results = self._attend(arrays, qkv, params, options, plan, out, workspace, with_lse=return_lse)

@@ -10,6 +10,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from maskl._error import Error
 from maskl._types import BlockSize
 
 _PICTURE_SIDE = 512
@@ -17,7 +18,10 @@ _PALETTE = bytes.fromhex("f2f2f2 8fb8de 1f4e79")  # empty, partial, full
 
 
 def rows_and_columns(block_size: BlockSize) -> tuple[int, int]:
-    return (block_size, block_size) if isinstance(block_size, int) else (block_size[0], block_size[1])
+    sizes = block_size if isinstance(block_size, tuple | list) else (block_size, block_size)
+    if len(sizes) != 2 or not all(isinstance(size, int | np.integer) and abs(size) < 2**63 for size in sizes):
+        raise Error(f"block_size must be an int or a pair (rows, columns), not {block_size!r}")
+    return int(sizes[0]), int(sizes[1])
 
 
 def picture_block_size(q_len: int, kv_len: int) -> tuple[int, int]:

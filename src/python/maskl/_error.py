@@ -1,6 +1,7 @@
 """What MaskL raises and warns about."""
 
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, get_args
 
 # In the order of maskl::ErrorCode, which starts at 1.
 Code = Literal[
@@ -50,3 +51,10 @@ def from_native(message: str, code: int, span: tuple[bool, int, int] | None) -> 
 
 def unsupported(what: str) -> Error:
     return Error(f"MaskL does not support {what}", "unsupported")
+
+
+def as_mapping(name: str, given: Any) -> Mapping[str, Any]:
+    """An argument that must be a dict, or None for an empty one."""
+    if given is not None and not hasattr(given, "keys"):
+        raise Error(f"{name} must be a dict, not {type(given).__name__}")
+    return {} if given is None else given

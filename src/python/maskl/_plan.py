@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from maskl import _block_mask, _native
 from maskl._arrays import arrays_of, version_of
 from maskl._block_mask import BlockMask
-from maskl._error import Error, unsupported
+from maskl._error import Error, as_mapping, unsupported
 from maskl._program import Program
 from maskl._types import BlockSize, Options, Params
 
@@ -53,7 +53,7 @@ class Plan:
 
     def __init__(self, params: Params | None, options: Mapping[str, Any]) -> None:
         # A plan made inside torch.compile stays like this, and each call that is given it plans for itself.
-        self._params = dict(params or {})
+        self._params = dict(as_mapping("params", params))
         self._options = dict(options)
         self._native: _native.Plan | None = None
         self._memory: Any = None
@@ -116,7 +116,7 @@ class Plan:
         What is given replaces the plan's own parameter or option of that name. Shapes and types must stay the same.
         """
         native, stream = self._built()
-        new_params, new_options = {**self._params, **(params or {})}, {**self._options, **options}
+        new_params, new_options = {**self._params, **as_mapping("params", params)}, {**self._options, **options}
         native.update(new_params, new_options, stream)
         self._params, self._options = new_params, new_options
         # A backward pass that waits on this plan sees the count, or in a compiled graph the memory's version.

@@ -74,4 +74,6 @@ def load(mask: object, score: object, constants: Mapping[str, Any]) -> Program:
 
 @lru_cache(maxsize=1024)
 def _cached(mask: str, score: str, constants: tuple[tuple[str, float, str], ...]) -> Program:
+    # A lone surrogate has no UTF-8. Its escape is a syntax error, outside comments.
+    mask, score = [text.encode(errors="backslashreplace").decode() for text in (mask, score)]
     return Program(_native.compile(mask, score, {name: value for name, value, _ in constants}))

@@ -7,6 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from maskl._arrays import QKV, SEEDS, Arrays, reads_a_cache
+from maskl._error import as_mapping
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
@@ -67,7 +68,7 @@ class _TorchArrays(Arrays):
             return True  # so that autograd refuses a tangent, which would otherwise be dropped
         if not torch.is_grad_enabled():
             return False
-        named = params.values() if params is not None and hasattr(params, "values") else ()
+        named = () if params is None else as_mapping("params", params).values()
         for each in (*qkv, *named, *options.values()):  # noqa: SIM110 (a generator would double the time)
             if isinstance(each, torch.Tensor) and each.requires_grad:
                 return True
