@@ -1,6 +1,7 @@
 #include "cache/cache.hpp"
 
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,6 +14,7 @@
 
 #include "cache/disk.hpp"
 #include "core/counters.hpp"
+#include "cuda/platform/nvrtc.hpp"
 #include "support/catch.hpp"
 
 namespace maskl::test {
@@ -22,6 +24,8 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 using cache::Disk;
 using cache::Key;
+
+constexpr uid_t nobody = 65534;
 
 /// A new, empty home for the cache, which does not exist yet.
 class Home {
@@ -133,6 +137,60 @@ TEST_CASE("the cache is private, and ignores an entry that others could write", 
   CHECK(fs::status(home.entry(key)).permissions() == (fs::perms::owner_read | fs::perms::owner_write));
   fs::permissions(home.entry(key), fs::perms::others_write, fs::perm_options::add);
   CHECK(!home.disk().read(key.digest()));
+}
+
+TEST_CASE("a link, a pipe or another user's file in an entry's place is a miss", "[cache]") {
+  const Home home;
+  const Key key = new_key();
+  const fs::path entry = home.entry(key);
+  home.disk().write(key.digest(), "code");
+  if (::chown(entry.c_str(), nobody, nobody) == 0) CHECK(!home.disk().read(key.digest()));  // Only root can do that.
+
+  home.disk().write(key.digest(), "code");
+  fs::rename(entry, home.folder() / "elsewhere");
+  fs::create_symlink("elsewhere", entry);
+  CHECK(!home.disk().read(key.digest()));
+
+  fs::remove(entry);
+  REQUIRE(::mkfifo(entry.c_str(), S_IRWXU) == 0);
+  CHECK(get(key, "rebuilt") == "rebuilt");
+  CHECK(home.disk().read(key.digest()) == "rebuilt");
+}
+
+TEST_CASE("a read-only folder still serves its entries, and new ones stay in memory", "[cache]") {
+  const Home home;
+  const Key stored = new_key();
+  const Key fresh = new_key();
+  fs::permissions(home.folder().parent_path().parent_path(), fs::perms::all);
+  CHECK(status_of(start_child([&] {
+          if (::geteuid() == 0 && ::setuid(nobody) != 0) return false;  // Nothing is read-only to root.
+          home.disk().write(stored.digest(), "stored");
+          fs::permissions(home.folder(), fs::perms::owner_read | fs::perms::owner_exec);
+          return get(stored, "built") == "stored" && get(fresh, "first") == "first" && get(fresh, "second") == "first";
+        })) == 0);
+  CHECK(home.files() == 1);
+  fs::permissions(home.folder(), fs::perms::owner_all);
+}
+
+TEST_CASE("another NVRTC compiles anew, be it another release or a patch of the same", "[cache]") {
+  const Home home;
+  const fs::path library = home.folder().parent_path() / "libnvrtc.so.13";
+  fs::create_directories(library.parent_path());
+  fs::copy(MASKL_MOCK_NVRTC, library);
+  const auto compiles = [&](const char* minor_version) {
+    return 0 == status_of(start_child([&] {
+             ::setenv("MASKL_NVRTC_DIR", library.parent_path().c_str(), 1);
+             ::setenv("MOCK_NVRTC_MINOR", minor_version, 1);
+             const std::int64_t before = counted::compilations;
+             return *cuda::cached_image("source", "sm_90a") == minor_version && counted::compilations == before + 1;
+           }));
+  };
+  CHECK(compiles("1"));
+  CHECK(!compiles("1"));
+  CHECK(compiles("2"));
+  std::ofstream(library, std::ios::app) << "a patch";
+  CHECK(compiles("2"));
+  CHECK(experimental::cache_info().entries == 3);
 }
 
 TEST_CASE("a folder that cannot be made leaves entries in memory", "[cache]") {

@@ -43,6 +43,8 @@ struct Nvrtc {
   int major, minor;
   std::vector<int> capabilities;
   std::filesystem::path path;
+  /// Patches of a release report one version, but their files differ.
+  std::uintmax_t file_bytes;
 };
 
 std::mutex directories_mutex;
@@ -111,6 +113,8 @@ Nvrtc load_nvrtc() {
 
   Dl_info where{};
   if (dladdr(reinterpret_cast<void*>(version), &where) != 0) api.path = where.dli_fname;
+  std::error_code unreadable;
+  api.file_bytes = std::filesystem::file_size(api.path, unreadable);
   // NVRTC opens this by name, which fails where its wheel has no run path, unless it is loaded already.
   const auto builtins = api.path.parent_path() / fmt::format("libnvrtc-builtins.so.{}.{}", api.major, api.minor);
   dlopen(builtins.c_str(), RTLD_LAZY | RTLD_LOCAL);
@@ -189,7 +193,8 @@ std::string tag_of(const std::string& source, const std::string& target) {
 
 std::shared_ptr<const std::string> cached_image(const std::string& source, const std::string& target) {
   cache::Key key;
-  key.add("module", tag_of(source, target)).add("nvrtc", fmt::format("{}.{}", nvrtc().major, nvrtc().minor));
+  key.add("module", tag_of(source, target));
+  key.add("nvrtc", fmt::format("{}.{} of {} bytes", nvrtc().major, nvrtc().minor, nvrtc().file_bytes));
   for (const std::string& flag : flags_for(target)) key.add("flag", flag);
   return cache::get_or_build(key, [&] {
     Compiled compiled = compile(source, target);
