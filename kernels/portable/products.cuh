@@ -124,7 +124,7 @@ MASKL_INLINE void add_plain_step(float (&d)[blocks][count], const Left& a, const
 template <class Element, i32 depth, i32 blocks, i32 count, class Left, class Right>
 MASKL_INLINE void add_product(float (&d)[blocks][count], const Left& a, const Right& b) {
   constexpr i32 steps = depth / product_depth;
-  constexpr i32 unroll = Left::is_in_registers ? steps : (has_tensor_cores<Element> ? 8 : 1);
+  constexpr i32 unroll = Left::is_in_registers ? steps : (has_tensor_cores<Element> ? (steps <= 16 ? steps : 4) : 1);
 #pragma unroll unroll
   for (i32 step = 0; step < steps; ++step) {
     if constexpr (has_tensor_cores<Element>) {

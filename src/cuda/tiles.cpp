@@ -118,8 +118,8 @@ bool suits(Pass pass, const Tiles& tiles, const Formats& formats, const Target& 
 /// As many as shared memory holds, each with 1 KiB for the driver, and as registers hold.
 int resident_blocks_of(Pass pass, const Tiles& tiles, const Formats& formats, const Target& target) {
   constexpr int reserved = 1024;
-  const bool is_light =
-      pass == Pass::decode && std::max(formats.head_dim, formats.value_dim) * size_of(formats.kv_dtype) <= 128;
+  const bool is_light = pass == Pass::decode && tiles.stages > 1 &&
+                        std::max(formats.head_dim, formats.value_dim) * size_of(formats.kv_dtype) <= 128;
   const int most_warps = is_light ? 12 : 8;
   return std::max(
       std::min((target.shared_bytes + reserved) / (tiles.shared_bytes + reserved), most_warps / tiles.warps), 1);
