@@ -13,7 +13,7 @@ namespace maskl::cuda {
 namespace {
 
 /// Expressions with a greater passes::compile_cost run from a tape.
-constexpr std::size_t costliest_inline = 4000;
+constexpr std::size_t costliest_inline = 2000;
 /// The driver sets aside a kernel's stack for every thread that the GPU can hold.
 constexpr std::uint32_t max_cells = 4096;
 
