@@ -24,7 +24,7 @@ export ASAN_OPTIONS=allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1
 for name in "${sweeps[@]}"; do
   case $name in
     address) sweep address,undefined '~[.]' core cache api c_api lang simplify passes cpu limits attention ;;
-    thread) sweep thread '*thread*~[fork],[threads]~[fork]' cache c_api cpu attention ;;
+    thread) sweep thread '*thread*,[threads]~[fork]' cache c_api cpu attention ;;
     fuzz) tools/fuzz.sh 600 ;;
     *) echo "There is no sweep '$name'; they are address, thread and fuzz." >&2 && exit 2 ;;
   esac
