@@ -41,7 +41,7 @@ def spread(term: str, operator: str, count: int) -> str:
 
 
 def many_tensors(nodes: int) -> Program:
-    """Every kind of read on each of 64 tensors of rank 6: the most kinds of step that a tape can have."""
+    """Three kinds of read on each of 64 tensors of rank 6, which gives a tape hundreds of kinds of step."""
     count = min(64, nodes // 40)
     row = "[h, q // 64, 0, 0, b]"
     reads = (f"t{i}{row}[kv] > 0 || kv in t{i}{row} || segment(t{i}[h, 0, 0, 0, b], q - kv) > 1" for i in range(count))
