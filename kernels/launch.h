@@ -157,16 +157,20 @@ struct Work {
   u32* counter;       ///< Zero on entry and on exit.
 };
 
-struct ForwardArguments {
-  TensorMap q_map, k_map, v_map, out_map;  ///< For the Hopper kernel.
+/// What the forward and the decoding kernel both take.
+struct ForwardOperands {
   Strided q, k, v;
-  Plan plan;
-  Work work;
   Results results;
   Pages pages;
   PerHead k_scale, v_scale;
   Dropout dropout;
   float scale;
+};
+
+struct ForwardArguments : ForwardOperands {
+  TensorMap q_map, k_map, v_map, out_map;  ///< For the Hopper kernel.
+  Plan plan;
+  Work work;
   i32 box_keys;  ///< Keys that one copy moves: a tile, or less if pages cut it.
 };
 
@@ -224,15 +228,9 @@ struct alignas(8) PartialWeight {
   float total;
 };
 
-struct DecodeArguments {
+struct DecodeArguments : ForwardOperands {
   Batch batch;
   DecodeList list;
-  Strided q, k, v;
-  Results results;
-  Pages pages;
-  PerHead k_scale, v_scale;
-  Dropout dropout;
-  float scale;
   i32 parts;  ///< Of the list, or with batch_invariant of each sequence.
   bool batch_invariant;
   i32 partials_per_segment;        ///< For each key head.

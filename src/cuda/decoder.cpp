@@ -73,15 +73,7 @@ void Decoder::list_tiles(const abi::Plan& tiles, const abi::DecodeList& list, CU
 void Decoder::launch(abi::DecodeArguments arguments, const abi::DecodeList& list, const runtime::Operands& operands,
                      const Bindings& bindings) const {
   arguments.list = list;
-  arguments.q = strided(operands.q);
-  arguments.k = strided(operands.k);
-  arguments.v = strided(operands.v);
-  arguments.results = results_of(operands);
-  arguments.pages = pages_of(operands);
-  arguments.k_scale = per_head(operands.k_scale);
-  arguments.v_scale = per_head(operands.v_scale);
-  arguments.dropout = operands.dropout;
-  arguments.scale = operands.scale;
+  set_operands(arguments, operands);
 
   const abi::Batch& batch = arguments.batch;
   const std::int64_t parts = std::int64_t{arguments.parts} * (arguments.batch_invariant ? batch.sequences : 1);

@@ -71,18 +71,10 @@ void Forward::launch(const abi::Plan& plan, const runtime::Operands& operands, c
                      TicketCounter counter) const {
   const Tiles& tiles = config_.tiles;
   abi::ForwardArguments arguments{};
-  arguments.q = strided(operands.q);
-  arguments.k = strided(operands.k);
-  arguments.v = strided(operands.v);
+  set_operands(arguments, operands);
   arguments.plan = plan;
   arguments.work = work_for(plan, tiles.rows / plan.grid.rows.size, cached_keys(config_),
                             gpu_.multiprocessors * tiles.resident_blocks, counter);
-  arguments.results = results_of(operands);
-  arguments.pages = pages_of(operands);
-  arguments.k_scale = per_head(operands.k_scale);
-  arguments.v_scale = per_head(operands.v_scale);
-  arguments.dropout = operands.dropout;
-  arguments.scale = operands.scale;
   if (config_.is_hopper()) {
     add_tensor_maps(arguments, operands);
     counter.prepare(bindings.stream);
