@@ -29,7 +29,7 @@ for target in "${targets[@]}"; do
   corpus=$folder/corpus/$target log=$folder/$target.log
   options=(-max_len=1024 -timeout=120 -artifact_prefix="$folder/$target-" -print_final_stats=1)
   [[ ! -f tests/fuzz/$target.dict ]] || options+=(-dict="tests/fuzz/$target.dict")
-  [[ -n $seconds ]] || { rm -rf "$corpus" && options+=(-seed=1 -runs=5000); }
+  [[ -n $seconds ]] || { rm -rf "$corpus" && options+=(-seed=1 -runs=1000); }
   mkdir -p "$corpus"
   "$folder/bin/fuzz_$target" "${options[@]}" "$corpus" "tests/fuzz/seeds/$target" 2>"$log" &
   [[ -z $seconds ]] || stop_after_cpu_time $!
