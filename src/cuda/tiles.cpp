@@ -134,9 +134,11 @@ int Tiles::plan_columns(Pass pass) const {
 }
 
 std::optional<Tiles> find_tiles(Pass pass, const Formats& formats, const Target& target, bool has_pair_code) {
+  // Without cp.async, keys pass through registers, and the widest leave decoding less room for values.
+  const bool is_crowded = pass == Pass::decode && target.instruction_set < 80 && formats.head_dim > widest_part;
   std::optional<Tiles> best;
   for (Tiles tiles : tables[static_cast<std::size_t>(pass)]) {
-    tiles.value_parts = static_cast<int>(ceil_div(formats.value_dim, widest_part));
+    tiles.value_parts = static_cast<int>(ceil_div(formats.value_dim, widest_part / (is_crowded ? 2 : 1)));
     tiles.value_part =
         tiles.value_parts == 1 ? formats.value_dim : abi::round_up(formats.value_dim / tiles.value_parts, 32);
     if (!suits(pass, tiles, formats, target)) continue;
