@@ -39,6 +39,7 @@ MASKL_INLINE float infinity() { return __int_as_float(0x7f800000); }
 MASKL_INLINE i32 lane_index() { return static_cast<i32>(threadIdx.x % warp_size); }
 /// Tell the compiler that a value is the same in every lane, so that it and its branches cost fewer registers.
 MASKL_INLINE i32 uniform(i32 value) { return __shfl_sync(all_lanes, value, 0); }
+MASKL_INLINE u32 uniform(u32 value) { return __shfl_sync(all_lanes, value, 0); }
 MASKL_INLINE bool uniform(bool value) { return __any_sync(all_lanes, value) != 0; }
 MASKL_INLINE i32 warp_index() { return uniform(static_cast<i32>(threadIdx.x / warp_size)); }
 MASKL_INLINE constexpr i32 least(i32 a, i32 b) { return a < b ? a : b; }

@@ -26,7 +26,7 @@ class BackwardConsumer {
   MASKL_INLINE void run() {
     for (u32 number = 0;; ++number) {
       shared_.queries_loaded.wait(number);
-      const u32 flags = __shfl_sync(all_lanes, shared_.stream.tile(number).flags, 0);
+      const u32 flags = uniform(shared_.stream.tile(number).flags);
       const bool stops = (flags & Tile::stop) != 0;
       if (stops && number == 0) break;
       const bool is_first = (flags & Tile::first) != 0;
@@ -71,14 +71,14 @@ class BackwardConsumer {
   /// Whether some of this warp's rows lie past the sequence's end.
   MASKL_INLINE bool has_spare_keys() const {
     const Item& item = shared_.stream.item(item_);
-    return __any_sync(all_lanes, first_key(item) + warp_rows > item.sequence.q.len);
+    return uniform(first_key(item) + warp_rows > item.sequence.q.len);
   }
 
   MASKL_INLINE PairBits bits_of(const Tile& tile) const {
     const Item& item = shared_.stream.item(item_);
     const Extent &keys = item.sequence.q, &columns = item.sequence.kv;
     PairBits bits{all_lanes, all_lanes};
-    if (!Mask::keeps_all && __any_sync(all_lanes, tile.is(Tile::evaluate))) {
+    if (!Mask::keeps_all && uniform(tile.is(Tile::evaluate))) {
       bits = evaluate_pairs<Transposed<Mask>, 1, queries>(
           mask_, context_for(item, tile), {keys.offset + first_key(item), keys.offset + keys.len - 1},
           {columns.offset + tile.first_column, columns.offset + columns.len - 1});

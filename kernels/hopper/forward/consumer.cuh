@@ -81,7 +81,7 @@ class Consumer {
 
   MASKL_INLINE u32 next_tile(u32 number) const {
     shared_.k_loaded.wait(number);
-    return __shfl_sync(all_lanes, shared_.stream.tile(number).flags, 0);
+    return uniform(shared_.stream.tile(number).flags);
   }
 
   MASKL_INLINE Context context_for(const Item& item) const {
@@ -93,7 +93,7 @@ class Consumer {
     PairBits bits{all_lanes, all_lanes};
     if ((flags & (Tile::first | Tile::evaluate)) == 0 || (flags & Tile::stop) != 0) return bits;
     const Tile& tile = shared_.stream.tile(number);
-    if ((flags & Tile::first) != 0) open_item(__shfl_sync(all_lanes, tile.item, 0));
+    if ((flags & Tile::first) != 0) open_item(uniform(tile.item));
     if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
       const Item& item = shared_.stream.item(tile.item);
       const Extent &q = item.sequence.q, &kv = item.sequence.kv;
