@@ -1,87 +1,63 @@
-// Turns the partial results of the decoding kernel into outputs.
+// Turns the partial results of the decoding kernel into outputs. Nothing runs beside it, so all of its latency shows:
+// a warp has all of its loads in flight at once, and waits for no other warp.
 #pragma once
 
-#include "decode/work.cuh"
+#include "decode/partials.cuh"
 #include "softmax.cuh"
 
 namespace maskl::device {
 
-/// A lane's share of a row's values, weighted relative to the logit `top`: every 32nd pair of dims.
-template <i32 dim>
-struct Partial {
-  static constexpr i32 count = round_up(dim / 2, warp_size) / warp_size;
-  PartialWeight weight{-infinity(), 0};
-  float2 values[count] = {};
-
-  static MASKL_INLINE i32 pair_of(i32 i) { return i * warp_size + lane_index(); }
-  static MASKL_INLINE bool holds(i32 i) { return pair_of(i) < dim / 2; }
-
-  MASKL_INLINE void add(PartialWeight other, const float2* row) {
-    const float top = fmaxf(weight.top, other.top);
-    const float mine = weight.top == top ? 1 : __expf(weight.top - top);
-    const float theirs = other.top == top ? 1 : __expf(other.top - top);
-    weight = {top, weight.total * mine + other.total * theirs};
-#pragma unroll
-    for (i32 i = 0; i < count; ++i) {
-      const float2 added = holds(i) ? row[pair_of(i)] : float2{};
-      values[i] = {values[i].x * mine + added.x * theirs, values[i].y * mine + added.y * theirs};
-    }
-  }
-};
-
-/// One block for each sequence and head. Its warps share out a row's partial results, always in the same way.
+/// A warp takes one sequence and head, and the columns that blockIdx.y picks. Its groups of `row_lanes` lanes share out
+/// the partial results, always in the same way.
 template <class Config>
 MASKL_INLINE void combine_kernel(const DecodeArguments& args) {
-  using Sum = Partial<Config::value_dim>;
-  __shared__ PartialWeight weights[most_combining_warps];
-  __shared__ float2 values[most_combining_warps][Sum::count * warp_size];
-
   const Batch& batch = args.batch;
-  const i32 b = static_cast<i32>(blockIdx.x) / batch.heads;
-  const i32 h = static_cast<i32>(blockIdx.x) % batch.heads;
-  const i32 begin = args.list.tiles_before[b];
-  const i32 end = args.list.tiles_before[b + 1];
-  const Split split = split_of(args, b);
+  const i32 row_lanes = args.row_lanes;
+  const u32 head_of_batch = blockIdx.x * combining_warps + warp_index();
+  const i32 b = static_cast<i32>(head_of_batch / batch.heads);
+  const i32 h = static_cast<i32>(head_of_batch % batch.heads);
+  if (b >= batch.sequences) return;
   const Sequence sequence = sequence_of(batch, b);
   const DecodeRows<Config::warps> rows(batch, sequence);
   const i32 kv_head = h / rows.group;
-  const i32 first_part = (begin - split.origin) / split.tiles_per_part;
-  const i32 partials =
-      begin == end ? 0 : (ceil_div(end - split.origin, split.tiles_per_part) - first_part) * rows.slices;
+  const i32 column = 4 * (static_cast<i32>(blockIdx.y) * row_lanes + lane_index() % row_lanes);
+  const i32 groups = warp_size / row_lanes;
+  const i32 group = lane_index() / row_lanes;
+  const PartialPlaces places = partial_places(args, b, kv_head, rows.count);
+  const i32 partials = column < Config::value_dim ? places.per_row : 0;
   const Corner at = corner_of(batch.q, sequence.q, b, h, 0);
-  const i32 warp = warp_index();
-  const i32 warps = static_cast<i32>(blockDim.x) / warp_size;
   const float sink = value_for(args.results.sinks, h);
   const float v_scale = value_for(args.v_scale, kv_head) * args.dropout.kept_scale;
   wait_for_previous_kernel();
   if (sequence.q.len > max_decode_queries) return;
 
+#pragma unroll 1
   for (i32 query = 0; query < sequence.q.len; ++query) {
-    Sum sum;
-#pragma unroll 4
-    for (i32 i = warp; i < partials; i += warps) {
-      const i64 partial = rows.partial(args, split.first_segment + first_part + i / rows.slices, kv_head,
-                                       i % rows.slices, query * rows.group + h % rows.group);
-      sum.add(args.partial_weights[partial],
-              reinterpret_cast<const float2*>(args.partial_values + partial * Config::value_dim));
-    }
-    __syncthreads();
-    if (lane_index() == 0) weights[warp] = sum.weight;
-
+    const i64 first = places.first + static_cast<i64>(query * rows.group + h % rows.group) * places.per_row + group;
+    const PartialWeight* weights = args.partial_weights + first;
+    const float* values = args.partial_values + first * Config::value_dim + column;
+    Partial sum;
+#pragma unroll 1
+    for (i32 i = group; i < partials;) {
+      Partial loaded[partials_in_flight];
 #pragma unroll
-    for (i32 i = 0; i < Sum::count; ++i) values[warp][Sum::pair_of(i)] = sum.values[i];
-    __syncthreads();
-    if (warp != 0) continue;
-    for (i32 other = 1; other < warps; ++other) sum.add(weights[other], values[other]);
+      for (Partial& each : loaded) {
+        if (i < partials) each = {*weights, *reinterpret_cast<const float4*>(values)};
+        i += groups;
+        weights += groups;
+        values += groups * Config::value_dim;
+      }
+      sum.add(loaded);
+    }
+    sum.add_lanes(row_lanes);
+    if (group != 0 || column >= Config::value_dim) continue;
 
     const RowResult result = finish_row(sum.weight.top, sum.weight.total, sink);
     const float factor = result.factor * v_scale;
-    auto* out = row_of<typename Config::Element>(args.results.out, at, query);
-#pragma unroll
-    for (i32 i = 0; i < Sum::count; ++i) {
-      if (Sum::holds(i)) store_two(out + 2 * Sum::pair_of(i), {sum.values[i].x * factor, sum.values[i].y * factor});
-    }
-    if (args.results.lse.data != nullptr && lane_index() == 0) *row_of<float>(args.results.lse, at, query) = result.lse;
+    auto* out = row_of<typename Config::Element>(args.results.out, at, query) + column;
+    store_two(out, {sum.values.x * factor, sum.values.y * factor});
+    store_two(out + 2, {sum.values.z * factor, sum.values.w * factor});
+    if (args.results.lse.data != nullptr && column == 0) *row_of<float>(args.results.lse, at, query) = result.lse;
   }
 }
 

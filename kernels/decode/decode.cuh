@@ -2,8 +2,8 @@
 // copies in flight, reads each key once for all the rows of its head, and never reads a key that no row keeps.
 #pragma once
 
+#include "decode/partials.cuh"
 #include "decode/products.cuh"
-#include "decode/work.cuh"
 #include "dropout_pattern.cuh"
 
 namespace maskl::device {
@@ -17,14 +17,15 @@ class DecodePass {
   static constexpr i32 chunk_keys = 16;
   static constexpr i32 step_keys = warps * chunk_keys;
   static constexpr i32 steps_per_tile = tile_keys / step_keys;
-  using Values = SharedTile<Stored, step_keys, Config::value_part>;
+  using Values = StepTile<Config, step_keys, Config::value_part>;
   using Scores = float[1][chunk_keys / 2];
+  static constexpr bool has_spare_registers = DecodeQueries<Config>::is_in_registers;
 
  public:
   static constexpr i32 most_rows = warps * warp_rows;
 
   struct Stage {
-    SharedTile<Stored, step_keys, Config::head_dim> k;
+    StepTile<Config, step_keys, Config::head_dim> k;
     Values v;
     unsigned short keepers[warps][step_keys];  ///< For each block of 16 rows and each key: which rows keep it.
     i32 first_key;
@@ -44,11 +45,14 @@ class DecodePass {
         first_row_(first_row),
         warp_(warp_index()),
         row_block_(warp_ / rows_.slices),
+        slice_(warp_ % rows_.slices),
         scale_(args.scale * value_for(args.k_scale, kv_head)) {}
 
-  MASKL_INLINE void run(const DecodeTile* tiles, i32 count, i32 segment) {
+  MASKL_INLINE void run(const DecodeTile* tiles, i32 count, i32 part) {
     const i32 steps = count * steps_per_tile;
-    load_queries();
+    Ahead next = look_ahead(tiles[0].key_and_full, 0);
+    i32 later_tile = tiles[min(1, steps - 1) / steps_per_tile].key_and_full;
+    const Eviction eviction = eviction_for(args_, rows_.count <= most_rows);
     softmax_.reset();
 #pragma unroll 1
     for (i32 step = 1 - Config::stages; step < steps; ++step) {
@@ -56,22 +60,44 @@ class DecodePass {
       // Everyone's copies for this step have landed, and everyone has left the stage that is filled next.
       __syncthreads();
       const i32 ahead = step + Config::stages - 1;
-      if (ahead < steps) start_step(tiles[ahead / steps_per_tile], ahead);
+      if (ahead < steps) {
+        // With one stage, the copies need all the registers that they can get.
+        if constexpr (Config::stages == 1) next = look_ahead(tiles[ahead / steps_per_tile].key_and_full, ahead);
+        Stage& stage = stages_[ahead % Config::stages];
+        const Stored* mine = mask_step(next, stage);
+        // The list and the page table are read a step before they are needed, so that copies never wait for them.
+        next = look_ahead(later_tile, min(ahead + 1, steps - 1));
+        later_tile = tiles[min(ahead + 2, steps - 1) / steps_per_tile].key_and_full;
+        start_copies(mine, stage, eviction);
+      }
       commit_copies();
+      // These can wait until the first copies are on their way.
+      if (ahead == max(Config::stages - 2, 0)) {
+        load_queries();
+        if constexpr (has_spare_registers) find_partials(part);
+      }
       if constexpr (Config::stages == 1) {
         wait_for_copies<0>();
         __syncthreads();
       }
       if (step < 0) continue;
 #pragma unroll 1
-      for (i32 chunk = warp_ % rows_.slices; chunk < warps; chunk += rows_.slices) {
+      for (i32 chunk = slice_; chunk < warps; chunk += rows_.slices) {
         attend(stages_[step % Config::stages], chunk * chunk_keys);
       }
     }
-    store_partials(segment);
+    if constexpr (!has_spare_registers) find_partials(part);
+    store_partials();
   }
 
  private:
+  /// What a thread must know to start a step.
+  struct Ahead {
+    i32 key_and_full;  ///< As a DecodeTile's, but of the step.
+    KeyPlace place;    ///< Of this thread's key.
+  };
+
+  MASKL_INLINE i32 my_slot() const { return warp_ * chunk_keys + lane_index() % chunk_keys; }
   MASKL_INLINE i32 my_row(i32 which) const { return first_row_ + row_block_ * warp_rows + row_in_warp(which); }
   MASKL_INLINE i32 position_of_row(i32 which) const { return sequence_.q.offset + my_row(which) / rows_.group; }
   MASKL_INLINE Context context_for(i32 row) const {
@@ -85,11 +111,18 @@ class DecodePass {
       const i32 row = min(my_row(which), rows_.count - 1);
       const Context c = context_for(row);
       queries_.open(which,
-                    row_of<Element>(args_.q, corner_of(args_.batch.q, sequence_.q, b_, c.h, 0), row / rows_.group));
+                    row_of<Element>(args_.q, corner_of(args_.batch.q, sequence_.q, b_, c.h, 0), row / rows_.group),
+                    my_row(which) >= rows_.count);
       heads_[which] = c.h;
       score_heads_[which] = Score::head(score_, c);
       score_queries_[which] = Score::query(score_, c, score_heads_[which], sequence_.q.offset + row / rows_.group);
     }
+  }
+
+  MASKL_INLINE void find_partials(i32 part) {
+    const PartialPlaces places = partial_places(args_, b_, kv_head_, rows_.count);
+    first_partial_ = places.first + static_cast<i64>(first_row_) * places.per_row + (part - places.first_part);
+    partials_per_row_ = places.per_row;
   }
 
   /// Which of this pass's rows keep a key. The two half-warps have the same keys, and share out the rows.
@@ -109,32 +142,37 @@ class DecodePass {
     return keepers | __shfl_xor_sync(all_lanes, keepers, chunk_keys);
   }
 
-  /// Null for a page out of range.
-  MASKL_INLINE const Stored* address_of(const Strided& tensor, i32 key, i32 column) const {
-    Corner at = corner_of(args_.batch.kv, sequence_.kv, b_, kv_head_, key);
-    at.column = column;
-    return Config::paged ? paged_row<Stored>(tensor, args_.pages, at) : row_of<Stored>(tensor, at, 0);
+  MASKL_INLINE Ahead look_ahead(i32 tile_key_and_full, i32 step) const {
+    const i32 key_and_full = tile_key_and_full + step % steps_per_tile * step_keys;
+    return {key_and_full, place_of_key<Config>(args_, b_, sequence_, (key_and_full & ~1) + my_slot())};
   }
 
-  /// Each warp masks and copies 16 keys. Its first half finds them in K, and its second half in V.
-  MASKL_INLINE void start_step(DecodeTile tile, i32 step) {
-    Stage& stage = stages_[step % Config::stages];
-    const i32 first_key = tile.key_and_full / tile_keys * tile_keys + step % steps_per_tile * step_keys;
-    const i32 slot = warp_ * chunk_keys + lane_index() % chunk_keys;
+  /// Each warp masks 16 keys. Returns where this thread's key lies: in K for the warp's first half, and in V for its
+  /// second. Null for a key that no row keeps, or whose page is out of range.
+  MASKL_INLINE const Stored* mask_step(const Ahead& step, Stage& stage) const {
+    const i32 first_key = step.key_and_full & ~1;
+    const i32 slot = my_slot();
     const i32 key = first_key + slot;
-    u64 keepers = Mask::keeps_all || tile.key_and_full % 2 != 0 ? ~0ULL : keepers_of(min(key, sequence_.kv.len - 1));
+    u64 keepers =
+        Mask::keeps_all || step.key_and_full != first_key ? ~0ULL : keepers_of(min(key, sequence_.kv.len - 1));
     if (key >= sequence_.kv.len) keepers = 0;
     const bool finds_keys = lane_index() < chunk_keys;
-    const i32 column = finds_keys ? 0 : first_value_column<Config>();
-    const Stored* mine = keepers != 0 ? address_of(finds_keys ? args_.k : args_.v, key, column) : nullptr;
 #pragma unroll
     for (i32 pair = 0; pair < warps; pair += 2) {
       const i32 block = pair + (finds_keys ? 0 : 1);
       if (block < warps) stage.keepers[block][slot] = static_cast<unsigned short>(keepers >> (block * warp_rows));
     }
     if (threadIdx.x == 0) stage.first_key = first_key;
-    copy_rows<chunk_keys>(stage.k, warp_ * chunk_keys, Config::head_dim, rows_found(mine));
-    copy_rows<chunk_keys>(stage.v, warp_ * chunk_keys, used_value_columns<Config>(), rows_found(mine, chunk_keys));
+    const auto [page, row] = step.place;
+    const Stored* in_k = row_of<Stored>(args_.k, page, kv_head_, row);
+    const Stored* in_v = row_of<Stored>(args_.v, page, kv_head_, row) + first_value_column<Config>();
+    const bool is_read = keepers != 0 && (!Config::paged || static_cast<u32>(page) < args_.pages.page_count);
+    return is_read ? (finds_keys ? in_k : in_v) : nullptr;
+  }
+
+  MASKL_INLINE void start_copies(const Stored* mine, Stage& stage, Eviction eviction) const {
+    copy_found_rows(stage.k, warp_ * chunk_keys, Config::head_dim, mine, 0, eviction);
+    copy_found_rows(stage.v, warp_ * chunk_keys, used_value_columns<Config>(), mine, chunk_keys, eviction);
   }
 
   MASKL_INLINE void attend(const Stage& stage, i32 first_slot) {
@@ -188,17 +226,31 @@ class DecodePass {
     }
   }
 
-  MASKL_INLINE void store_partials(i32 segment) const {
+  /// The warps leave their results where the stages were, as many rows at a time as fit, and the block sums them.
+  MASKL_INLINE void store_partials() const {
+    using Result = SliceResult<Values::columns>;
+    constexpr i32 room = sizeof(Stage[Config::stages]) / sizeof(Result);
+    static_assert(room >= warps);
+    auto* results = reinterpret_cast<Result*>(stages_);
+    const float totals[2] = {sum_over_row(softmax_.sums[0]), sum_over_row(softmax_.sums[1])};
+    const i32 at_once = room >> highest_bit(rows_.slices);
+    const i32 all = min(rows_.count - first_row_, most_rows);
+#pragma unroll 1
+    for (i32 done = 0; done < all; done += at_once) {
+      const i32 count = min(all - done, at_once);
+      __syncthreads();
 #pragma unroll
-    for (i32 which = 0; which < 2; ++which) {
-      const float total = sum_over_row(softmax_.sums[which]);
-      if (my_row(which) >= rows_.count) continue;
-      const i64 partial = rows_.partial(args_, segment, kv_head_, warp_ % rows_.slices, my_row(which));
-      if (lane_index() % 4 == 0 && first_value_column<Config>() == 0) {
-        args_.partial_weights[partial] = {softmax_.reference[which] * unit_of_scores<Score>(scale_), total};
+      for (i32 which = 0; which < 2; ++which) {
+        const i32 row = my_row(which) - first_row_ - done;
+        if (row < 0 || row >= count) continue;
+        Result& result = results[slice_ * count + row];
+        if (lane_index() % 4 == 0)
+          result.weight = {softmax_.reference[which] * unit_of_scores<Score>(scale_), totals[which]};
+        store_values<Config>(result.values, out_[0], which);
       }
-      store_values<Config>(args_.partial_values + partial * Config::value_dim + first_value_column<Config>(), out_[0],
-                           which, used_value_columns<Config>());
+      __syncthreads();
+      store_sums_of_slices<Config>(args_, results, count, rows_.slices, first_partial_ + done * partials_per_row_,
+                                   partials_per_row_);
     }
   }
 
@@ -213,8 +265,11 @@ class DecodePass {
   const i32 first_row_;
   const i32 warp_;
   const i32 row_block_;
+  const i32 slice_;
   const float scale_;
 
+  i64 first_partial_;
+  i32 partials_per_row_;
   i32 heads_[2];
   typename Score::Head score_heads_[2];
   typename Score::Query score_queries_[2];
@@ -229,6 +284,7 @@ MASKL_INLINE void decode_kernel(const DecodeArguments& args, const typename Mask
                                 const typename Score::Data& score) {
   using Pass = DecodePass<Config, Mask, Score>;
   auto& stages = dynamic_shared<typename Pass::Stage[Config::stages], Config::shared_bytes>();
+  prefetch_work(args);
   let_next_kernel_start();
 
   const i32 kv_head = static_cast<i32>(blockIdx.x) % args.batch.kv_heads;
@@ -236,8 +292,8 @@ MASKL_INLINE void decode_kernel(const DecodeArguments& args, const typename Mask
   const i32 alone = static_cast<i32>(blockIdx.x) / args.batch.kv_heads / args.parts;
   const i32* before = args.list.tiles_before;
   const Split split = split_of(args, alone);
-  i32 begin = split.origin + part * split.tiles_per_part;
-  const i32 end = min(begin + split.tiles_per_part, before[args.batch_invariant ? alone + 1 : args.batch.sequences]);
+  i32 begin = split.start_of_part(part);
+  const i32 end = min(split.start_of_part(part + 1), before[args.batch_invariant ? alone + 1 : args.batch.sequences]);
   while (begin < end) {
     const i32 b = args.list.tiles[begin].b;
     const i32 count = min(before[b + 1], end) - begin;
@@ -245,8 +301,7 @@ MASKL_INLINE void decode_kernel(const DecodeArguments& args, const typename Mask
     // The caller may have changed the lengths since planning, and only this many rows have room.
     const i32 rows = sequence.q.len <= max_decode_queries ? DecodeRows<Config::warps>(args.batch, sequence).count : 0;
     for (i32 first_row = 0; first_row < rows; first_row += Pass::most_rows) {
-      Pass(args, mask, score, stages, b, sequence, kv_head, first_row)
-          .run(args.list.tiles + begin, count, split_of(args, b).first_segment + part);
+      Pass(args, mask, score, stages, b, sequence, kv_head, first_row).run(args.list.tiles + begin, count, part);
     }
     begin += count;
   }

@@ -2,6 +2,7 @@
 // its bytes in pairs; queries are read, and values stored, in the order of dims that results.
 #pragma once
 
+#include "decode/copies.cuh"
 #include "portable/products.cuh"
 
 namespace maskl::device {
@@ -19,11 +20,13 @@ class DecodeQueries {
   static constexpr i32 depth = padded_columns(dim, sizeof(typename Config::Stored));
   static constexpr bool is_in_registers = has_tensor_cores<Element> && depth + 2 * Config::value_part <= 640;
 
-  MASKL_INLINE void open(i32 which, const Element* row) {
+  /// Clearing a spare row also makes the warp wait for its queries here. Otherwise every step would, and with them for
+  /// the reads that the step has just begun.
+  MASKL_INLINE void open(i32 which, const Element* row, bool is_spare) {
     rows_[which] = row;
     if constexpr (is_in_registers) {
 #pragma unroll
-      for (i32 i = 0; i < depth / 8; ++i) held_[2 * i + which] = read_pair(which, i);
+      for (i32 i = 0; i < depth / 8; ++i) held_[2 * i + which] = read_pair(which, i) & low_bits(is_spare ? 0 : 32);
     }
   }
 
@@ -46,17 +49,41 @@ class DecodeQueries {
   u32 held_[is_in_registers ? depth / 4 : 1];
 };
 
+/// 16 rows of a StepTile as a product's right factor. Its columns are those rows, or if they are values their dims.
+template <class Tile, bool are_values>
+struct RowsFactor {
+  const Tile& tile;
+  i32 first;
+
+  /// Two chunks of each row, as four 8 x 8 matrices.
+  MASKL_INLINE void load_pair(i32 pair, u32 (&to)[4]) const {
+    const i32 lane = lane_index();
+    if constexpr (are_values) {
+      load_matrices_transposed(tile.address(first + lane % 16, lane / 16, 2 * pair), to);
+    } else {
+      load_matrices(tile.address(first + lane / 16 * 8 + lane % 8, lane / 8 % 2, 2 * pair), to);
+    }
+  }
+  template <bool is_left>
+  MASKL_INLINE void load(i32 block, i32 step, u32 (&to)[4]) const {
+    load_pair(are_values ? block : step, to);
+  }
+  MASKL_INLINE float at(i32 line, Depth depth) const {
+    const i32 row = first + (are_values ? depth.index() : line);
+    return to_float(tile.at[row][Tile::place_of(row, are_values ? line : depth.index())]);
+  }
+};
+
 template <class Config, class Tile>
 MASKL_INLINE void multiply_keys(float (&scores)[1][8], const DecodeQueries<Config>& queries, const Tile& keys,
                                 i32 first_key) {
   using Element = typename Config::Element;
+  const RowsFactor<Tile, false> right{keys, first_key};
   if constexpr (widens_in_pairs<Config>) {
-    const E4M3* mine =
-        &keys.at[first_key + lane_index() / 16 * 8 + lane_index() % 8][lane_index() / 8 % 2 * chunk_bytes];
 #pragma unroll
-    for (i32 pair = 0; pair < Tile::columns / (2 * chunk_bytes); ++pair) {
+    for (i32 pair = 0; pair < Tile::chunks / 2; ++pair) {
       u32 loaded[4];
-      load_matrices(shared_address(mine + 2 * pair * chunk_bytes), loaded);
+      right.load_pair(pair, loaded);
 #pragma unroll
       for (i32 i = 0; i < 4; ++i) {
         u32 left[4];
@@ -65,7 +92,7 @@ MASKL_INLINE void multiply_keys(float (&scores)[1][8], const DecodeQueries<Confi
       }
     }
   } else {
-    add_product<Element, Tile::columns>(scores, queries, rows_of(keys, first_key));
+    add_product<Element, Tile::columns>(scores, queries, right);
   }
 }
 
@@ -74,14 +101,14 @@ template <class Config, i32 count, class Tile>
 MASKL_INLINE void multiply_values(float (&out)[1][count], const float (&weights)[1][8], const Tile& values,
                                   i32 first_key) {
   using Element = typename Config::Element;
+  const RowsFactor<Tile, true> right{values, first_key};
   if constexpr (widens_in_pairs<Config>) {
     u32 left[4];
     pack_weights<Element>(weights[0], left);
-    const E4M3* mine = &values.at[first_key + lane_index() % 16][lane_index() / 16 * chunk_bytes];
 #pragma unroll
-    for (i32 pair = 0; pair < Tile::columns / (2 * chunk_bytes); ++pair) {
+    for (i32 pair = 0; pair < Tile::chunks / 2; ++pair) {
       u32 loaded[4];
-      load_matrices_transposed(shared_address(mine + 2 * pair * chunk_bytes), loaded);
+      right.load_pair(pair, loaded);
 #pragma unroll
       for (i32 i = 0; i < 4; ++i) {
         const auto parity = [&](u32 bytes) { return widen<Element>(__byte_perm(bytes, 0, i % 2 == 0 ? 0x20 : 0x31)); };
@@ -90,22 +117,19 @@ MASKL_INLINE void multiply_values(float (&out)[1][count], const float (&weights)
       }
     }
   } else {
-    // A tile of just these rows, so that the depth starts at the first of them.
-    using Chunk = SharedTile<typename Config::Stored, product_depth, Tile::columns>;
-    add_product<Element, product_depth>(out, as_factor<Element>(weights),
-                                        columns_of(*reinterpret_cast<const Chunk*>(values.at[first_key]), 0));
+    add_product<Element, product_depth>(out, as_factor<Element>(weights), right);
   }
 }
 
-/// Writes the first `columns` of one of a thread's two rows.
+/// Writes one of a thread's two rows.
 template <class Config, i32 count>
-MASKL_INLINE void store_values(float* row, const float (&out)[count], i32 which, i32 columns) {
+MASKL_INLINE void store_values(float* row, const float (&out)[count], i32 which) {
   constexpr bool in_pairs = widens_in_pairs<Config>;
 #pragma unroll
   for (i32 block = 0; block < count / 4; ++block) {
     const i32 i = in_pairs ? block / 2 * 8 + 2 * which + block % 2 : 4 * block + 2 * which;
     const i32 column = in_pairs ? block / 2 * 16 + 4 * (lane_index() % 4) + 2 * (block % 2) : column_of_bit(2 * block);
-    if (block * 8 < columns) store_two(row + column, {out[i], out[i + (in_pairs ? 4 : 1)]});
+    store_two(row + column, {out[i], out[i + (in_pairs ? 4 : 1)]});
   }
 }
 

@@ -48,25 +48,55 @@ MASKL_INLINE void list_kernel(const Plan& plan, const DecodeList& list) {
   if (threadIdx.x == 0) list.tiles_before[sequences] = carried;
 }
 
-/// The list is cut into parts of equal length, each run by one block for each key head. A segment is what one part
-/// holds of one sequence, and has a place for its partial results.
+/// The list is cut into parts of about equal length, each run by one block for each key head. A segment is what one
+/// part holds of one sequence, and has a place for its partial results.
 struct Split {
   i32 origin;  ///< Where part 0 begins in the list.
   i32 tiles_per_part;
+  i32 longer_parts;   ///< So many of the first parts have one tile more.
   i32 first_segment;  ///< A segment's number is this plus its part's.
+
+  MASKL_INLINE i32 start_of_part(i32 part) const { return origin + part * tiles_per_part + min(part, longer_parts); }
+  MASKL_INLINE i32 part_of_tile(i32 index) const {
+    const i32 tile = index - origin;
+    const bool is_in_longer = tile < longer_parts * (tiles_per_part + 1);
+    return is_in_longer ? tile / (tiles_per_part + 1) : (tile - longer_parts) / tiles_per_part;
+  }
 };
 
 /// Normally the whole list is cut at once, and the sequence's number keeps segments apart. For results that do not
 /// depend on the rest of the batch, each sequence is cut alone.
 MASKL_INLINE Split split_of(const DecodeArguments& args, i32 b) {
   constexpr i32 least_tiles_alone = 4;
+  // Each further cut through a sequence makes a block start afresh. Only long parts gain more by using every block.
+  constexpr i32 least_tiles_in_long_part = 24;
   const i32* before = args.list.tiles_before;
-  if (!args.batch_invariant) return {0, max(ceil_div(before[args.batch.sequences], args.parts), 1), b};
-  return {before[b], max(ceil_div(before[b + 1] - before[b], args.parts), least_tiles_alone), b * args.parts};
+  if (args.batch_invariant) {
+    return {before[b], max(ceil_div(before[b + 1] - before[b], args.parts), least_tiles_alone), 0, b * args.parts};
+  }
+  const i32 tiles = before[args.batch.sequences];
+  const i32 each = tiles / args.parts;
+  const i32 left = tiles % args.parts;
+  if (each >= least_tiles_in_long_part) return {0, each, left, b};
+  return {0, max(each + (left != 0), 1), 0, b};
+}
+
+/// A block's first copy waits for a chain of reads: its part, its first tile, and that sequence's lengths. All threads
+/// together fetch them into L2 at once, so that only the first read goes as far as memory.
+MASKL_INLINE void prefetch_work(const DecodeArguments& args) {
+  const Batch& batch = args.batch;
+  const u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
+  const auto prefetch = [&](const auto* list, u32 count) {
+    if (list != nullptr && thread < count) asm volatile("prefetch.global.L2 [%0];" ::"l"(list + thread));
+  };
+  prefetch(args.list.tiles, batch.sequences * ceil_div(batch.kv.max_len, tile_keys));
+  prefetch(args.list.tiles_before, batch.sequences);
+  prefetch(batch.q.starts, batch.sequences + 1);
+  prefetch(batch.kv.used, batch.sequences);
 }
 
 /// A key head's rows are its query heads for the first query, then for the second, and so on. They fill blocks of 16.
-/// With fewer blocks than warps, the spare warps take slices of the keys, and each slice has its own partial result.
+/// With fewer blocks than warps, the spare warps take slices of the keys.
 template <i32 warps>
 struct DecodeRows {
   i32 group;
@@ -77,11 +107,6 @@ struct DecodeRows {
       : group(batch.heads / batch.kv_heads),
         count(group * sequence.q.len),
         slices(max(warps / ceil_div(max(count, 1), warp_rows), 1)) {}
-
-  MASKL_INLINE i64 partial(const DecodeArguments& args, i32 segment, i32 kv_head, i32 slice, i32 row) const {
-    return (static_cast<i64>(segment) * args.batch.kv_heads + kv_head) * args.partials_per_segment + slice * count +
-           row;
-  }
 };
 
 }  // namespace maskl::device

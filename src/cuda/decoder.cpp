@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <limits>
 
 #include "cuda/emit/program.hpp"
@@ -14,6 +15,24 @@ constexpr int list_threads = abi::warp_size * abi::warp_size;
 /// With batch_invariant. More would suit one long sequence, at the price of workspace for every sequence.
 constexpr int parts_per_sequence = 16;
 
+/// Of the combining kernel, each with four columns. Fewer lanes for a row leave more to share out its partial results.
+int lanes_for_row(std::int64_t partials, int value_dim) {
+  const auto share = static_cast<unsigned>(std::int64_t{abi::warp_size} * abi::partials_in_flight / partials);
+  const unsigned whole_row = std::bit_ceil(static_cast<unsigned>(value_dim / 4));
+  return std::clamp(static_cast<int>(std::min(std::bit_floor(share), whole_row)), 1, abi::warp_size);
+}
+
+int most_passing_tiles(const KernelConfig& config, const Gpu& gpu, int kv_heads) {
+  // On an H100, sparing L2 gains 5 us when reading about its size, 2 us at 5 times that, and loses 4 us at 10 times.
+  constexpr std::int64_t times_l2 = 6;
+  // The blocks for each part of the values read the same keys.
+  if (config.tiles.value_parts > 1) return 0;
+  const Formats& formats = config.formats;
+  const std::int64_t key_bytes =
+      (formats.head_dim + formats.value_dim) * static_cast<std::int64_t>(size_of(formats.kv_dtype));
+  return static_cast<int>(times_l2 * gpu.l2_bytes / (abi::tile_keys * key_bytes * kv_heads));
+}
+
 }  // namespace
 
 std::string Decoder::source(const KernelConfig& config, const ProgramData& mask, const ProgramData& score) {
@@ -21,7 +40,7 @@ std::string Decoder::source(const KernelConfig& config, const ProgramData& mask,
       emit_entry("maskl_list", list_threads, std::array<std::string, 2>{"Plan plan", "DecodeList list"},
                  "list_kernel(plan, list)") +
       attention_entry("decode", "DecodeArguments", config.tiles) +
-      emit_entry("maskl_combine", abi::most_combining_warps * abi::warp_size,
+      emit_entry("maskl_combine", abi::combining_warps * abi::warp_size,
                  std::array<std::string, 1>{"DecodeArguments args"}, "combine_kernel<Config>(args)");
   return attention_source(
       config, {.includes = {"decode/combine.cuh", "decode/decode.cuh"}, .entries = entries, .has_call_passes = true},
@@ -48,10 +67,14 @@ abi::DecodeArguments Decoder::split(const KernelConfig& config, const Gpu& gpu, 
   arguments.parts = problem.batch_invariant
                         ? parts_per_sequence
                         : std::max(gpu.multiprocessors * tiles.resident_blocks / tiles.value_parts / batch.kv_heads, 1);
-  const int rows = batch.heads / batch.kv_heads * std::min(batch.q.max_len, abi::max_decode_queries);
-  arguments.partials_per_segment = std::min(tiles.warps * rows, std::max(tiles.rows, rows));
+  arguments.partials_per_segment = batch.heads / batch.kv_heads * std::min(batch.q.max_len, abi::max_decode_queries);
+  arguments.most_passing_tiles = most_passing_tiles(config, gpu, batch.kv_heads);
 
   const std::int64_t sequences = batch.sequences;
+  // With batch_invariant this is the same in every batch, and so is the order of the sums.
+  const std::int64_t usual_segments =
+      problem.batch_invariant ? arguments.parts : ceil_div(arguments.parts, sequences) + 1;
+  arguments.row_lanes = lanes_for_row(usual_segments, config.formats.value_dim);
   const std::int64_t segments = problem.batch_invariant ? sequences * arguments.parts : sequences + arguments.parts;
   arguments.partial_weights =
       workspace.take<abi::PartialWeight>({segments, batch.kv_heads, arguments.partials_per_segment});
@@ -62,6 +85,7 @@ abi::DecodeArguments Decoder::split(const KernelConfig& config, const Gpu& gpu, 
 
 Decoder::Decoder(const KernelConfig& config, const Module& module)
     : tiles_(config.tiles),
+      value_dim_(config.formats.value_dim),
       list_(module.kernel("maskl_list")),
       decode_(module.kernel("maskl_decode", tiles_.shared_bytes)),
       combine_(module.kernel("maskl_combine")) {}
@@ -79,10 +103,9 @@ void Decoder::launch(abi::DecodeArguments arguments, const abi::DecodeList& list
   const std::int64_t parts = std::int64_t{arguments.parts} * (arguments.batch_invariant ? batch.sequences : 1);
   decode_.launch({parts * batch.kv_heads, tiles_.threads(), tiles_.value_parts}, bindings.stream,
                  {&arguments, bindings.mask, bindings.score});
-  // About one warp for each segment of a sequence.
-  const int warps = std::clamp(static_cast<int>(parts / batch.sequences), 1, abi::most_combining_warps);
-  combine_.launch({.blocks = std::int64_t{batch.sequences} * batch.heads,
-                   .threads = warps * abi::warp_size,
+  combine_.launch({.blocks = ceil_div(std::int64_t{batch.sequences} * batch.heads, abi::combining_warps),
+                   .threads = abi::combining_warps * abi::warp_size,
+                   .blocks_y = static_cast<int>(ceil_div(value_dim_, 4 * arguments.row_lanes)),
                    .overlaps_previous = true},
                   bindings.stream, {&arguments});
 }

@@ -29,6 +29,7 @@ class Decoder {
 
  private:
   const Tiles& tiles_;
+  int value_dim_;
   Kernel list_, decode_, combine_;
 };
 
