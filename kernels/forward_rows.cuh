@@ -44,18 +44,23 @@ class RowScores {
   typename Score::Query queries_[2];
 };
 
-/// Zeroes the dropped weights. Scaling the others is left to finish_rows().
-template <i32 count>
-MASKL_INLINE void apply_dropout(const Dropout& dropout, const Context& c, i32 first_row, i32 first_column,
-                                float (&weights)[count]) {
+/// Calls drop(i) for each accumulator whose weight is dropped. Scaling the others is left to finish_rows().
+template <i32 count, class Drop>
+MASKL_INLINE void for_each_dropped(const Dropout& dropout, const Context& c, i32 first_row, i32 first_column, Drop drop) {
   const DropoutPattern<true> pattern(dropout, c);
   const Positions positions(c.sequence.q.offset + first_row, c.sequence.kv.offset + first_column);
   const u32 query_words[2] = {pattern.query(positions.of_row(0)), pattern.query(positions.of_row(1))};
 #pragma unroll
   for (i32 i = 0; i < count; ++i) {
     const u32 key_word = pattern.key(positions.of_bit(bit_of_accumulator(i)));
-    if (!pattern.keeps(query_words[row_of_accumulator(i)], key_word)) weights[i] = 0;
+    if (!pattern.keeps(query_words[row_of_accumulator(i)], key_word)) drop(i);
   }
+}
+
+template <i32 count>
+MASKL_INLINE void apply_dropout(const Dropout& dropout, const Context& c, i32 first_row, i32 first_column,
+                                float (&weights)[count]) {
+  for_each_dropped<count>(dropout, c, first_row, first_column, [&](i32 i) { weights[i] = 0; });
 }
 
 /// What products of queries and keys are multiplied by.

@@ -10,12 +10,13 @@ __host__ __device__ constexpr i32 row_of_accumulator(i32 i) { return (i / 2) % 2
 __host__ __device__ constexpr i32 bit_of_accumulator(i32 i) { return 2 * (i / 4) + i % 2; }
 __host__ __device__ constexpr i32 accumulator_of(i32 row, i32 bit) { return 4 * (bit / 2) + 2 * row + bit % 2; }
 
+/// Of the accumulators in [begin, end).
 template <i32 count>
-MASKL_INLINE void drop_masked(float (&scores)[count], PairBits bits) {
+MASKL_INLINE void drop_masked(float (&scores)[count], PairBits bits, i32 begin = 0, i32 end = count) {
 #pragma unroll
   for (i32 row = 0; row < 2; ++row) {
 #pragma unroll
-    for (i32 i = 0; i < count; ++i) {
+    for (i32 i = begin; i < end; ++i) {
       if (row_of_accumulator(i) == row && !bits.has(row, bit_of_accumulator(i))) scores[i] = -infinity();
     }
   }
@@ -81,11 +82,12 @@ struct OnlineSoftmax {
   /// Turns scores into weights. Returns whether, anywhere in the warp, earlier results must be scaled by `factors`.
   template <i32 count>
   MASKL_INLINE bool absorb(float (&scores)[count], float to_log2, float (&factors)[2]) {
-    const bool moved = follow_maxima(scores, to_log2, factors);
-    float shifts[2];
+    float partial[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
-    for (i32 row = 0; row < 2; ++row) shifts[row] = reference[row] == -infinity() ? 0 : -reference[row] * to_log2;
-    if (is_far) subtract_far_references(scores, to_log2, shifts);
+    for (i32 i = 4; i < count; ++i) partial[i % 4] = fmaxf(partial[i % 4], scores[i]);
+    const bool moved = follow({fmaxf(partial[0], partial[1]), fmaxf(partial[2], partial[3])}, to_log2, factors);
+    float shifts[2];
+    find_shifts(scores, to_log2, shifts);
 #pragma unroll
     for (i32 i = 0; i < count; ++i) scores[i] = fast_exp2(fmaf(scores[i], to_log2, shifts[row_of_accumulator(i)]));
 #pragma unroll
@@ -93,18 +95,9 @@ struct OnlineSoftmax {
     return moved;
   }
 
- private:
-  MASKL_INLINE bool row_is_far(i32 row, float to_log2) const {
-    return reference[row] != -infinity() && fabsf(reference[row]) * to_log2 > fused_limit;
-  }
-
-  template <i32 count>
-  MASKL_INLINE bool follow_maxima(const float (&scores)[count], float to_log2, float (&factors)[2]) {
-    float partial[4] = {scores[0], scores[1], scores[2], scores[3]};
-#pragma unroll
-    for (i32 i = 4; i < count; ++i) partial[i % 4] = fmaxf(partial[i % 4], scores[i]);
-    const float maxima[2] = {fmaxf(partial[0], partial[1]), fmaxf(partial[2], partial[3])};
-    // While both are -inf the difference is NaN, which is not above.
+ /// Moves the references that a thread's `maxima` leave too far behind. It returns what absorb() does.
+  MASKL_INLINE bool follow(const float (&maxima)[2], float to_log2, float (&factors)[2]) {
+// While both are -inf the difference is NaN, which is not above.
     const auto is_above = [&](float score, i32 row) { return (score - reference[row]) * to_log2 > headroom; };
     if (!__any_sync(all_lanes, is_above(maxima[0], 0) | is_above(maxima[1], 1))) return false;
 #pragma unroll
@@ -119,7 +112,25 @@ struct OnlineSoftmax {
     return true;
   }
 
+  /// A weight is 2 to the power of score * to_log2 + shift. Where that would round badly, the scores are changed too.
   template <i32 count>
+  MASKL_INLINE void find_shifts(float (&scores)[count], float to_log2, float (&shifts)[2]) const {
+#pragma unroll
+    for (i32 row = 0; row < 2; ++row) shifts[row] = reference[row] == -infinity() ? 0 : -reference[row] * to_log2;
+    if (is_far) subtract_far_references(scores, to_log2, shifts);
+  }
+
+  /// Whether every shift in the warp is -reference * to_log2.
+  MASKL_INLINE bool is_settled(float to_log2) const {
+    return !__any_sync(all_lanes, fmaxf(fabsf(reference[0]), fabsf(reference[1])) * to_log2 > fused_limit);
+  }
+
+ private:
+  MASKL_INLINE bool row_is_far(i32 row, float to_log2) const {
+    return reference[row] != -infinity() && fabsf(reference[row]) * to_log2 > fused_limit;
+  }
+
+template <i32 count>
   MASKL_INLINE void subtract_far_references(float (&scores)[count], float to_log2, float (&shifts)[2]) const {
     float subtracted[2];
 #pragma unroll

@@ -36,13 +36,18 @@ MASKL_INLINE float of_column(const float* values, i32 i) {
 /// Where a pair has no weight, its derivatives may be NaN.
 MASKL_INLINE float weighted(float weight, float derivative) { return weight == 0 ? 0 : weight * derivative; }
 
+/// Whether the weights can be found before their gradients are known, with nothing else to remember.
+template <class Config, class Score>
+constexpr bool weighs_first = Score::has_constant_slope && Score::reads == 0 && !Config::dropout;
+
 /// Turns products into the exponents of weights, and the weights' gradients into what the weights multiply to give the
-/// scores' gradients. Adds to the parameters' gradients, and returns the pairs that dropout keeps.
+/// scores' gradients. With weighs_first it only notes the slope for that. Adds to the parameters' gradients, and
+/// returns the pairs that dropout keeps.
 template <class Config, class Score, i32 count>
 MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const typename Score::Data& data,
                                           const PlaceOfPairs& place, const PairsOfWarp& pairs, float (&scores)[count],
-                                          float (&d_weights)[count]) {
-  const Context& c = place.c;
+                                          float (&d_weights)[count], float& slope) {
+ const Context& c = place.c;
   const auto head = Score::head(data, c);
   const Positions positions(c.sequence.kv.offset + place.first_key, c.sequence.q.offset + place.first_query);
   const typename Score::Key keys[2] = {Score::key(data, c, head, positions.of_row(0)),
@@ -62,12 +67,14 @@ MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const t
       const bool survives = pattern.keeps(pattern.query(positions.of_bit(bit)), key_words[row]);
       if (survives) survivors.rows[row] |= 1U << bit;
       const float shift = of_column(pairs.shifts, i);
+      scores[i] = Score::is_identity ? fmaf(scores[i], args.scale * log2_e, shift) : (score.value + shift) * log2_e;
+      slope = score.by_score;
+      if constexpr (weighs_first<Config, Score>) continue;
       const float d_weight =
           d_weights[i] * dropout_factor<Config::dropout>(args.dropout, survives) - of_column(pairs.deltas, i);
-      scores[i] = Score::is_identity ? fmaf(scores[i], args.scale * log2_e, shift) : (score.value + shift) * log2_e;
-      d_weights[i] = d_weight * score.by_score;
+      d_weights[i] = d_weight * slope;
 
-      const float weight = Score::reads > 0 && pairs.bits.has(row, bit) ? fast_exp2(scores[i]) : 0;
+const float weight = Score::reads > 0 && pairs.bits.has(row, bit) ? fast_exp2(scores[i]) : 0;
 #pragma unroll(Score::is_large ? 1 : 16)
       for (i32 read = 0; read < Score::reads; ++read) {
         runs[read].add(args.parameter_sums, score.of[read].gradient,
@@ -80,20 +87,34 @@ MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const t
   return survivors;
 }
 
+struct NothingToAwait {
+  MASKL_INLINE void operator()() const {}
+};
+
 /// Calls take(i, weights, gradients of scores) for accumulators i and i + 1, for each even i. It spoils both arrays.
-template <class Config, class Score, i32 count, class Take>
+/// It does not touch d_weights before it has called await_gradients().
+template <class Config, class Score, i32 count, class Take, class Await = NothingToAwait>
 MASKL_INLINE void differentiate_pairs(const BackwardArguments& args, const typename Score::Data& data,
                                       const PlaceOfPairs& place, const PairsOfWarp& pairs, float (&scores)[count],
-                                      float (&d_weights)[count], Take take) {
-  const PairBits survivors = apply_derived_score<Config, Score>(args, data, place, pairs, scores, d_weights);
-  // With a slope, ptxas spills unless it can interleave the two halves, which a branch would prevent.
+                                      float (&d_weights)[count], Take take, Await await_gradients = {}) {
+  constexpr bool in_two_passes = weighs_first<Config, Score>;
+  if constexpr (!in_two_passes) await_gradients();
+  float slope;
+  const PairBits survivors = apply_derived_score<Config, Score>(args, data, place, pairs, scores, d_weights, slope);
+// With a slope, ptxas spills unless it can interleave the two halves, which a branch would prevent.
   if (pairs.is_masked || !Score::has_constant_slope) drop_masked(scores, pairs.bits);
+  if constexpr (in_two_passes) {
+#pragma unroll
+    for (float& score : scores) score = fast_exp2(score);
+    await_gradients();
+  }
 #pragma unroll
   for (i32 first = 0; first < count; first += 2) {
     float weights[2], d_scores[2];
 #pragma unroll
     for (i32 i = first; i < first + 2; ++i) {
-      const float weight = fast_exp2(scores[i]);
+      const float weight = in_two_passes ? scores[i] : fast_exp2(scores[i]);
+      if constexpr (in_two_passes) d_weights[i] = (d_weights[i] - of_column(pairs.deltas, i)) * slope;
       const bool survives = survivors.has(row_of_accumulator(i), bit_of_accumulator(i));
       weights[i % 2] = weight * dropout_factor<Config::dropout>(args.dropout, survives);
       d_scores[i % 2] = Score::has_constant_slope ? weight * d_weights[i] : weighted(weight, d_weights[i]);

@@ -20,11 +20,15 @@ MASKL_INLINE i64 query_block(const BackwardArguments& args, i32 b, i32 h, const 
   return h * blocks.slots + first + query / size;
 }
 
-/// The unit that starts at this row and column of a block.
+/// Where in a block the unit starts that has this first row and column.
+template <class Config>
+MASKL_INLINE i32 unit_at(i32 row, i32 column) {
+  return row * Config::head_dim + column * warp_rows;
+}
+
 template <class Config>
 MASKL_INLINE float* sums_at(const BackwardArguments& args, i64 block, i32 row, i32 column) {
-  return args.dq_sums + block * (Config::tile_columns * Config::head_dim) +
-         (row * Config::head_dim + column * warp_rows);
+  return args.dq_sums + block * (Config::tile_columns * Config::head_dim) + unit_at<Config>(row, column);
 }
 
 /// A warp adds those columns of its accumulators that lie in [begin, end).

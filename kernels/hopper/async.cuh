@@ -95,6 +95,10 @@ MASKL_INLINE void prefetch_box(const TensorMap& map, Corner at) {
                "r"(at.row), "r"(at.head), "r"(at.outer));
 }
 
+MASKL_INLINE void prefetch_bytes(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 MASKL_INLINE void load_bytes(u32 to, const void* from, u32 bytes, Barrier& done) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
                "l"(from), "r"(bytes), "r"(shared_address(&done))

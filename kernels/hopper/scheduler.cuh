@@ -57,8 +57,10 @@ class Scheduler {
   /// the forward pass rescaling.
   MASKL_INLINE void stream_row(const TileRow& row, i32 first_head, i32 end_head) {
     const TileWord* words = plan_.words + static_cast<i64>(row.id) * plan_.grid.key_spans.per_sequence;
-    const i32 columns = row.sequence.kv.len;
+    
     const i32 first_word = row.first_word;
+    const bool has_spare_rows = is_backward && row.first_query + plan_.grid.rows.size > row.sequence.q.len;
+ const i32 whole_columns = has_spare_rows ? 0 : row.sequence.kv.len;
     for (i32 end = row.end_word; end > first_word; end -= warp_size) {
       const i32 index = end - warp_size + lane_index();
       const TileWord mine = index >= first_word ? words[index] : TileWord{};
@@ -68,7 +70,7 @@ class Scheduler {
           const i32 bit = highest_bit(kept);
           Tile tile{0, ((end - warp_size + owner) * span_tiles + bit) * tile_columns, items_,
                     __shfl_sync(all_lanes, mine.first_slot + __popc(mine.tried & low_bits(bit)), owner)};
-          if (tile.first_column + tile_columns > columns) tile.flags = Tile::ragged;
+          if (tile.first_column + tile_columns > whole_columns) tile.flags = Tile::ragged;
           if ((__shfl_sync(all_lanes, mine.dropped, owner) >> bit & 1) != 0) {
             tile.flags |= tile.slot < static_cast<u32>(plan_.capacity) ? Tile::has_bits : Tile::evaluate;
           }

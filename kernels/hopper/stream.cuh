@@ -12,9 +12,10 @@ struct alignas(16) Tile {
     last = 2,      ///< Of its item.
     has_bits = 4,  ///< Partial, with bits in the plan.
     evaluate = 8,  ///< Partial, and the plan had no room for its bits.
-    ragged = 16,   ///< Some of its columns do not exist.
-    blank = 32,    ///< None of them does. An item that keeps nothing gets one such tile.
+    ragged = 16,   ///< Some of its columns do not exist, or in the backward pass some of its rows.
+    blank = 32,    ///< No column does. An item that keeps nothing gets one such tile.
     stop = 64,     ///< Not a tile: the stream has ended.
+    masked = has_bits | evaluate | ragged,
   };
   static constexpr i32 flag_bits = 8;
 
@@ -33,11 +34,11 @@ struct TileStream {
   /// How far the scheduler runs ahead of the loader. More would hide more latency, but claim work too early.
   static constexpr u32 lookahead = 2;
   static constexpr u32 ring = 16;
-  static_assert(lookahead + stages + 3 <= ring);
+  static_assert(lookahead + stages + 4 <= ring);
 
   Tile tiles[ring];
   Item items[ring];
-  Pipeline<lookahead> described;  ///< Scheduler to loader.
+  Pipeline<lookahead> described;  ///< Scheduler to loaders.
 
   MASKL_INLINE Tile& tile(u32 number) { return tiles[number % ring]; }
   MASKL_INLINE Item& item(u32 number) { return items[number % ring]; }

@@ -99,12 +99,12 @@ MASKL_INLINE void multiply_held(float* d, const u32* a, u64 b, bool adds) {
 }
 // clang-format on
 
-/// d = a b, or d += a b if `adds`, over all the rows of b. Step k takes registers 4 * k to 4 * k + 3 of `a`.
+/// d = a b, or d += a b if `adds`, over steps [begin, end) of the rows of b. Step k takes registers 4 * k to 4 * k + 3 of `a`.
 template <class Element, i32 count, i32 rows>
-MASKL_INLINE void multiply_down(float (&d)[count], const u32 (&a)[rows / 4], SharedMatrix<rows> b, bool adds) {
+MASKL_INLINE void multiply_down(float (&d)[count], const u32 (&a)[rows / 4], SharedMatrix<rows> b, bool adds, i32 begin = 0, i32 end = rows / product_depth) {
   constexpr i32 most = 64;
 #pragma unroll
-  for (i32 step = 0; step < rows / product_depth; ++step) {
+  for (i32 step = begin; step < end; ++step) {
     multiply_held<Element, true, least(count, most)>(d, &a[4 * step], b.row_band(step), adds || step > 0);
     if constexpr (count > most) {
       multiply_held<Element, true, count - most>(d + most, &a[4 * step], b.row_band(step, slabs_for(2 * most)),

@@ -24,42 +24,38 @@ class BackwardConsumer {
 
   /// The first round's dQ, and all else in the last round, are products of stale data whose results are dropped.
   MASKL_INLINE void run() {
+    u32 flags = next_tile(0);
+    if ((flags & Tile::stop) != 0) return;
     for (u32 number = 0;; ++number) {
-      shared_.queries_loaded.wait(number);
-      const u32 flags = uniform(shared_.stream.tile(number).flags);
       const bool stops = (flags & Tile::stop) != 0;
-      if (stops && number == 0) break;
       const bool is_first = (flags & Tile::first) != 0;
+      const bool is_masked = (flags & (Tile::masked | Tile::stop)) != 0;
       const u32 previous_item = item_;
-      if (is_first && !stops) shared_.keys_loaded.wait(++item_);
-      const bool is_masked =
-          !stops && (has_spare_keys() || (flags & (Tile::has_bits | Tile::evaluate | Tile::ragged)) != 0);
-      // The last round keeps no pair, so that it adds to no parameter's gradient.
-      const u32 whole = stops ? 0 : all_lanes;
-      const PairBits bits = is_masked ? bits_of(shared_.stream.tile(number)) : PairBits{whole, whole};
+      PairBits bits = open_step(number, flags);
 
       multiply_scores(number);
-      wait_for_products<0>();
-      pin(scores_);
-      pin(d_weights_);
+      if (is_masked) bits = existing_bits(shared_.stream.tile(number), bits);
       differentiate(number, is_masked, bits);
-      share_score_gradients(number);
 
-      if (number > 0) shared_.scores_shared.wait(number - 1);
+      
+      float* const sums = number > 0 ? shared_.dq_sums[(number - 1) % (2 * Config::stages)] : nullptr;
       multiply_gradients(number, previous_item, !is_first);
+      share_score_gradients(number);
       wait_for_products<1>();
       pin(dq_);
-      if (number > 0) finish_step(number - 1, previous_item, is_first);
+      if (number > 0) finish_step(number - 1, sums, previous_item, is_first);
+      const u32 next_flags = stops ? 0 : next_tile(number + 1);
       wait_for_products<0>();
       pin(dv_);
       pin(dk_);
       if (stops) break;
       shared_.queries_loaded.release(number);
       if ((flags & Tile::last) != 0) store_item((flags & Tile::blank) != 0);
+      flags = next_flags;
     }
   }
 
- private:
+private:
   MASKL_INLINE i32 warpgroup() const { return warp_ / warpgroup_warps; }
   MASKL_INLINE i32 first_key(const Item& item) const { return item.first_row + warp_ * warp_rows; }
 
@@ -68,34 +64,39 @@ class BackwardConsumer {
     return context_of(args_.batch, item.b, item.first_head + tile.head_in_item(), item.sequence);
   }
 
-  /// Whether some of this warp's rows lie past the sequence's end.
-  MASKL_INLINE bool has_spare_keys() const {
-    const Item& item = shared_.stream.item(item_);
-    return uniform(first_key(item) + warp_rows > item.sequence.q.len);
+  MASKL_INLINE u32 next_tile(u32 number) const {
+    shared_.queries_loaded.wait(number);
+    return uniform(shared_.stream.tile(number).flags);
   }
 
-  MASKL_INLINE PairBits bits_of(const Tile& tile) const {
-    const Item& item = shared_.stream.item(item_);
-    const Extent &keys = item.sequence.q, &columns = item.sequence.kv;
-    PairBits bits{all_lanes, all_lanes};
-    if (!Mask::keeps_all && uniform(tile.is(Tile::evaluate))) {
-      bits = evaluate_pairs<Transposed<Mask>, 1, queries>(
+  /// Does what must come before a step's products, and starts to read its stored bits.
+  MASKL_INLINE PairBits open_step(u32 number, u32 flags) {
+    if ((flags & (Tile::first | Tile::has_bits | Tile::evaluate)) == 0) return {all_lanes, all_lanes};
+    // The last round keeps no pair, so that it adds to no parameter's gradient.
+    if ((flags & Tile::stop) != 0) return {};
+    if ((flags & Tile::first) != 0) shared_.keys_loaded.wait(++item_);
+    const Tile& tile = shared_.stream.tile(number);
+    if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
+      const Item& item = shared_.stream.item(item_);
+      const Extent &keys = item.sequence.q, &columns = item.sequence.kv;
+      return evaluate_pairs<Transposed<Mask>, 1, queries>(
           mask_, context_for(item, tile), {keys.offset + first_key(item), keys.offset + keys.len - 1},
           {columns.offset + tile.first_column, columns.offset + columns.len - 1});
     }
-    const u32* stored =
-        args_.plan.bits + (static_cast<i64>(tile.slot) * tile_keys + warp_ * warp_rows) * words_per_query;
-    const u32 existing = bits_below(columns.len - tile.first_column);
-#pragma unroll
-    for (i32 row = 0; row < 2; ++row) {
-      if (tile.is(Tile::has_bits)) bits.rows[row] = __ldg(stored + row * warp_size + lane_index());
-      bits.rows[row] &= existing;
-    }
-    bits.keep_rows(keys.len - first_key(item));
+    if ((flags & Tile::has_bits) == 0) return {all_lanes, all_lanes};
+    const u32* mine = args_.plan.bits + (static_cast<i64>(tile.slot) * tile_keys + warp_ * warp_rows) * words_per_query + lane_index();
+    return {__ldg(mine), __ldg(mine + warp_size)};
+  }
+
+  MASKL_INLINE PairBits existing_bits(const Tile& tile, PairBits bits) const {
+    const Item& item = shared_.stream.item(item_);
+    const u32 existing = bits_below(item.sequence.kv.len - tile.first_column);
+    bits = {bits.rows[0] & existing, bits.rows[1] & existing};
+    bits.keep_rows(item.sequence.q.len - first_key(item));
     return bits;
   }
 
-  MASKL_INLINE void multiply_scores(u32 number) {
+MASKL_INLINE void multiply_scores(u32 number) {
     const u32 my_rows = warpgroup() * warpgroup_rows * slab_row_bytes;
     const SharedMatrix<tile_keys> k(shared_address(shared_.k[item_ % 2]) + my_rows);
     const SharedMatrix<tile_keys> v(shared_address(shared_.v[item_ % 2]) + my_rows);
@@ -105,7 +106,8 @@ class BackwardConsumer {
 #pragma unroll
     for (i32 step = 0; step < steps_for(Config::head_dim); ++step) {
       multiply<Element, false>(scores_, k.columns(step), q.columns(step), step > 0);
-    }
+ }
+ commit_products();
 #pragma unroll
     for (i32 step = 0; step < steps_for(Config::value_dim); ++step) {
       multiply<Element, false>(d_weights_, v.columns(step), d_out.columns(step), step > 0);
@@ -118,13 +120,20 @@ class BackwardConsumer {
     const Item& item = shared_.stream.item(item_);
     const Tile& tile = shared_.stream.tile(number);
     const Statistics<queries>& statistics = shared_.statistics[number % Config::stages];
-    differentiate_pairs<Config, Score>(args_, score_,
+ wait_for_products<1>();
+ pin(scores_);
+ differentiate_pairs<Config, Score>(args_, score_,
                                        {transposed(context_for(item, tile)), first_key(item), tile.first_column},
                                        {statistics.shift, statistics.delta, bits, is_masked}, scores_, d_weights_,
                                        [&](i32 i, float2 weights, float2 d_scores) {
                                          weights_[i / 2] = pack<Element>(weights.x, weights.y);
                                          d_scores_[i / 2] = pack<Element>(d_scores.x, d_scores.y);
-                                       });
+}, [&] { 
+pin(scores_);
+// Waiting for this here also keeps ptxas from lifting the wait below above the exponentials.
+if (number > 0) shared_.scores_shared.wait(number - 1);
+wait_for_products<0>();
+pin(d_weights_); });
   }
 
   MASKL_INLINE void share_score_gradients(u32 number) {
@@ -155,33 +164,30 @@ class BackwardConsumer {
   }
 
   /// With two slabs a warpgroup has half the dims of the step's dQ, and with one half its queries.
-  MASKL_INLINE void add_dq(const Item& item, const Tile& tile) const {
-    const bool is_ordered = args_.work.keeps_order;
+  MASKL_INLINE void add_dq(float* sums) const {
+    const i32 row = (Shared::slabs > 1 ? warp_ % warpgroup_warps : warp_) * warp_rows;
+    const i32 column = Shared::slabs > 1 ? warpgroup() * slab_columns : 0;
+    const bool is_whole = Config::head_dim == Shared::slabs * slab_columns;
+    add_to_sums(sums + unit_at<Config>(row, column), dq_, 0, is_whole ? slab_columns : Config::head_dim - column);
+  }
+
+  MASKL_INLINE void finish_step(u32 number, float* sums, u32 item, bool ended_item) {
+    shared_.scores_shared.release(number);
+    const Tile& tile = shared_.stream.tile(number);
+    const auto turn = [&] { return Turn(args_, shared_.stream.item(item), warp_); };
     const auto place = [&] {
       return Turn::place_of(args_, tile.first_column, tile.head_in_item(), args_.plan.grid.heads > 1);
     };
-    if (!tile.is(Tile::blank)) {
-      if (is_ordered) Turn(args_, item, warp_).wait(place());
-      const i64 block = query_block<queries>(args_, item.b, item.first_head + tile.head_in_item(), item.sequence.kv,
-                                             tile.first_column);
-      const i32 row = (Shared::slabs > 1 ? warp_ % warpgroup_warps : warp_) * warp_rows;
-      const i32 column = Shared::slabs > 1 ? warpgroup() * slab_columns : 0;
-      const bool is_whole = Config::head_dim == Shared::slabs * slab_columns;
-      add_to_sums(sums_at<Config>(args_, block, row, column), dq_, 0,
-                  is_whole ? slab_columns : Config::head_dim - column);
+    if (args_.work.keeps_order && sums != nullptr) turn().wait(place());
+    if (sums != nullptr) add_dq(sums);
+    if (args_.work.keeps_order) {
+      if (ended_item) {
+        turn().finish();
+      } else {
+        turn().pass(place());
+      }
     }
-    if (!is_ordered) return;
-    if (tile.is(Tile::last)) {
-      Turn(args_, item, warp_).finish();
-    } else {
-      Turn(args_, item, warp_).pass(place());
-    }
-  }
-
-  MASKL_INLINE void finish_step(u32 number, u32 item, bool ended_item) {
-    shared_.scores_shared.release(number);
-    add_dq(shared_.stream.item(item), shared_.stream.tile(number));
-    if (!ended_item) return;
+if (!ended_item) return;
     wait_for_store_sources();
     __syncwarp();
     shared_.keys_loaded.release(item);

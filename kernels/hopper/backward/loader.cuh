@@ -45,11 +45,22 @@ class BackwardLoader {
     const Extent& queries = item.sequence.kv;
     const i32 head = item.first_head + tile.head_in_item();
     const Corner at = corner_of(args_.batch.q, queries, item.b, head, tile.first_column);
-    // The buffer is freed too late to hide a read from device memory.
-    if (!tile.is(Tile::blank) && elected()) {
-      prefetch_slabs<Shared::slabs>(args_.q_map, at);
-      prefetch_slabs<Shared::slabs>(args_.d_out_map, at);
+    const i64 block = query_block<Shared::step_queries>(args_, item.b, head, queries, tile.first_column);
+    constexpr u32 statistics_bytes = sizeof(Statistics<Shared::step_queries>);
+    const float* statistics = args_.statistics + block * (statistics_bytes / sizeof(float));
+    const i32 kept = has_neighbours(args_.batch.q) ? queries.len - tile.first_column : Shared::step_queries;
+    if (elected()) {
+      shared_.dq_sums[number % (2 * Config::stages)] = tile.is(Tile::blank) ? nullptr : sums_at<Config>(args_, block, 0, 0);
+      // The buffer is freed too late to hide a read from device memory.
+      if (!tile.is(Tile::blank)) {
+        prefetch_slabs<Shared::slabs>(args_.q_map, at);
+        prefetch_slabs<Shared::slabs>(args_.d_out_map, at);
+        prefetch_bytes(statistics, statistics_bytes);
+      }
+      constexpr u32 bit_words = tile_keys * words_per_query;
+      if (tile.is(Tile::has_bits)) prefetch_bytes(args_.plan.bits + static_cast<i64>(tile.slot) * bit_words, bit_words * sizeof(u32));
     }
+    __syncwarp();
     const u32 stage = number % Config::stages;
     Barrier& filled = shared_.queries_loaded.acquire(number);
     if (tile.is(Tile::blank)) {
@@ -57,15 +68,11 @@ class BackwardLoader {
       return;
     }
     if (elected()) {
-      constexpr u32 bytes = sizeof(Statistics<Shared::step_queries>);
-      const i64 block = query_block<Shared::step_queries>(args_, item.b, head, queries, tile.first_column);
-      filled.expect(bytes);
-      load_bytes(shared_address(&shared_.statistics[stage]), args_.statistics + block * (bytes / sizeof(float)), bytes,
-                 filled);
+      filled.expect(statistics_bytes);
+      load_bytes(shared_address(&shared_.statistics[stage]), statistics, statistics_bytes, filled);
     }
-    load_pair<Shared::step_queries>(
-        shared_.q[stage], args_.q_map, shared_.d_out[stage], args_.d_out_map, at,
-        has_neighbours(args_.batch.q) ? queries.len - tile.first_column : Shared::step_queries, filled);
+load_pair<Shared::step_queries>(
+        shared_.q[stage], args_.q_map, shared_.d_out[stage], args_.d_out_map, at, kept, filled);
   }
 
   /// Loads the same rows of two tensors. Those from `kept` on become zeros.

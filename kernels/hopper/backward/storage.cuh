@@ -24,6 +24,7 @@ struct alignas(1024) BackwardStorage {
   char d_out[Config::stages][query_bytes];
   char d_scores[2][tile_keys * step_queries * 2];  ///< Keys by queries.
   Statistics<step_queries> statistics[Config::stages];
+  float* dq_sums[2 * Config::stages];  ///< Of each step's queries, or null if it is blank.
   TileStream<Config::stages> stream;
 
   Pipeline<2> keys_loaded;                  ///< Loader to consumers, once an item: K and V.

@@ -4,6 +4,7 @@
 
 #include "forward_rows.cuh"
 #include "hopper/forward/storage.cuh"
+#include "hopper/forward/weights.cuh"
 #include "hopper/tiles.cuh"
 
 namespace maskl::device {
@@ -14,6 +15,7 @@ class Consumer {
   using Element = typename Config::Element;
   static constexpr i32 depth_steps = steps_for(Config::head_dim);
   static constexpr i32 keys = Shared::keys;
+  using Weights = TileWeights<Element, keys>;
 
  public:
   MASKL_INLINE Consumer(const ForwardArguments& args, const typename Mask::Data& mask,
@@ -35,38 +37,40 @@ class Consumer {
     for (u32 number = 0;; ++number) {
       const bool is_first = (flags & Tile::first) != 0;
       const bool stops = (flags & Tile::stop) != 0;
-      const PairBits bits = open_tile(number, flags);
+      PairBits bits = open_tile(number, flags);
       take_turn();
       multiply_keys(number);
-      if (number > 0) shared_.v_loaded.wait(number - 1);
-      multiply_values(number - 1, !weights_are_first);
+      shared_.v_loaded.wait(number);
+      multiply_values(number, !weights_are_first);
       pass_turn();
 
-      const OnlineSoftmax finished = softmax_;
-      if (is_first) softmax_.reset();
-      wait_for_products<1>();
+      float item_factors[2];
+      if (is_first && number > 0) finish_item(shared_.stream.tile(number - 1).item, item_factors);
+      if (is_first) weights_.reset();
+      const bool is_masked = (flags & Tile::masked) != 0;
+      if (is_masked) bits = complete_bits(number, flags, bits);
+      const u32 live = is_masked ? Weights::live_bits(bits) : all_lanes;
+
+      wait_for_products<Weights::chunks>();
       pin(scores_);
+      shared_.k_loaded.release(number);
       float factors[2];
       bool moved = false;
-      if (!stops) {
-        moved = weigh(number, flags, bits, factors);
-        // Waiting for the next tile here also keeps ptxas from lifting the wait below above the exponentials.
-        flags = next_tile(number + 1);
-      }
+      if (!stops) moved = weigh(number, flags, bits, live, factors);
       wait_for_products<0>();
       pin(out_);
-      if (number > 0) shared_.v_loaded.release(number - 1);
+      shared_.v_loaded.release(number);
 
-      if (!is_first) {
-        if (moved) scale_rows(out_, factors);
-      } else if (number > 0) {
-        store_item(shared_.stream.tile(number - 1).item, finished);
+      if (is_first) {
+        if (number > 0) store_item(shared_.stream.tile(number - 1).item, item_factors);
+        if (stops) break;
+      } else if (moved) {
+        scale_rows(out_, factors);
       }
-      if (stops) break;
-      pack_weights<Element>(scores_, weights_);
+      flags = next_tile(number + 1);
       weights_are_first = is_first;
     }
-    if (warpgroup() == 0) take_turn();
+if (warpgroup() == 0) take_turn();
     wait_for_store_sources();
   }
 
@@ -137,61 +141,76 @@ class Consumer {
     commit_products();
   }
 
+  /// Of the tile before. Each chunk is a group of its own, whose weights can be replaced as soon as it is done.
   MASKL_INLINE void multiply_values(u32 number, bool adds) {
     const SharedMatrix<keys> values(shared_address(shared_.v[number % Config::stages]));
     begin_products();
-    multiply_down<Element>(out_, weights_, values, adds);
-    commit_products();
+#pragma unroll
+    for (i32 step = 0; step < keys / product_depth; step += Weights::chunk_steps) {
+      multiply_down<Element>(out_, weights_.packed, values, adds, step, step + Weights::chunk_steps);
+      commit_products();
+    }
   }
 
-  /// Turns a tile's finished products into weights, and frees what they read. See OnlineSoftmax::absorb.
-  MASKL_INLINE bool weigh(u32 number, u32 flags, PairBits bits, float (&factors)[2]) {
+  MASKL_INLINE PairBits complete_bits(u32 number, u32 flags, PairBits bits) const {
+    if ((flags & Tile::has_bits) != 0) {
+      const u32* mine = shared_.bits[number % Config::stages] + first_row_ * words_per_query + lane_index();
+      bits = {mine[0], mine[warp_size]};
+    }
+    if ((flags & Tile::ragged) == 0) return bits;
+    const u32 existing = bits_below(shared_.stream.item(item_).sequence.kv.len - shared_.stream.tile(number).first_column);
+    return {bits.rows[0] & existing, bits.rows[1] & existing};
+  }
+
+  /// Turns a tile's finished products into weights. See TileWeights::replace.
+  MASKL_INLINE bool weigh(u32 number, u32 flags, PairBits bits, u32 live, float (&factors)[2]) {
     if ((flags & (Config::q_in_registers ? Tile::first : Tile::last)) != 0) shared_.q_loaded.release(item_);
     const Item& item = shared_.stream.item(item_);
     const Tile& tile = shared_.stream.tile(number);
-    row_scores_.apply(score_, context_for(item), item.first_row + first_row_, tile.first_column, scale_, scores_);
-    if ((flags & (Tile::has_bits | Tile::evaluate | Tile::ragged)) != 0) {
-      if ((flags & Tile::has_bits) != 0) {
-        const u32* mine = shared_.bits[number % Config::stages] + first_row_ * words_per_query + lane_index();
-        bits = {mine[0], mine[warp_size]};
-      }
-      if ((flags & Tile::ragged) != 0) {
-        const u32 existing = bits_below(item.sequence.kv.len - tile.first_column);
-        bits = {bits.rows[0] & existing, bits.rows[1] & existing};
-      }
-      drop_masked(scores_, bits);
-      __syncwarp();
+    const bool is_masked = (flags & Tile::masked) != 0;
+    // Most tiles get past both with one branch.
+    if (is_masked || !Score::is_identity || !(scale_ > 0)) {
+      row_scores_.apply(score_, context_for(item), item.first_row + first_row_, tile.first_column, scale_, scores_);
+      if (is_masked) Weights::mask(scores_, bits, live);
     }
-    shared_.k_loaded.release(number);
-    const bool moved = softmax_.absorb(scores_, unit_of_scores<Score>(scale_) * log2_e, factors);
+    const bool moved = weights_.replace(scores_, live, unit_of_scores<Score>(scale_) * log2_e, factors);
     if constexpr (Config::dropout) {
-      pin(softmax_.sums);  // Summed later, the dropped weights would need registers too.
-      apply_dropout(args_.dropout, context_for(item), item.first_row + first_row_, tile.first_column, scores_);
+      for_each_dropped<keys / 2>(args_.dropout, context_for(item), item.first_row + first_row_, tile.first_column,
+                                 [&](i32 i) { weights_.drop(i); });
     }
     return moved;
   }
 
-  /// Each warp stores its own 16 rows, so no barrier is needed.
-  MASKL_INLINE void store_item(u32 number, const OnlineSoftmax& softmax) {
-    const Item& item = shared_.stream.item(number);
-    const Results& results = args_.results;
+  MASKL_INLINE RowsOut rows_of(const Item& item) const {
     const i32 first_query = item.first_row + first_row_;
-    const i32 rows = item.sequence.q.len - first_query;
     const Corner at =
         corner_of(args_.plan.grid.batch.q, item.sequence.q, item.b, item.first_head + head_in_tile_, first_query);
-    const FinishedRows finished = finish_rows<Config, Score>(args_, at.head, item.kv_head, softmax);
-    const RowsOut out{results.out, at, rows, 0, Config::value_dim};
-    if constexpr (Config::stages_output) {
-      store_rows<Element, warp_rows>(out_, finished.factors, shared_.out[warp_], args_.out_map, out);
-    } else {
-      store_directly<Element>(out_, finished.factors, out);
-    }
-    // After the fence, which would wait for it.
-    finished.store_lse(results.lse, at, rows);
+    return {args_.results.out, at, item.sequence.q.len - first_query, 0, Config::value_dim};
+  }
+
+  /// What of an item's results need not wait for its last product.
+  MASKL_INLINE void finish_item(u32 number, float (&factors)[2]) const {
+    const Item& item = shared_.stream.item(number);
+    const RowsOut out = rows_of(item);
+    const FinishedRows finished = finish_rows<Config, Score>(args_, out.at.head, item.kv_head, weights_.softmax);
+    finished.store_lse(args_.results.lse, out.at, out.rows);
+    factors[0] = finished.factors[0];
+    factors[1] = finished.factors[1];
     __syncwarp();
   }
 
-  const ForwardArguments& args_;
+  /// Each warp stores its own 16 rows, so no barrier is needed.
+  MASKL_INLINE void store_item(u32 number, const float (&factors)[2]) {
+    const RowsOut out = rows_of(shared_.stream.item(number));
+    if constexpr (Config::stages_output) {
+      store_rows<Element, warp_rows>(out_, factors, shared_.out[warp_], args_.out_map, out);
+    } else {
+      store_directly<Element>(out_, factors, out);
+      __syncwarp();
+    }
+  }
+
+const ForwardArguments& args_;
   const typename Mask::Data& mask_;
   const typename Score::Data& score_;
   Shared& shared_;
@@ -202,10 +221,10 @@ class Consumer {
   u32 item_ = 0;
   float scale_ = args_.scale;
   RowScores<Score> row_scores_;
-  OnlineSoftmax softmax_;
+  Weights weights_;
   u32 queries_[4 * depth_steps];
   float scores_[keys / 2];
-  u32 weights_[keys / 4];
+  
   float out_[accumulators_for(Config::value_dim)];
 };
 

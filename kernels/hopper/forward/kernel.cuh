@@ -1,5 +1,5 @@
 // The forward kernel for sm_90a. One block stays on each SM. In its first warpgroup, a scheduler warp turns the plan
-// into a stream of tiles and a loader warp copies them in; the other warpgroups compute.
+// into a stream of tiles and loader warps copy them in; the other warpgroups compute.
 #pragma once
 
 #include "hopper/forward/consumer.cuh"
@@ -22,11 +22,16 @@ MASKL_INLINE void forward_kernel(const ForwardArguments& args, const typename Ma
     shrink_registers<producer_registers>();
     if (warp == 0)
       Scheduler<decltype(shared.stream), Config::tile_columns, false>(args.plan, args.work, shared.stream).run();
-    if (warp == 1) Loader<Config>(args, shared).run();
+    Loader<Config> loader(args, shared);
     if constexpr (Storage<Config>::is_fp8) {
+      if (warp == 1) loader.run_all();
       if (warp >= 2) run_widener(shared, warp == 2);
+    } else {
+      if (warp == 1) loader.run_keys();
+      if (warp == 2) loader.run_values();
+      if (warp == 3) loader.run_queries();
     }
-  } else {
+} else {
     grow_registers<consumer_registers>();
     Consumer<Config, Mask, Score>(args, mask, score, shared, warp - warpgroup_warps).run();
   }

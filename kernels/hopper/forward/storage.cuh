@@ -34,14 +34,16 @@ struct alignas(1024) Storage {
 
   Pipeline<Config::q_stages> q_loaded;  ///< Loader to consumers, once an item.
   Pipeline<Config::stages> k_loaded;    ///< Loader to consumers, once a tile; it also publishes the Tile.
-  Pipeline<Config::stages> v_loaded;
+  Pipeline<Config::stages> v_loaded;  ///< One behind: its first use holds nothing.
   /// Copy engine to whoever finishes a tile before consumers see it: the wideners of e4m3, or else the loader, which
   /// uses the first barrier to clear the tail of a ragged V.
   Barrier k_landed[Config::stages];
   Barrier v_landed[Config::stages];
 
+  MASKL_INLINE char* values_of(u32 tile) { return v[(tile + 1) % Config::stages]; }
+
   MASKL_INLINE void init() {
-    stream.described.init(1);
+    stream.described.init(is_fp8 ? 1 : 3);
     q_loaded.init(Config::warps);
     k_loaded.init(Config::warps);
     v_loaded.init(Config::warps);
