@@ -19,16 +19,17 @@ class RowScores {
     }
   }
 
-  /// Turns products into scores, in the unit of unit_of_scores().
+  /// Turns the products in [begin, end) into scores, in the unit of unit_of_scores().
   template <i32 count>
   MASKL_INLINE void apply(const typename Score::Data& data, const Context& c, i32 first_row, i32 first_column,
-                          float scale, float (&scores)[count]) const {
-    if constexpr (Score::is_identity) {
-      if (!(scale > 0)) scale_rows(scores, {scale, scale});
+                          float scale, float (&scores)[count], i32 begin = 0, i32 end = count) const { if constexpr (Score::is_identity) {
+if (scale > 0) return;
+#pragma unroll
+for (i32 i = begin; i < end; ++i) scores[i] *= scale;
     } else {
       const Positions positions(c.sequence.q.offset + first_row, c.sequence.kv.offset + first_column);
 #pragma unroll
-      for (i32 bit = 0; bit < count / 2; ++bit) {
+      for (i32 bit = begin / 2; bit < end / 2; ++bit) {
         const auto key = Score::key(data, c, head_, positions.of_bit(bit));
 #pragma unroll
         for (i32 row = 0; row < 2; ++row) {
@@ -74,11 +75,12 @@ struct FinishedRows {
   float lse[2];
 
   /// Of the four lanes that share two rows, the first two write one each. Only the first `rows` exist.
-  MASKL_INLINE void store_lse(const Strided& tensor, Corner at, i32 rows) const {
+  MASKL_INLINE void store_lse(float* first, i64 row_stride, i32 rows) const {
     const i32 which = lane_index() % 4;
-    if (tensor.data != nullptr && which < 2 && row_in_warp(which) < rows) {
-      *row_of<float>(tensor, at, row_in_warp(which)) = which == 0 ? lse[0] : lse[1];
-    }
+    if (which < 2 && row_in_warp(which) < rows) first[row_in_warp(which) * row_stride] = which == 0 ? lse[0] : lse[1];
+  }
+  MASKL_INLINE void store_lse(const Strided& tensor, Corner at, i32 rows) const {
+    if (tensor.data != nullptr) store_lse(row_of<float>(tensor, at, 0), tensor.row_stride, rows);
   }
 };
 
@@ -87,11 +89,18 @@ MASKL_INLINE FinishedRows finish_rows(const ForwardArguments& args, i32 head, i3
                                       const OnlineSoftmax& softmax) {
   const float sink = value_for(args.results.sinks, head);
   const float unit = unit_of_scores<Score>(scale_for<Config>(args, kv_head));
+  RowResult results[2];
+#pragma unroll
+  for (i32 row = 0; row < 2; ++row) results[row] = finish_row(softmax.reference[row] * unit, sum_over_row(softmax.sums[row]));
+  if (sink != -infinity()) {
+    results[0] = with_sink(results[0], sink);
+    results[1] = with_sink(results[1], sink);
+  }
   FinishedRows finished;
 #pragma unroll
   for (i32 row = 0; row < 2; ++row) {
-    RowResult result = finish_row(softmax.reference[row] * unit, sum_over_row(softmax.sums[row]), sink);
-    if constexpr (is_same<typename Config::Stored, E4M3>) result.factor *= value_for(args.v_scale, kv_head);
+    RowResult& result = results[row];
+if constexpr (is_same<typename Config::Stored, E4M3>) result.factor *= value_for(args.v_scale, kv_head);
     if constexpr (Config::dropout) result.factor *= args.dropout.kept_scale;
     finished.factors[row] = result.factor;
     finished.lse[row] = result.lse;

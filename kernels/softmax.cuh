@@ -51,15 +51,19 @@ struct RowResult {
 };
 
 /// `top` is the logit that `total` is relative to. A row that kept nothing gives 0 and -inf.
+MASKL_INLINE RowResult finish_row(float top, float total) {
+  return {total == 0 ? 0 : fast_reciprocal(total), fmaf(fast_log2(total), ln_2, top)};
+}
+
+MASKL_INLINE RowResult with_sink(RowResult result, float sink) {
+  const float larger = fmaxf(result.lse, sink);
+  const float share = __expf(result.lse - larger);
+  const float both = share + __expf(sink - larger);
+  return {result.factor * share * fast_reciprocal(both), larger + __logf(both)};
+}
+
 MASKL_INLINE RowResult finish_row(float top, float total, float sink) {
-  RowResult result{total == 0 ? 0 : fast_reciprocal(total), top + __logf(total)};
-  if (sink != -infinity()) {
-    const float larger = fmaxf(result.lse, sink);
-    const float share = __expf(result.lse - larger);
-    const float both = share + __expf(sink - larger);
-    result = {result.factor * share * fast_reciprocal(both), larger + __logf(both)};
-  }
-  return result;
+  return sink != -infinity() ? with_sink(finish_row(top, total), sink) : finish_row(top, total);
 }
 
 /// The state of two rows. Scores are in any unit: `to_log2` times a score is its logit in bits, and is positive.
@@ -95,7 +99,15 @@ struct OnlineSoftmax {
     return moved;
   }
 
- /// Moves the references that a thread's `maxima` leave too far behind. It returns what absorb() does.
+ /// Like reset() and then follow(), but for is_far.
+MASKL_INLINE void start(const float (&maxima)[2]) {
+#pragma unroll
+    for (i32 row = 0; row < 2; ++row) reference[row] = max_over_row(maxima[row]);
+    sums[0] = sums[1] = 0; }
+
+MASKL_INLINE void update_is_far(float to_log2) { is_far = uniform(row_is_far(0, to_log2) || row_is_far(1, to_log2)); }
+
+  /// Moves the references that a thread's `maxima` leave too far behind. It returns what absorb() does.
   MASKL_INLINE bool follow(const float (&maxima)[2], float to_log2, float (&factors)[2]) {
 // While both are -inf the difference is NaN, which is not above.
     const auto is_above = [&](float score, i32 row) { return (score - reference[row]) * to_log2 > headroom; };
@@ -108,7 +120,7 @@ struct OnlineSoftmax {
       if (moves) reference[row] = top;
       sums[row] *= factors[row];
     }
-    is_far = __any_sync(all_lanes, row_is_far(0, to_log2) | row_is_far(1, to_log2));
+    update_is_far(to_log2);
     return true;
   }
 

@@ -20,18 +20,36 @@ struct PlaceOfPairs {
   i32 first_query;
 };
 
-struct PairsOfWarp {
-  const float* shifts;  ///< The Statistics, from its first query on.
-  const float* deltas;
+/// A value for each of a warp's columns, of which the first `early` are read at once, and the others when needed.
+template <i32 early = 0>
+class ColumnValues {
+ public:
+  MASKL_INLINE ColumnValues(const float* values) : values_(values) {  // NOLINT(google-explicit-constructor)
+#pragma unroll
+    for (i32 i = 0; i < early / 8; ++i) held_[i] = read(i);
+  }
+
+  MASKL_INLINE float of_accumulator(i32 i) const {
+    const float2 both = i / 4 < early / 8 ? held_[i / 4] : read(i / 4);
+    return i % 2 == 0 ? both.x : both.y;
+  }
+
+ private:
+  /// Two columns at once, which the compiler shares between the four accumulators that use them.
+  MASKL_INLINE float2 read(i32 pair) const { return *reinterpret_cast<const float2*>(values_ + column_of_bit(2 * pair)); }
+
+  const float* values_;
+  float2 held_[early > 0 ? early / 8 : 1];
+};
+
+template <class Shifts, class Deltas>
+struct PairsWith {
+  Shifts shifts;  ///< The Statistics, from the warp's first query on.
+  Deltas deltas;
   PairBits bits;
   bool is_masked;  ///< If not, all bits are set.
 };
-
-/// Reads two columns at once, which the compiler shares between the four accumulators that use them.
-MASKL_INLINE float of_column(const float* values, i32 i) {
-  const float2 both = *reinterpret_cast<const float2*>(values + column_of_bit(bit_of_accumulator(i) & ~1));
-  return i % 2 == 0 ? both.x : both.y;
-}
+using PairsOfWarp = PairsWith<ColumnValues<>, ColumnValues<>>;
 
 /// Where a pair has no weight, its derivatives may be NaN.
 MASKL_INLINE float weighted(float weight, float derivative) { return weight == 0 ? 0 : weight * derivative; }
@@ -43,9 +61,9 @@ constexpr bool weighs_first = Score::has_constant_slope && Score::reads == 0 && 
 /// Turns products into the exponents of weights, and the weights' gradients into what the weights multiply to give the
 /// scores' gradients. With weighs_first it only notes the slope for that. Adds to the parameters' gradients, and
 /// returns the pairs that dropout keeps.
-template <class Config, class Score, i32 count>
+template <class Config, class Score, i32 count, class Pairs>
 MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const typename Score::Data& data,
-                                          const PlaceOfPairs& place, const PairsOfWarp& pairs, float (&scores)[count],
+                                          const PlaceOfPairs& place, const Pairs& pairs, float (&scores)[count],
                                           float (&d_weights)[count], float& slope) {
  const Context& c = place.c;
   const auto head = Score::head(data, c);
@@ -66,12 +84,12 @@ MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const t
           Score::derive(data, c, head, query, keys[row], -positions.distance(row, bit), scores[i] * args.scale);
       const bool survives = pattern.keeps(pattern.query(positions.of_bit(bit)), key_words[row]);
       if (survives) survivors.rows[row] |= 1U << bit;
-      const float shift = of_column(pairs.shifts, i);
+      const float shift = pairs.shifts.of_accumulator(i);
       scores[i] = Score::is_identity ? fmaf(scores[i], args.scale * log2_e, shift) : (score.value + shift) * log2_e;
       slope = score.by_score;
       if constexpr (weighs_first<Config, Score>) continue;
       const float d_weight =
-          d_weights[i] * dropout_factor<Config::dropout>(args.dropout, survives) - of_column(pairs.deltas, i);
+          d_weights[i] * dropout_factor<Config::dropout>(args.dropout, survives) - pairs.deltas.of_accumulator(i);
       d_weights[i] = d_weight * slope;
 
 const float weight = Score::reads > 0 && pairs.bits.has(row, bit) ? fast_exp2(scores[i]) : 0;
@@ -93,9 +111,9 @@ struct NothingToAwait {
 
 /// Calls take(i, weights, gradients of scores) for accumulators i and i + 1, for each even i. It spoils both arrays.
 /// It does not touch d_weights before it has called await_gradients().
-template <class Config, class Score, i32 count, class Take, class Await = NothingToAwait>
+template <class Config, class Score, i32 count, class Take, class Pairs = PairsOfWarp, class Await = NothingToAwait>
 MASKL_INLINE void differentiate_pairs(const BackwardArguments& args, const typename Score::Data& data,
-                                      const PlaceOfPairs& place, const PairsOfWarp& pairs, float (&scores)[count],
+                                      const PlaceOfPairs& place, const Pairs& pairs, float (&scores)[count],
                                       float (&d_weights)[count], Take take, Await await_gradients = {}) {
   constexpr bool in_two_passes = weighs_first<Config, Score>;
   if constexpr (!in_two_passes) await_gradients();
@@ -114,7 +132,7 @@ MASKL_INLINE void differentiate_pairs(const BackwardArguments& args, const typen
 #pragma unroll
     for (i32 i = first; i < first + 2; ++i) {
       const float weight = in_two_passes ? scores[i] : fast_exp2(scores[i]);
-      if constexpr (in_two_passes) d_weights[i] = (d_weights[i] - of_column(pairs.deltas, i)) * slope;
+      if constexpr (in_two_passes) d_weights[i] = (d_weights[i] - pairs.deltas.of_accumulator(i)) * slope;
       const bool survives = survivors.has(row_of_accumulator(i), bit_of_accumulator(i));
       weights[i % 2] = weight * dropout_factor<Config::dropout>(args.dropout, survives);
       d_scores[i % 2] = Score::has_constant_slope ? weight * d_weights[i] : weighted(weight, d_weights[i]);

@@ -42,15 +42,15 @@ MASKL_INLINE bool elected() {
   return chosen != 0;
 }
 
-/// Hands a ring of buffers from writing warps to reading warps. Use number n takes buffer n % stages.
+/// Hands a ring of buffers from a writing warp to reading warps. Use number n takes buffer n % stages.
 template <u32 stages>
 struct Pipeline {
   Barrier filled[stages];
   Barrier freed[stages];
 
-  MASKL_INLINE void init(i32 reading_warps, i32 writing_warps = 1) {
+  MASKL_INLINE void init(i32 reading_warps) {
     for (u32 stage = 0; stage < stages; ++stage) {
-      filled[stage].init(writing_warps);
+      filled[stage].init(1);
       freed[stage].init(reading_warps);
     }
   }

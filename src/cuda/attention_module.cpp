@@ -1,5 +1,6 @@
 #include "cuda/attention_module.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "cuda/emit/program.hpp"
@@ -34,9 +35,17 @@ std::string declaration_of(const KernelConfig& config) {
 
 }  // namespace
 
-KernelConfig KernelConfig::choose(Pass pass, const Formats& formats, const Target& target, const ProgramData& score) {
-  const bool has_pair_code = formats.dropout || score.graph()[score.program().value].op != ir::Op::Var;
-  return {pass, formats, choose_tiles(pass, formats, target, has_pair_code), target, has_pair_code};
+Demands demands_of(const Formats& formats, const ProgramData& mask, const ProgramData& score) {
+  const auto is_layout = [&](ir::Id id) {
+    const ir::Node& node = mask.graph()[id];
+    return (node.op == ir::Op::Load || node.op == ir::Op::In) && (node.uses & ir::uses_q) != 0 && (node.uses & ir::uses_kv) != 0;
+  };
+  return {.has_pair_code = formats.dropout || score.graph()[score.program().value].op != ir::Op::Var,
+          .has_layout = std::ranges::any_of(mask.graph().post_order(mask.roots()), is_layout)};
+}
+
+KernelConfig KernelConfig::choose(Pass pass, const Formats& formats, const Target& target, Demands demands) {
+  return {pass, formats, choose_tiles(pass, formats, target, demands), target, demands};
 }
 
 std::string attention_source(const KernelConfig& config, AttentionModule module, const ProgramData& mask,

@@ -11,16 +11,18 @@
 
 namespace maskl::cuda {
 
+Demands demands_of(const Formats& formats, const ProgramData& mask, const ProgramData& score);
+
 /// What is compiled into one attention kernel, besides the mask and the score. kernels/ calls it Config.
 struct KernelConfig {
   Pass pass;
   Formats formats;
   Tiles tiles;
   Target target;
-  bool has_pair_code;  ///< A score, or dropout.
+  Demands demands;
 
   /// Throws `unsupported` if no kernel fits.
-  static KernelConfig choose(Pass pass, const Formats& formats, const Target& target, const ProgramData& score);
+  static KernelConfig choose(Pass pass, const Formats& formats, const Target& target, Demands demands);
 
   bool is_hopper() const { return tiles.family == Family::hopper; }
 };

@@ -15,7 +15,8 @@ std::string source_of(const passes::Optimised& program, const experimental::Emit
   const ProgramData score = ProgramData::of_score(program, options.kernel == "backward");
   const Target target = Target::named(options.arch);
   const auto config = [&](Pass pass) {
-    return KernelConfig::choose(pass, Formats::of(options.signature), target, score);
+    const Formats formats = Formats::of(options.signature);
+return KernelConfig::choose(pass, formats, target, demands_of(formats, mask, score));
   };
   if (options.kernel == "backward") return Backward::source(config(Pass::backward), mask, score);
   return options.kernel == "decode" ? Decoder::source(config(Pass::decode), mask, score)

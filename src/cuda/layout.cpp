@@ -21,11 +21,11 @@ DeviceProgram::DeviceProgram(const passes::Optimised& program, const Signature& 
       mask(ProgramData::of_mask(program)),
       score(ProgramData::of_score(program)),
       traits(traits_of(mask)),
-      forward(KernelConfig::choose(Pass::forward, formats, target, score)),
-      decode(KernelConfig::choose(Pass::decode, formats, target, score)) {
+      forward(KernelConfig::choose(Pass::forward, formats, target, demands_of(formats, mask, score))),
+      decode(KernelConfig::choose(Pass::decode, formats, target, forward.demands)) {
   if (program.derivatives) derived_score.emplace(ProgramData::of_score(program, true));
-  if (find_tiles(Pass::backward, formats, target, forward.has_pair_code)) {
-    backward_ = KernelConfig::choose(Pass::backward, formats, target, score);
+  if (const std::optional<Tiles> tiles = find_tiles(Pass::backward, formats, target, forward.demands)) {
+    backward_ = {Pass::backward, formats, *tiles, target, forward.demands};
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <span>
 
 #include "core/fail.hpp"
@@ -20,6 +21,7 @@ constexpr Family portable = Family::portable;
 constexpr Tiles forward_table[] = {
 //   family    warps rows columns stages widest
     {hopper,   12,   192, 128,    3,     64},
+        {hopper,   8,    128, 128,    3,     64},
     {hopper,   8,    128, 128,    2,     128},
     {hopper,   8,    128, 96,     2,     192},
     {hopper,   8,    128, 64,     2,     256},
@@ -133,7 +135,7 @@ int Tiles::plan_columns(Pass pass) const {
   return family == hopper || pass == Pass::backward ? columns : abi::tile_keys;
 }
 
-std::optional<Tiles> find_tiles(Pass pass, const Formats& formats, const Target& target, bool has_pair_code) {
+std::optional<Tiles> find_tiles(Pass pass, const Formats& formats, const Target& target, Demands demands) {
   // Without cp.async, keys pass through registers, and the widest leave decoding less room for values.
   const bool is_crowded = pass == Pass::decode && target.instruction_set < 80 && formats.head_dim > widest_part;
   std::optional<Tiles> best;
@@ -142,6 +144,8 @@ std::optional<Tiles> find_tiles(Pass pass, const Formats& formats, const Target&
     tiles.value_part =
         tiles.value_parts == 1 ? formats.value_dim : abi::round_up(formats.value_dim / tiles.value_parts, 32);
     if (!suits(pass, tiles, formats, target)) continue;
+    // A layout's blocks tend to be powers of two, which other tiles would straddle.
+    if (demands.has_layout && !std::has_single_bit(static_cast<unsigned>(tiles.rows))) continue;
     if (tiles.family == hopper && pass == Pass::forward) {
       tiles.q_stages = tiles.stages - 1;
       tiles.stages_output = true;
@@ -157,15 +161,15 @@ std::optional<Tiles> find_tiles(Pass pass, const Formats& formats, const Target&
   // Warps with two blocks of wide rows have no registers to spare for it.
   const bool is_tight =
       best && pass == Pass::forward && best->rows > best->warps * abi::warp_rows && best->value_part > 64;
-  if (is_tight && has_pair_code) {
+  if (is_tight && demands.has_pair_code) {
     best->columns /= 2;
     best->shared_bytes = shared_bytes_of(pass, *best, formats);
   }
   return best;
 }
 
-Tiles choose_tiles(Pass pass, const Formats& formats, const Target& target, bool has_pair_code) {
-  if (const std::optional<Tiles> tiles = find_tiles(pass, formats, target, has_pair_code)) return *tiles;
+Tiles choose_tiles(Pass pass, const Formats& formats, const Target& target, Demands demands) {
+  if (const std::optional<Tiles> tiles = find_tiles(pass, formats, target, demands)) return *tiles;
   refuse_tiles(pass, formats, target);
 }
 
@@ -196,7 +200,7 @@ std::vector<std::string> explain_tiles(const Target& target) {
   for (const int dim : {64, 128, 256}) {
     for (const Pass pass : {Pass::forward, Pass::decode, Pass::backward}) {
       const Formats formats = Formats::of({.dtype = DType::f16, .head_dim = dim, .value_dim = dim});
-      lines.push_back(fmt::format("dim {:3}: {}", dim, describe(pass, choose_tiles(pass, formats, target, false))));
+      lines.push_back(fmt::format("dim {:3}: {}", dim, describe(pass, choose_tiles(pass, formats, target, {}))));
     }
   }
   return lines;

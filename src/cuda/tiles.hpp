@@ -35,12 +35,18 @@ struct Tiles {
   int plan_columns(Pass pass) const;
 };
 
-/// Null if none fit. Scores share plans, so `has_pair_code` (a score, or dropout) never changes the plan's tiles.
-std::optional<Tiles> find_tiles(Pass pass, const Formats& formats, const Target& target, bool has_pair_code);
+/// What of a program bears on its tiles.
+struct Demands {
+  bool has_pair_code = false;  ///< A score, or dropout. Scores share plans, so this never changes the plan's tiles.
+  bool has_layout = false;     ///< The mask reads a table by query and key together, as block layouts do.
+};
+
+/// Null if none fit.
+std::optional<Tiles> find_tiles(Pass pass, const Formats& formats, const Target& target, Demands demands);
 /// The `unsupported` error for when none do.
 [[noreturn]] void refuse_tiles(Pass pass, const Formats& formats, const Target& target);
 /// Throws that error instead.
-Tiles choose_tiles(Pass pass, const Formats& formats, const Target& target, bool has_pair_code);
+Tiles choose_tiles(Pass pass, const Formats& formats, const Target& target, Demands demands);
 
 /// In a line of words.
 std::string describe(Pass pass, const Tiles& tiles);

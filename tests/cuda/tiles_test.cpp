@@ -20,8 +20,8 @@ TEST_CASE("every narrow dim has tiles on every GPU, within its shared memory, an
     for (int head_dim = 8; head_dim <= widest; head_dim += 8) {
       for (const int value_dim : {8, head_dim, widest}) {
         const Formats formats = formats_of(head_dim % 16 == 0 ? DType::bf16 : DType::f16, head_dim, value_dim);
-        const Tiles plain = choose_tiles(pass, formats, target, false);
-        const Tiles scored = choose_tiles(pass, formats, target, true);
+        const Tiles plain = choose_tiles(pass, formats, target, {});
+        const Tiles scored = choose_tiles(pass, formats, target, {.has_pair_code = true});
         const bool fits = std::max(plain.shared_bytes, scored.shared_bytes) <= target.shared_bytes;
         const bool covers = plain.value_part * plain.value_parts >= value_dim;
         const bool shares_plans = plain.rows == scored.rows && plain.warps == scored.warps &&
@@ -36,7 +36,7 @@ TEST_CASE("every narrow dim has tiles on every GPU, within its shared memory, an
 TEST_CASE("Hopper's own kernels run on sm_90a alone, for narrow floats and the dims that they hold") {
   const Target hopper = Target::named("sm_90a");
   const auto family = [](Pass pass, const Target& target, DType dtype, int head_dim, int value_dim) {
-    return choose_tiles(pass, formats_of(dtype, head_dim, value_dim), target, false).family;
+    return choose_tiles(pass, formats_of(dtype, head_dim, value_dim), target, {}).family;
   };
   for (int dim = 1; dim <= 256; ++dim) CHECK(family(Pass::forward, hopper, DType::bf16, dim, dim) == Family::hopper);
   CHECK(family(Pass::forward, hopper, DType::f16, 192, 128) == Family::hopper);
@@ -49,7 +49,7 @@ TEST_CASE("Hopper's own kernels run on sm_90a alone, for narrow floats and the d
 
 TEST_CASE("what no kernel serves is refused with its cause") {
   const auto refusal = [](Pass pass, const char* arch, DType dtype, int dim) {
-    return test::error_of([&] { choose_tiles(pass, formats_of(dtype, dim, dim), Target::named(arch), false); });
+    return test::error_of([&] { choose_tiles(pass, formats_of(dtype, dim, dim), Target::named(arch), {}); });
   };
   CHECK(test::mentions(refusal(Pass::forward, "sm_70", DType::f16, 64), "sm_75 (Turing) or newer, not sm_70"));
   CHECK(test::mentions(refusal(Pass::forward, "h100", DType::f16, 64), "named like sm_86"));

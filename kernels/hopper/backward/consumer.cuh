@@ -16,6 +16,10 @@ class BackwardConsumer {
   using Element = typename Config::Element;
   static constexpr i32 queries = Shared::step_queries;
   static constexpr i32 pairs = queries / 2;  ///< That one thread holds.
+  /// Where registers allow, statistics are read while the products run.
+  static constexpr i32 early_columns = Score::is_identity && !Config::dropout ? 64 : 0;
+  using Shifts = ColumnValues<early_columns>;
+  using Deltas = ColumnValues<(queries == 64 ? early_columns : 0)>;
 
  public:
   MASKL_INLINE BackwardConsumer(const BackwardArguments& args, const typename Mask::Data& mask,
@@ -24,34 +28,37 @@ class BackwardConsumer {
 
   /// The first round's dQ, and all else in the last round, are products of stale data whose results are dropped.
   MASKL_INLINE void run() {
-    u32 flags = next_tile(0);
-    if ((flags & Tile::stop) != 0) return;
+    if (shared_.has_no_work()) return;
+u32 flags = Tile::last;
     for (u32 number = 0;; ++number) {
-      const bool stops = (flags & Tile::stop) != 0;
-      const bool is_first = (flags & Tile::first) != 0;
-      const bool is_masked = (flags & (Tile::masked | Tile::stop)) != 0;
+      shared_.queries_loaded.wait(number);
+      // Reading shared memory is slow here, so a plain step starts its products before its flags arrive.
+      const u32 arriving = shared_.stream.tile(number).flags;
+      const bool is_first = (flags & Tile::last) != 0;
       const u32 previous_item = item_;
-      PairBits bits = open_step(number, flags);
+      PairBits bits{all_lanes, all_lanes};
+      if ((flags & (Tile::last | Tile::before_bits)) != 0) bits = open_step(number, uniform(arriving));
+      const Shifts shifts(shared_.statistics[number % Config::stages].shift);
 
       multiply_scores(number);
-      if (is_masked) bits = existing_bits(shared_.stream.tile(number), bits);
-      differentiate(number, is_masked, bits);
+      flags = uniform(arriving);
+      const bool stops = (flags & Tile::stop) != 0;
+      const bool is_masked = (flags & (Tile::masked | Tile::stop)) != 0;
+      if ((flags & Tile::ragged) != 0) bits = existing_bits(shared_.stream.tile(number), bits);
+      differentiate(number, is_masked, bits, shifts);
 
-      
       float* const sums = number > 0 ? shared_.dq_sums[(number - 1) % (2 * Config::stages)] : nullptr;
       multiply_gradients(number, previous_item, !is_first);
       share_score_gradients(number);
       wait_for_products<1>();
       pin(dq_);
       if (number > 0) finish_step(number - 1, sums, previous_item, is_first);
-      const u32 next_flags = stops ? 0 : next_tile(number + 1);
       wait_for_products<0>();
       pin(dv_);
       pin(dk_);
       if (stops) break;
       shared_.queries_loaded.release(number);
       if ((flags & Tile::last) != 0) store_item((flags & Tile::blank) != 0);
-      flags = next_flags;
     }
   }
 
@@ -64,14 +71,9 @@ private:
     return context_of(args_.batch, item.b, item.first_head + tile.head_in_item(), item.sequence);
   }
 
-  MASKL_INLINE u32 next_tile(u32 number) const {
-    shared_.queries_loaded.wait(number);
-    return uniform(shared_.stream.tile(number).flags);
-  }
-
   /// Does what must come before a step's products, and starts to read its stored bits.
   MASKL_INLINE PairBits open_step(u32 number, u32 flags) {
-    if ((flags & (Tile::first | Tile::has_bits | Tile::evaluate)) == 0) return {all_lanes, all_lanes};
+    
     // The last round keeps no pair, so that it adds to no parameter's gradient.
     if ((flags & Tile::stop) != 0) return {};
     if ((flags & Tile::first) != 0) shared_.keys_loaded.wait(++item_);
@@ -116,31 +118,34 @@ MASKL_INLINE void multiply_scores(u32 number) {
   }
 
   /// Turns scores into weights, and the weights' gradients into the scores'.
-  MASKL_INLINE void differentiate(u32 number, bool is_masked, PairBits bits) {
+  MASKL_INLINE void differentiate(u32 number, bool is_masked, PairBits bits, const Shifts& shifts) {
     const Item& item = shared_.stream.item(item_);
     const Tile& tile = shared_.stream.tile(number);
-    const Statistics<queries>& statistics = shared_.statistics[number % Config::stages];
- wait_for_products<1>();
- pin(scores_);
- differentiate_pairs<Config, Score>(args_, score_,
+    const Deltas deltas(shared_.statistics[number % Config::stages].delta);
+    const auto take = [&](i32 i, float2 weights, float2 d_scores) {
+      weights_[i / 2] = pack<Element>(weights.x, weights.y);
+      d_scores_[i / 2] = pack<Element>(d_scores.x, d_scores.y);
+    };
+    const auto await_gradients = [&] {
+      pin(scores_);
+      // Waiting for this here also keeps ptxas from lifting the wait below above the exponentials.
+      if (number > 0) shared_.scores_shared.wait(number - 1);
+      wait_for_products<0>();
+      pin(d_weights_);
+    };
+    wait_for_products<1>();
+    pin(scores_);
+    differentiate_pairs<Config, Score>(args_, score_,
                                        {transposed(context_for(item, tile)), first_key(item), tile.first_column},
-                                       {statistics.shift, statistics.delta, bits, is_masked}, scores_, d_weights_,
-                                       [&](i32 i, float2 weights, float2 d_scores) {
-                                         weights_[i / 2] = pack<Element>(weights.x, weights.y);
-                                         d_scores_[i / 2] = pack<Element>(d_scores.x, d_scores.y);
-}, [&] { 
-pin(scores_);
-// Waiting for this here also keeps ptxas from lifting the wait below above the exponentials.
-if (number > 0) shared_.scores_shared.wait(number - 1);
-wait_for_products<0>();
-pin(d_weights_); });
+                                       PairsWith<Shifts, Deltas>{shifts, deltas, bits, is_masked}, scores_, d_weights_, take, await_gradients);
   }
 
-  MASKL_INLINE void share_score_gradients(u32 number) {
-    Barrier& filled = shared_.scores_shared.acquire(number);
+MASKL_INLINE void share_score_gradients(u32 number) {
+    shared_.scores_shared.acquire(number);
     stage_rows<tile_keys, queries>(shared_address(shared_.d_scores[number % 2]) + warp_ * warp_rows * slab_row_bytes,
                                    [&](i32 i) { return d_scores_[i]; });
-    if (elected()) filled.arrive();
+    __syncwarp();
+ if (elected()) shared_.scores_written[number % 2].arrive();
   }
 
   MASKL_INLINE void multiply_gradients(u32 number, u32 previous_item, bool adds) {
@@ -168,7 +173,7 @@ pin(d_weights_); });
     const i32 row = (Shared::slabs > 1 ? warp_ % warpgroup_warps : warp_) * warp_rows;
     const i32 column = Shared::slabs > 1 ? warpgroup() * slab_columns : 0;
     const bool is_whole = Config::head_dim == Shared::slabs * slab_columns;
-    add_to_sums(sums + unit_at<Config>(row, column), dq_, 0, is_whole ? slab_columns : Config::head_dim - column);
+    add_to_sums(sums + uniform(unit_at<Config>(row, column)), dq_, 0, is_whole ? slab_columns : Config::head_dim - column);
   }
 
   MASKL_INLINE void finish_step(u32 number, float* sums, u32 item, bool ended_item) {

@@ -51,13 +51,8 @@ class BackwardLoader {
     const i32 kept = has_neighbours(args_.batch.q) ? queries.len - tile.first_column : Shared::step_queries;
     if (elected()) {
       shared_.dq_sums[number % (2 * Config::stages)] = tile.is(Tile::blank) ? nullptr : sums_at<Config>(args_, block, 0, 0);
-      // The buffer is freed too late to hide a read from device memory.
-      if (!tile.is(Tile::blank)) {
-        prefetch_slabs<Shared::slabs>(args_.q_map, at);
-        prefetch_slabs<Shared::slabs>(args_.d_out_map, at);
-        prefetch_bytes(statistics, statistics_bytes);
-      }
-      constexpr u32 bit_words = tile_keys * words_per_query;
+      // Consumers read these themselves. Fetching Q and dO early too was slower.
+ constexpr u32 bit_words = tile_keys * words_per_query;
       if (tile.is(Tile::has_bits)) prefetch_bytes(args_.plan.bits + static_cast<i64>(tile.slot) * bit_words, bit_words * sizeof(u32));
     }
     __syncwarp();

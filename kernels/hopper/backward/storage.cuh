@@ -29,14 +29,21 @@ struct alignas(1024) BackwardStorage {
 
   Pipeline<2> keys_loaded;                  ///< Loader to consumers, once an item: K and V.
   Pipeline<Config::stages> queries_loaded;  ///< Loader to consumers, once a step; it also publishes the Tile.
-  Pipeline<2> scores_shared;                ///< Consumers to one another, once a step.
+  Pipeline<2> scores_shared;                ///< Consumers to one another, once a step, by way of run_fencer().
+  Barrier scores_written[2];
   Barrier landed;                           ///< Copy engine to loader, for tiles whose tails the loader must clear.
+
+  MASKL_INLINE bool has_no_work() {
+    queries_loaded.wait(0);
+    return uniform(stream.tile(0).is(Tile::stop));
+  }
 
   MASKL_INLINE void init() {
     stream.described.init(1);
     keys_loaded.init(Config::warps);
     queries_loaded.init(Config::warps);
-    scores_shared.init(Config::warps, Config::warps);
+    scores_shared.init(Config::warps);
+ for (Barrier& written : scores_written) written.init(Config::warps);
     landed.init(1);
     fence_for_async_units();
   }

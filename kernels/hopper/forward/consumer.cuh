@@ -16,6 +16,11 @@ class Consumer {
   static constexpr i32 depth_steps = steps_for(Config::head_dim);
   static constexpr i32 keys = Shared::keys;
   using Weights = TileWeights<Element, keys>;
+  /// A second copy of a large score would take too long to compile.
+  static constexpr bool has_shortcut = !Score::is_large && !Config::dropout;
+  /// Added to a tile's flags when this warp must not take the shortcut, and when it took it in vain.
+static constexpr u32 unsettled = 1U << Tile::flag_bits;
+static constexpr u32 retried = 2 * unsettled;
 
  public:
   MASKL_INLINE Consumer(const ForwardArguments& args, const typename Mask::Data& mask,
@@ -31,75 +36,72 @@ class Consumer {
   /// The first round multiplies values that do not exist, and the last one keys that do not. Both results are dropped.
   /// That costs less than a microsecond, and keeps one copy of the loop's body, which halves the time to compile it.
   MASKL_INLINE void run() {
-    if (warpgroup() == Shared::warpgroups - 1) pass_turn();
-    bool weights_are_first = true;
-    u32 flags = next_tile(0);
+    bool adds = false;
+    u32 flags = uniform(next_flags(0));
     for (u32 number = 0;; ++number) {
       const bool is_first = (flags & Tile::first) != 0;
       const bool stops = (flags & Tile::stop) != 0;
       PairBits bits = open_tile(number, flags);
-      take_turn();
       multiply_keys(number);
       shared_.v_loaded.wait(number);
-      multiply_values(number, !weights_are_first);
-      pass_turn();
+      multiply_values(number, adds);
+      adds = !is_first;
 
-      float item_factors[2];
-      if (is_first && number > 0) finish_item(shared_.stream.tile(number - 1).item, item_factors);
-      if (is_first) weights_.reset();
-      const bool is_masked = (flags & Tile::masked) != 0;
-      if (is_masked) bits = complete_bits(number, flags, bits);
-      const u32 live = is_masked ? Weights::live_bits(bits) : all_lanes;
-
-      wait_for_products<Weights::chunks>();
-      pin(scores_);
-      shared_.k_loaded.release(number);
       float factors[2];
+      if (has_shortcut && (flags & (Tile::first | Tile::masked | unsettled)) == 0) {
+        u32 next;
+if (take_shortcut(number, flags, next)) {
+flags = next;
+continue;
+}
+flags |= unsettled | retried;
+      } else {
+        if (is_first && number > 0) finish_item(item_ - 1, factors);
+        if (!stops) bits = complete_bits(number, flags, bits);
+        await_scores(number, flags);
+        if (!stops) apply_score(number, 0, keys / 2);
+      }
       bool moved = false;
-      if (!stops) moved = weigh(number, flags, bits, live, factors);
+      if (!stops) {
+        moved = weights_.replace(scores_, bits, is_first, (flags & (Tile::first | unsettled)) != 0, to_log2(), factors);
+        apply_dropout(number);
+      }
       wait_for_products<0>();
       pin(out_);
-      shared_.v_loaded.release(number);
-
-      if (is_first) {
-        if (number > 0) store_item(shared_.stream.tile(number - 1).item, item_factors);
+      if ((flags & retried) == 0) shared_.v_loaded.release(number);
+ if (is_first) {
+        if (number > 0) store_item(item_ - 1, factors);
         if (stops) break;
       } else if (moved) {
         scale_rows(out_, factors);
       }
-      flags = next_tile(number + 1);
-      weights_are_first = is_first;
-    }
-if (warpgroup() == 0) take_turn();
-    wait_for_store_sources();
+flags = uniform(next_flags(number + 1)) | (weights_.softmax.is_settled(to_log2()) && scale_ > 0 ? 0 : unsettled); }
+ wait_for_store_sources();
   }
 
  private:
   MASKL_INLINE i32 warpgroup() const { return warp_ / warpgroup_warps; }
+  MASKL_INLINE float to_log2() const { return unit_of_scores<Score>(scale_) * log2_e; }
 
-  /// Warpgroups issue their products in rotation, so that one's softmax falls under another's products.
-  MASKL_INLINE void take_turn() const { sync_named(1 + warpgroup(), 2 * warpgroup_threads); }
-  MASKL_INLINE void pass_turn() const {
-    arrive_named(1 + (warpgroup() + 1) % Shared::warpgroups, 2 * warpgroup_threads);
-  }
-
-  MASKL_INLINE u32 next_tile(u32 number) const {
+  MASKL_INLINE u32 next_flags(u32 number) const {
     shared_.k_loaded.wait(number);
-    return uniform(shared_.stream.tile(number).flags);
+    return shared_.stream.tile(number).flags;
   }
 
-  MASKL_INLINE Context context_for(const Item& item) const {
+MASKL_INLINE Context context_for(const Item& item) const {
     return context_of(args_.plan.grid.batch, item.b, item.first_head + head_in_tile_, item.sequence);
   }
 
   /// Does what must come before a tile's product, while the scores' registers are still free.
   MASKL_INLINE PairBits open_tile(u32 number, u32 flags) {
     PairBits bits{all_lanes, all_lanes};
-    if ((flags & (Tile::first | Tile::evaluate)) == 0 || (flags & Tile::stop) != 0) return bits;
+    if ((flags & (Tile::first | Tile::evaluate)) == 0) return bits;
+    if ((flags & Tile::first) != 0) ++item_;
+    if ((flags & Tile::stop) != 0) return bits;
     const Tile& tile = shared_.stream.tile(number);
-    if ((flags & Tile::first) != 0) open_item(uniform(tile.item));
-    if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
-      const Item& item = shared_.stream.item(tile.item);
+    if ((flags & Tile::first) != 0) open_item(item_);
+if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
+      const Item& item = shared_.stream.item(item_);
       const Extent &q = item.sequence.q, &kv = item.sequence.kv;
       bits = evaluate_pairs<Mask, (Mask::is_large ? 1 : 2), keys>(
           mask_, context_for(item), {q.offset + item.first_row + first_row_, q.offset + q.len - 1},
@@ -109,7 +111,7 @@ if (warpgroup() == 0) take_turn();
   }
 
   MASKL_INLINE void open_item(u32 number) {
-    item_ = number;
+    
     const Item& item = shared_.stream.item(number);
     scale_ = scale_for<Config>(args_, item.kv_head);
     row_scores_.open(score_, context_for(item), item.first_row + first_row_);
@@ -162,46 +164,59 @@ if (warpgroup() == 0) take_turn();
     return {bits.rows[0] & existing, bits.rows[1] & existing};
   }
 
-  /// Turns a tile's finished products into weights. See TileWeights::replace.
-  MASKL_INLINE bool weigh(u32 number, u32 flags, PairBits bits, u32 live, float (&factors)[2]) {
+  /// Waits for a tile's first product, and frees what it read.
+  MASKL_INLINE void await_scores(u32 number, u32 flags) {
+    wait_for_products<Weights::chunks>();
+    pin(scores_);
+    shared_.k_loaded.release(number);
     if ((flags & (Config::q_in_registers ? Tile::first : Tile::last)) != 0) shared_.q_loaded.release(item_);
-    const Item& item = shared_.stream.item(item_);
-    const Tile& tile = shared_.stream.tile(number);
-    const bool is_masked = (flags & Tile::masked) != 0;
-    // Most tiles get past both with one branch.
-    if (is_masked || !Score::is_identity || !(scale_ > 0)) {
-      row_scores_.apply(score_, context_for(item), item.first_row + first_row_, tile.first_column, scale_, scores_);
-      if (is_masked) Weights::mask(scores_, bits, live);
-    }
-    const bool moved = weights_.replace(scores_, live, unit_of_scores<Score>(scale_) * log2_e, factors);
-    if constexpr (Config::dropout) {
-      for_each_dropped<keys / 2>(args_.dropout, context_for(item), item.first_row + first_row_, tile.first_column,
-                                 [&](i32 i) { weights_.drop(i); });
-    }
-    return moved;
   }
 
-  MASKL_INLINE RowsOut rows_of(const Item& item) const {
-    const i32 first_query = item.first_row + first_row_;
-    const Corner at =
-        corner_of(args_.plan.grid.batch.q, item.sequence.q, item.b, item.first_head + head_in_tile_, first_query);
-    return {args_.results.out, at, item.sequence.q.len - first_query, 0, Config::value_dim};
+  MASKL_INLINE void apply_score(u32 number, i32 begin, i32 end) {
+    const Item& item = shared_.stream.item(item_);
+    row_scores_.apply(score_, context_for(item), item.first_row + first_row_, shared_.stream.tile(number).first_column,
+                      scale_, scores_, begin, end);
+  }
+
+  MASKL_INLINE void apply_dropout(u32 number) {
+    if constexpr (Config::dropout) {
+      const Item& item = shared_.stream.item(item_);
+      for_each_dropped<keys / 2>(args_.dropout, context_for(item), item.first_row + first_row_,
+                                 shared_.stream.tile(number).first_column, [&](i32 i) { weights_.drop(i); });
+    }
+  }
+
+  /// Applies the score, frees the round's buffers, and finds the next tile's flags. Returns whether the weights hold.
+  MASKL_INLINE bool take_shortcut(u32 number, u32 flags, u32& next) { await_scores(number, flags & ~Tile::first);
+    const auto score = [&](i32 begin, i32 end) {
+      if constexpr (!Score::is_identity) apply_score(number, begin, end);
+    };
+    const bool holds = weights_.try_replacing(scores_, to_log2(), score, [&] { next = next_flags(number + 1); });
+    pin(out_);
+    shared_.v_loaded.release(number);
+    next = uniform(next);
+ return holds;
+  }
+
+  MASKL_INLINE RowsOut rows_of(const Destination& to) const {
+    return {args_.results.out, {0, to.row + first_row_, to.head + head_in_tile_, to.outer}, to.rows - first_row_, 0, Config::value_dim};
   }
 
   /// What of an item's results need not wait for its last product.
   MASKL_INLINE void finish_item(u32 number, float (&factors)[2]) const {
-    const Item& item = shared_.stream.item(number);
-    const RowsOut out = rows_of(item);
-    const FinishedRows finished = finish_rows<Config, Score>(args_, out.at.head, item.kv_head, weights_.softmax);
-    finished.store_lse(args_.results.lse, out.at, out.rows);
+    const Destination& to = shared_.destination(number);
+    const RowsOut out = rows_of(to);
+    const Strided& lse = args_.results.lse;
+    const FinishedRows finished = finish_rows<Config, Score>(args_, out.at.head, to.kv_head, weights_.softmax);
+    finished.store_lse(to.lse + head_in_tile_ * lse.head_stride + first_row_ * lse.row_stride, lse.row_stride, lse.data != nullptr ? out.rows : 0);
     factors[0] = finished.factors[0];
     factors[1] = finished.factors[1];
     __syncwarp();
   }
 
-  /// Each warp stores its own 16 rows, so no barrier is needed.
+/// Each warp stores its own 16 rows, so no barrier is needed.
   MASKL_INLINE void store_item(u32 number, const float (&factors)[2]) {
-    const RowsOut out = rows_of(shared_.stream.item(number));
+    const RowsOut out = rows_of(shared_.destination(number));
     if constexpr (Config::stages_output) {
       store_rows<Element, warp_rows>(out_, factors, shared_.out[warp_], args_.out_map, out);
     } else {
@@ -218,7 +233,7 @@ const ForwardArguments& args_;
   const i32 head_in_tile_;
   const i32 first_row_;  ///< This warp's, among the item's queries.
 
-  u32 item_ = 0;
+  u32 item_ = ~0U;
   float scale_ = args_.scale;
   RowScores<Score> row_scores_;
   Weights weights_;

@@ -13,6 +13,16 @@ MASKL_INLINE constexpr i32 landing_slabs(i32 slabs) {
   return is_same<typename Config::Stored, E4M3> ? (slabs + 1) / 2 : slabs;
 }
 
+/// Where an item's results go. The loader works it out, to spare the consumers.
+struct alignas(16) Destination {
+  i32 rows;  ///< That exist, or more.
+  i32 row;
+  i32 head;
+  i32 outer;
+  float* lse;
+  i32 kv_head;
+};
+
 template <class Config>
 struct alignas(1024) Storage {
   static constexpr i32 warpgroups = Config::warps / warpgroup_warps;
@@ -31,6 +41,8 @@ struct alignas(1024) Storage {
   char out[Config::warps][Config::stages_output ? staged_bytes : chunk_bytes];  ///< Each warp stages its own rows.
   u32 bits[Config::stages][rows * words_per_query];                             ///< Travels with K.
   TileStream<Config::stages> stream;
+  Destination destinations[8];  ///< Travel with Q, and are read until the next item has begun.
+ static_assert(Config::q_stages + 2 <= 8);
 
   Pipeline<Config::q_stages> q_loaded;  ///< Loader to consumers, once an item.
   Pipeline<Config::stages> k_loaded;    ///< Loader to consumers, once a tile; it also publishes the Tile.
@@ -40,7 +52,8 @@ struct alignas(1024) Storage {
   Barrier k_landed[Config::stages];
   Barrier v_landed[Config::stages];
 
-  MASKL_INLINE char* values_of(u32 tile) { return v[(tile + 1) % Config::stages]; }
+  MASKL_INLINE Destination& destination(u32 item) { return destinations[item % 8]; }
+MASKL_INLINE char* values_of(u32 tile) { return v[(tile + 1) % Config::stages]; }
 
   MASKL_INLINE void init() {
     stream.described.init(is_fp8 ? 1 : 3);

@@ -8,6 +8,7 @@
 
 namespace maskl::device {
 
+/// The products of the old chunks must be the last groups that were committed, one for each.
 template <class Element, i32 keys>
 class TileWeights {
   static constexpr i32 chunk_keys = 32;
@@ -24,41 +25,57 @@ class TileWeights {
   OnlineSoftmax softmax;
   u32 packed[keys / 4];
 
-  MASKL_INLINE void reset() {
-    softmax.reset();
-    is_settled_ = false;
-  }
+  /// For a tile that is kept whole, when the softmax is settled. It has next to no branches, each of which costs as much as two
+  /// exponentials. score(begin, end) comes before those accumulators are used, and midway() must branch, or ptxas would
+  /// wait for all the old products at the start. Returns false if replace() must follow.
+  template <class Score, class Midway>
+  MASKL_INLINE bool try_replacing(Scores& scores, float to_log2, Score score, Midway midway) {
+    constexpr i32 early = chunks / 2;
+    const float shifts[2] = {-softmax.reference[0] * to_log2, -softmax.reference[1] * to_log2};
+    float sums[2] = {-0.0F, -0.0F};
+    score(0, early * chunk_scores);
+    wait_for_products<chunks - early>();
+    exponentiate(scores, 0, early, to_log2, shifts, sums);
+    pin(sums);
+    midway();
+    score(early * chunk_scores, chunks * chunk_scores);
+    wait_for_products<0>();
+    exponentiate(scores, early, chunks, to_log2, shifts, sums);
+    
+const bool fits = !overflows(sums);
+if (fits) add(sums);
+return fits;
+}
 
-  /// The bits that any thread of the warp keeps. A chunk without any costs no arithmetic.
-  static MASKL_INLINE u32 live_bits(PairBits bits) { return __reduce_or_sync(all_lanes, bits.rows[0] | bits.rows[1]); }
-
-  static MASKL_INLINE void mask(Scores& scores, PairBits bits, u32 live) {
-#pragma unroll
-    for (i32 chunk = 0; chunk < chunks; ++chunk) {
-      if (is_live(live, chunk)) drop_masked(scores, bits, chunk * chunk_scores, (chunk + 1) * chunk_scores);
-    }
-  }
-
-  /// Each old chunk's product must be a running group, and these the last groups. It returns what
-  /// OnlineSoftmax::absorb does.
-  MASKL_INLINE bool replace(Scores& scores, u32 live, float to_log2, float (&factors)[2]) {
+/// For any tile. It must search if it is first, or the softmax is not settled. A chunk in which the warp keeps nothing costs no arithmetic. Returns what OnlineSoftmax::absorb does.
+  MASKL_INLINE bool replace(Scores& scores, PairBits bits, bool is_first, bool searches, float to_log2, float (&factors)[2]) {
+    const u32 live = __reduce_or_sync(all_lanes, bits.rows[0] | bits.rows[1]);
     float shifts[2] = {-softmax.reference[0] * to_log2, -softmax.reference[1] * to_log2};
     float sums[2];
     bool moved = false;
-    bool searches = !is_settled_;
+    
 #pragma unroll 1
     do {
       if (searches) {
-        moved = follow_maxima(scores, live, to_log2, factors);
-        softmax.find_shifts(scores, to_log2, shifts);
-        is_settled_ = softmax.is_settled(to_log2);
-      }
-      sums[0] = sums[1] = 0;
-      exponentiate<0>(scores, live, to_log2, shifts, sums);
-      searches = uniform(!searches & !(sums[0] + sums[1] <= largest_sum));
+        float maxima[2];
+        find_maxima(scores, bits, live, maxima);
+        if (is_first) {
+          softmax.start(maxima);
+        } else {
+          moved = softmax.follow(maxima, to_log2, factors);
+        }
+        shifts[0] = -softmax.reference[0] * to_log2;
+shifts[1] = -softmax.reference[1] * to_log2;
+if (!softmax.is_settled(to_log2)) {
+softmax.update_is_far(to_log2);
+softmax.find_shifts(scores, to_log2, shifts);
+}
+}
+sums[0] = sums[1] = 0;
+      replace_from<0>(scores, bits, live, to_log2, shifts, sums);
+      searches = !searches & overflows(sums);
     } while (searches);
-    softmax.sums[0] += sums[0];
-    softmax.sums[1] += sums[1];
+    add(sums);
     return moved;
   }
 
@@ -68,41 +85,58 @@ class TileWeights {
   static MASKL_INLINE bool is_live(u32 live, i32 chunk) {
     return (live & ((1U << chunk_bits) - 1) << chunk * chunk_bits) != 0;
   }
+  static MASKL_INLINE bool overflows(const float (&sums)[2]) { return uniform(!(sums[0] + sums[1] <= largest_sum)); }
 
-  MASKL_INLINE bool follow_maxima(const Scores& scores, u32 live, float to_log2, float (&factors)[2]) {
+  MASKL_INLINE void add(const float (&sums)[2]) {
+    softmax.sums[0] += sums[0];
+    softmax.sums[1] += sums[1];
+  }
+
+  static MASKL_INLINE void find_maxima(Scores& scores, PairBits bits, u32 live, float (&maxima)[2]) {
     float partial[4] = {-infinity(), -infinity(), -infinity(), -infinity()};
 #pragma unroll
     for (i32 chunk = 0; chunk < chunks; ++chunk) {
       if (!is_live(live, chunk)) continue;
+      pin(bits.rows);
+      drop_masked(scores, bits, chunk * chunk_scores, (chunk + 1) * chunk_scores);
 #pragma unroll
       for (i32 i = 0; i < chunk_scores; ++i) partial[i % 4] = fmaxf(partial[i % 4], scores[chunk * chunk_scores + i]);
     }
-    return softmax.follow({fmaxf(partial[0], partial[1]), fmaxf(partial[2], partial[3])}, to_log2, factors);
+    maxima[0] = fmaxf(partial[0], partial[1]);
+    maxima[1] = fmaxf(partial[2], partial[3]);
   }
 
-  /// This chunk and those after it.
+  MASKL_INLINE void exponentiate(const Scores& scores, i32 first_chunk, i32 end_chunk, float to_log2,
+                                 const float (&shifts)[2], float (&sums)[2]) {
+#pragma unroll
+    for (i32 i = first_chunk * chunk_scores / 2; i < end_chunk * chunk_scores / 2; ++i) {
+      const float low = fast_exp2(fmaf(scores[2 * i], to_log2, shifts[i % 2]));
+      const float high = fast_exp2(fmaf(scores[2 * i + 1], to_log2, shifts[i % 2]));
+      sums[i % 2] += low + high;
+      packed[i] = pack<Element>(low, high);
+    }
+  }
+
   template <i32 chunk>
-  MASKL_INLINE void exponentiate(const Scores& scores, u32 live, float to_log2, const float (&shifts)[2],
+  MASKL_INLINE void replace_from(Scores& scores, PairBits bits, u32 live, float to_log2, const float (&shifts)[2],
                                  float (&sums)[2]) {
-    constexpr i32 first = chunk * chunk_scores / 2;
     wait_for_products<chunks - 1 - chunk>();
     if (is_live(live, chunk)) {
-#pragma unroll
-      for (i32 i = first; i < first + chunk_scores / 2; ++i) {
-        const float low = fast_exp2(fmaf(scores[2 * i], to_log2, shifts[i % 2]));
-        const float high = fast_exp2(fmaf(scores[2 * i + 1], to_log2, shifts[i % 2]));
-        sums[i % 2] += low + high;
-        packed[i] = pack<Element>(low, high);
-      }
+      pin(bits.rows);
+      drop_masked(scores, bits, chunk * chunk_scores, (chunk + 1) * chunk_scores);
+      exponentiate(scores, chunk, chunk + 1, to_log2, shifts, sums);
     } else {
-// Plain zeros would be lifted above the wait, and ptxas would then run the products one at a time.
+      // This gives zeros. ptxas would lift plain ones above the wait and then run the products one at a time. And with no
+// use of the old weights here, it would put off try_replacing()'s packing until after its last exponential.
 #pragma unroll
-      for (i32 i = first; i < first + chunk_scores / 2; ++i) asm volatile("mov.u32 %0, 0;" : "=r"(packed[i])::"memory");
+      for (i32 i = chunk * chunk_scores / 2; i < (chunk + 1) * chunk_scores / 2; ++i) {
+        asm volatile("shl.b32 %0, %0, %1;" : "+r"(packed[i]) : "r"(live | 32) : "memory");
+      }
     }
-    if constexpr (chunk + 1 < chunks) exponentiate<chunk + 1>(scores, live, to_log2, shifts, sums);
+    if constexpr (chunk + 1 < chunks) replace_from<chunk + 1>(scores, bits, live, to_log2, shifts, sums);
   }
 
-  bool is_settled_;
+  
 };
 
 }  // namespace maskl::device
