@@ -21,7 +21,7 @@ struct PlaceOfPairs {
 };
 
 /// A value for each of a warp's columns, of which the first `early` are read at once, and the others when needed.
-template <i32 early = 0>
+template <i32 early>
 class ColumnValues {
  public:
   MASKL_INLINE ColumnValues(const float* values) : values_(values) {  // NOLINT(google-explicit-constructor)
@@ -42,14 +42,14 @@ class ColumnValues {
   float2 held_[early > 0 ? early / 8 : 1];
 };
 
-template <class Shifts, class Deltas>
-struct PairsWith {
-  Shifts shifts;  ///< The Statistics, from the warp's first query on.
-  Deltas deltas;
+template <i32 early>
+struct PairsOfWarpWith {
+ColumnValues<early> shifts;  ///< The Statistics, from the warp's first query on.
+  ColumnValues<early> deltas;
   PairBits bits;
   bool is_masked;  ///< If not, all bits are set.
 };
-using PairsOfWarp = PairsWith<ColumnValues<>, ColumnValues<>>;
+using PairsOfWarp = PairsOfWarpWith<0>;
 
 /// Where a pair has no weight, its derivatives may be NaN.
 MASKL_INLINE float weighted(float weight, float derivative) { return weight == 0 ? 0 : weight * derivative; }

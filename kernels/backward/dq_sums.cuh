@@ -20,33 +20,30 @@ MASKL_INLINE i64 query_block(const BackwardArguments& args, i32 b, i32 h, const 
   return h * blocks.slots + first + query / size;
 }
 
-/// Where in a block the unit starts that has this first row and column.
-template <class Config>
-MASKL_INLINE i32 unit_at(i32 row, i32 column) {
-  return row * Config::head_dim + column * warp_rows;
-}
-
+/// The unit that starts at this row and column of a block.
 template <class Config>
 MASKL_INLINE float* sums_at(const BackwardArguments& args, i64 block, i32 row, i32 column) {
-  return args.dq_sums + block * (Config::tile_columns * Config::head_dim) + unit_at<Config>(row, column);
+  return args.dq_sums + block * (Config::tile_columns * Config::head_dim) +
+         (row * Config::head_dim + column * warp_rows);
 }
 
 /// A warp adds those columns of its accumulators that lie in [begin, end).
 template <i32 count>
 MASKL_INLINE void add_to_sums(float* first_unit, const float (&values)[count], i32 begin, i32 end) {
+  float* const mine = first_unit + (adds_four_at_once ? 4 : 1) * lane_index();
 #pragma unroll
   for (i32 unit = 0; unit < count / 4; ++unit) {
     if (unit * unit_columns < begin || unit * unit_columns >= end) continue;
-    float* sums = first_unit + unit * unit_sums;
+    float* sums = mine + unit * unit_sums;
     const float* four = &values[4 * unit];
     if constexpr (adds_four_at_once) {
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + 4 * lane_index()), "f"(four[0]),
+      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(four[0]),
                    "f"(four[1]), "f"(four[2]), "f"(four[3])
                    : "memory");
     } else {
 #pragma unroll
       for (i32 i = 0; i < 4; ++i) {
-        asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sums + i * warp_size + lane_index()), "f"(four[i])
+        asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sums + i * warp_size), "f"(four[i])
                      : "memory");
       }
     }

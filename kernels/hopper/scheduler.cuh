@@ -84,7 +84,7 @@ class Scheduler {
   /// Each tile is held back until it is known whether another follows.
   MASKL_INLINE void hold(const Tile& tile, i32 head) {
     const bool is_first = held_.is(Tile::blank);
-    if (is_backward && tile.is(Tile::has_bits | Tile::evaluate)) held_.flags |= Tile::before_bits;
+    if (is_backward && tile.is(Tile::masked)) held_.flags |= Tile::before_masked;
 if (!is_first) push(held_);
     held_ = tile;
     held_.flags |= head << Tile::flag_bits | (is_first ? Tile::first : 0);

@@ -15,7 +15,7 @@ struct alignas(16) Tile {
     ragged = 16,   ///< Some of its columns do not exist, or in the backward pass some of its rows.
     blank = 32,    ///< No column does. An item that keeps nothing gets one such tile.
     stop = 64,     ///< Not a tile: the stream has ended.
-    before_bits = 128,  ///< The next tile of its item is partial.
+    before_masked = 128,  ///< In the backward pass: the next tile of its item is masked.
 masked = has_bits | evaluate | ragged,
   };
   static constexpr i32 flag_bits = 8;

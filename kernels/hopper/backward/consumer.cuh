@@ -15,13 +15,13 @@ class BackwardConsumer {
   using Shared = BackwardStorage<Config>;
   using Element = typename Config::Element;
   static constexpr i32 queries = Shared::step_queries;
-  static constexpr i32 pairs = queries / 2;  ///< That one thread holds.
-  /// Where registers allow, statistics are read while the products run.
-  static constexpr i32 early_columns = Score::is_identity && !Config::dropout ? 64 : 0;
-  using Shifts = ColumnValues<early_columns>;
-  using Deltas = ColumnValues<(queries == 64 ? early_columns : 0)>;
+  static constexpr i32 thread_pairs = queries / 2;  ///< That one thread holds.
+  /// Where registers allow, statistics are read before the products make shared memory slow.
+  static constexpr i32 early_columns = queries == 64 && Score::is_identity && !Config::dropout ? queries : 0;
+  /// Measured: with the larger step, writing first beats writing under the products.
+  static constexpr bool shares_first = queries > 64;
 
- public:
+public:
   MASKL_INLINE BackwardConsumer(const BackwardArguments& args, const typename Mask::Data& mask,
                                 const typename Score::Data& score, Shared& shared, i32 warp)
       : args_(args), mask_(mask), score_(score), shared_(shared), warp_(warp) {}
@@ -33,23 +33,25 @@ u32 flags = Tile::last;
     for (u32 number = 0;; ++number) {
       shared_.queries_loaded.wait(number);
       // Reading shared memory is slow here, so a plain step starts its products before its flags arrive.
-      const u32 arriving = shared_.stream.tile(number).flags;
+      const u32 arriving = read_lazily(shared_.stream.tile(number).flags);
       const bool is_first = (flags & Tile::last) != 0;
       const u32 previous_item = item_;
       PairBits bits{all_lanes, all_lanes};
-      if ((flags & (Tile::last | Tile::before_bits)) != 0) bits = open_step(number, uniform(arriving));
-      const Shifts shifts(shared_.statistics[number % Config::stages].shift);
+      if ((flags & (Tile::last | Tile::before_masked)) != 0) bits = open_step(number, __reduce_or_sync(all_lanes, arriving));
+      const Statistics<queries>& statistics = shared_.statistics[number % Config::stages];
+const ColumnValues<early_columns> shifts(statistics.shift), deltas(statistics.delta);
 
       multiply_scores(number);
-      flags = uniform(arriving);
+      flags = __reduce_or_sync(all_lanes, arriving);
       const bool stops = (flags & Tile::stop) != 0;
       const bool is_masked = (flags & (Tile::masked | Tile::stop)) != 0;
-      if ((flags & Tile::ragged) != 0) bits = existing_bits(shared_.stream.tile(number), bits);
-      differentiate(number, is_masked, bits, shifts);
+      
+      differentiate(number, {shifts, deltas, bits, is_masked});
 
-      float* const sums = number > 0 ? shared_.dq_sums[(number - 1) % (2 * Config::stages)] : nullptr;
-      multiply_gradients(number, previous_item, !is_first);
-      share_score_gradients(number);
+      float* const sums = number > 0 ? shared_.dq_sums[(number - 1) % (2 * Config::stages)][warp_] : nullptr;
+      if (shares_first) share_score_gradients(number);
+multiply_gradients(number, previous_item, !is_first);
+if (!shares_first) share_score_gradients(number);
       wait_for_products<1>();
       pin(dq_);
       if (number > 0) finish_step(number - 1, sums, previous_item, is_first);
@@ -78,7 +80,12 @@ private:
     if ((flags & Tile::stop) != 0) return {};
     if ((flags & Tile::first) != 0) shared_.keys_loaded.wait(++item_);
     const Tile& tile = shared_.stream.tile(number);
-    if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
+const PairBits bits = mask_bits(tile, flags);
+return (flags & Tile::ragged) != 0 ? existing_bits(tile, bits) : bits;
+}
+
+MASKL_INLINE PairBits mask_bits(const Tile& tile, u32 flags) const {
+if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
       const Item& item = shared_.stream.item(item_);
       const Extent &keys = item.sequence.q, &columns = item.sequence.kv;
       return evaluate_pairs<Transposed<Mask>, 1, queries>(
@@ -118,10 +125,10 @@ MASKL_INLINE void multiply_scores(u32 number) {
   }
 
   /// Turns scores into weights, and the weights' gradients into the scores'.
-  MASKL_INLINE void differentiate(u32 number, bool is_masked, PairBits bits, const Shifts& shifts) {
+  MASKL_INLINE void differentiate(u32 number, const PairsOfWarpWith<early_columns>& pairs) {
     const Item& item = shared_.stream.item(item_);
     const Tile& tile = shared_.stream.tile(number);
-    const Deltas deltas(shared_.statistics[number % Config::stages].delta);
+    
     const auto take = [&](i32 i, float2 weights, float2 d_scores) {
       weights_[i / 2] = pack<Element>(weights.x, weights.y);
       d_scores_[i / 2] = pack<Element>(d_scores.x, d_scores.y);
@@ -137,7 +144,7 @@ MASKL_INLINE void multiply_scores(u32 number) {
     pin(scores_);
     differentiate_pairs<Config, Score>(args_, score_,
                                        {transposed(context_for(item, tile)), first_key(item), tile.first_column},
-                                       PairsWith<Shifts, Deltas>{shifts, deltas, bits, is_masked}, scores_, d_weights_, take, await_gradients);
+                                       pairs, scores_, d_weights_, take, await_gradients);
   }
 
 MASKL_INLINE void share_score_gradients(u32 number) {
@@ -168,15 +175,12 @@ MASKL_INLINE void share_score_gradients(u32 number) {
     commit_products();
   }
 
-  /// With two slabs a warpgroup has half the dims of the step's dQ, and with one half its queries.
   MASKL_INLINE void add_dq(float* sums) const {
-    const i32 row = (Shared::slabs > 1 ? warp_ % warpgroup_warps : warp_) * warp_rows;
-    const i32 column = Shared::slabs > 1 ? warpgroup() * slab_columns : 0;
     const bool is_whole = Config::head_dim == Shared::slabs * slab_columns;
-    add_to_sums(sums + uniform(unit_at<Config>(row, column)), dq_, 0, is_whole ? slab_columns : Config::head_dim - column);
+    add_to_sums(sums, dq_, 0, is_whole ? slab_columns : Config::head_dim - Shared::first_dq_column(warp_));
   }
 
-  MASKL_INLINE void finish_step(u32 number, float* sums, u32 item, bool ended_item) {
+MASKL_INLINE void finish_step(u32 number, float* sums, u32 item, bool ended_item) {
     shared_.scores_shared.release(number);
     const Tile& tile = shared_.stream.tile(number);
     const auto turn = [&] { return Turn(args_, shared_.stream.item(item), warp_); };
@@ -221,10 +225,10 @@ if (!ended_item) return;
   const i32 warp_;
 
   u32 item_ = ~0U;
-  float scores_[pairs];
-  float d_weights_[pairs];
-  u32 weights_[pairs / 2];
-  u32 d_scores_[pairs / 2];
+  float scores_[thread_pairs];
+  float d_weights_[thread_pairs];
+  u32 weights_[thread_pairs / 2];
+  u32 d_scores_[thread_pairs / 2];
   float dq_[accumulators_for(slab_columns)];
   float dk_[accumulators_for(Config::head_dim)];
   float dv_[accumulators_for(Config::value_dim)];

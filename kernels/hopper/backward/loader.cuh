@@ -49,13 +49,16 @@ class BackwardLoader {
     constexpr u32 statistics_bytes = sizeof(Statistics<Shared::step_queries>);
     const float* statistics = args_.statistics + block * (statistics_bytes / sizeof(float));
     const i32 kept = has_neighbours(args_.batch.q) ? queries.len - tile.first_column : Shared::step_queries;
-    if (elected()) {
-      shared_.dq_sums[number % (2 * Config::stages)] = tile.is(Tile::blank) ? nullptr : sums_at<Config>(args_, block, 0, 0);
-      // Consumers read these themselves. Fetching Q and dO early too was slower.
- constexpr u32 bit_words = tile_keys * words_per_query;
-      if (tile.is(Tile::has_bits)) prefetch_bytes(args_.plan.bits + static_cast<i64>(tile.slot) * bit_words, bit_words * sizeof(u32));
+    const i32 warp = lane_index();
+    if (warp < Config::warps) {
+      float* sums = sums_at<Config>(args_, block, Shared::first_dq_row(warp), Shared::first_dq_column(warp));
+      shared_.dq_sums[number % (2 * Config::stages)][warp] = tile.is(Tile::blank) ? nullptr : sums;
     }
     __syncwarp();
+    // Consumers read these themselves. Fetching Q and dO early too was slower.
+    constexpr u32 bit_words = tile_keys * words_per_query;
+    if (tile.is(Tile::has_bits) && elected()) prefetch_bytes(args_.plan.bits + static_cast<i64>(tile.slot) * bit_words, bit_words * sizeof(u32));
+__syncwarp();
     const u32 stage = number % Config::stages;
     Barrier& filled = shared_.queries_loaded.acquire(number);
     if (tile.is(Tile::blank)) {

@@ -18,11 +18,15 @@ class Consumer {
   using Weights = TileWeights<Element, keys>;
   /// A second copy of a large score would take too long to compile.
   static constexpr bool has_shortcut = !Score::is_large && !Config::dropout;
-  /// Added to a tile's flags when this warp must not take the shortcut, and when it took it in vain.
-static constexpr u32 unsettled = 1U << Tile::flag_bits;
-static constexpr u32 retried = 2 * unsettled;
+  /// What a warp adds to a tile's flags.
+  enum Note : u32 {
+    unsettled = 1U << Tile::flag_bits,  ///< It must not take the shortcut.
+    retried = unsettled << 1,           ///< It took it in vain.
+    rescales = unsettled << 2,          ///< The tile before moved a reference.
+    restarts = unsettled << 3,          ///< The tile before began an item, so the outputs so far are another's.
+    };
 
- public:
+public:
   MASKL_INLINE Consumer(const ForwardArguments& args, const typename Mask::Data& mask,
                         const typename Score::Data& score, Shared& shared, i32 warp)
       : args_(args),
@@ -33,53 +37,58 @@ static constexpr u32 retried = 2 * unsettled;
         head_in_tile_(warp * warp_rows / args.plan.grid.rows.size),
         first_row_(warp * warp_rows % args.plan.grid.rows.size) {}
 
-  /// The first round multiplies values that do not exist, and the last one keys that do not. Both results are dropped.
-  /// That costs less than a microsecond, and keeps one copy of the loop's body, which halves the time to compile it.
+  /// The stream's end takes two rounds. They and the first round multiply things that do not exist, and drop the
+  /// results. That costs a microsecond, and spares compiling more copies of the loop's body.
   MASKL_INLINE void run() {
-    bool adds = false;
     u32 flags = uniform(next_flags(0));
+    u32 finished_item = 0;
+    float factors[2];
     for (u32 number = 0;; ++number) {
       const bool is_first = (flags & Tile::first) != 0;
       const bool stops = (flags & Tile::stop) != 0;
       PairBits bits = open_tile(number, flags);
       multiply_keys(number);
+      // What the last round left to do falls under that product.
+      if ((flags & (rescales | restarts)) != 0) {
+wait_for_products<1>();  // Long since true, but ptxas must see it.
+pin(out_);
+        if ((flags & rescales) != 0) scale_rows(out_, factors);
+        if ((flags & restarts) != 0 && number > 1) store_item(finished_item, factors);
+        
+      }
       shared_.v_loaded.wait(number);
-      multiply_values(number, adds);
-      adds = !is_first;
+      multiply_values(number, (flags & restarts) == 0);
 
-      float factors[2];
       if (has_shortcut && (flags & (Tile::first | Tile::masked | unsettled)) == 0) {
         u32 next;
-if (take_shortcut(number, flags, next)) {
-flags = next;
-continue;
-}
-flags |= unsettled | retried;
+        if (take_shortcut(number, flags, next)) {
+          flags = next;
+          continue;
+        }
+        flags |= unsettled | retried;
       } else {
-        if (is_first && number > 0) finish_item(item_ - 1, factors);
+        finished_item = item_ - 1;
+        if (is_first && number > 0) finish_item(finished_item, factors);
         if (!stops) bits = complete_bits(number, flags, bits);
         await_scores(number, flags);
         if (!stops) apply_score(number, 0, keys / 2);
       }
-      bool moved = false;
+      u32 next = Tile::stop | unsettled;
       if (!stops) {
-        moved = weights_.replace(scores_, bits, is_first, (flags & (Tile::first | unsettled)) != 0, to_log2(), factors);
+        const auto outcome = weights_.replace(scores_, bits, is_first, (flags & (Tile::first | unsettled)) != 0, to_log2(), factors);
         apply_dropout(number);
+        next = (outcome.moved ? rescales : 0) | (outcome.is_settled && scale_ > 0 ? 0 : unsettled);
       }
       wait_for_products<0>();
       pin(out_);
-      if ((flags & retried) == 0) shared_.v_loaded.release(number);
- if (is_first) {
-        if (number > 0) store_item(item_ - 1, factors);
-        if (stops) break;
-      } else if (moved) {
-        scale_rows(out_, factors);
-      }
-flags = uniform(next_flags(number + 1)) | (weights_.softmax.is_settled(to_log2()) && scale_ > 0 ? 0 : unsettled); }
- wait_for_store_sources();
+      if (stops && !is_first) break;
+if ((flags & retried) == 0) shared_.v_loaded.release(number);
+      flags = uniform((stops ? 0 : next_flags(number + 1)) | next | (is_first ? restarts : 0));
+    }
+    wait_for_store_sources();
   }
 
- private:
+private:
   MASKL_INLINE i32 warpgroup() const { return warp_ / warpgroup_warps; }
   MASKL_INLINE float to_log2() const { return unit_of_scores<Score>(scale_) * log2_e; }
 

@@ -12,11 +12,12 @@ namespace maskl::device {
 template <class Config, class Mask, class Score>
 MASKL_INLINE void forward_kernel(const ForwardArguments& args, const typename Mask::Data& mask,
                                  const typename Score::Data& score) {
-  // The warpgroups' registers add up to what the block was launched with: 3 x 168 or 4 x 128.
-  constexpr i32 producer_registers = Storage<Config>::warpgroups == 2 ? 40 : 32;
-  constexpr i32 consumer_registers = Storage<Config>::warpgroups == 2 ? 232 : 160;
+  // The warpgroups' registers add up to what the block was launched with: 3 x 168, 4 x 128 or 5 x 96.
+  constexpr i32 warpgroups = Storage<Config>::warpgroups;
+  constexpr i32 producer_registers = warpgroups == 2 ? 40 : 32;
+  constexpr i32 consumer_registers = warpgroups == 2 ? 232 : warpgroups == 3 ? 160 : 112;
 
-  Storage<Config>& shared = initialised_storage<Storage<Config>, Config::shared_bytes>();
+Storage<Config>& shared = initialised_storage<Storage<Config>, Config::shared_bytes>();
   const i32 warp = warp_index();
   if (warp < warpgroup_warps) {
     shrink_registers<producer_registers>();

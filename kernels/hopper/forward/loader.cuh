@@ -20,9 +20,10 @@ class Loader {
     follow([&](const Tile& tile, u32 number) { load_keys(tile, number); });
   }
   MASKL_INLINE void run_values() {
-    skip_first_values();
+    skip_values(0);
     follow([&](const Tile& tile, u32 number) {
-      if (!tile.is(Tile::stop)) load_values(tile, number);
+      if (tile.is(Tile::stop)) return skip_values(number + 1);
+load_values(tile, number);
     });
   }
   MASKL_INLINE void run_queries() {
@@ -31,7 +32,7 @@ class Loader {
 
   /// One warp does it all, in the order of need: K of a tile, Q if it opens an item, then V of the tile before.
   MASKL_INLINE void run_all() {
-    skip_first_values();
+    skip_values(0);
     follow([&](const Tile& tile, u32 number) {
       load_keys(tile, number);
       // A single Q buffer is freed only by the previous tile's product, which V must not wait for.
@@ -58,8 +59,9 @@ class Loader {
     }
   }
 
-  MASKL_INLINE void skip_first_values() {
-    if (elected()) shared_.v_loaded.filled[0].arrive();
+  MASKL_INLINE void skip_values(u32 use) {
+Barrier& filled = shared_.v_loaded.acquire(use);
+if (elected()) filled.arrive();
   }
 
   MASKL_INLINE void load_queries(const Tile& tile) {

@@ -46,7 +46,7 @@ struct alignas(1024) Storage {
 
   Pipeline<Config::q_stages> q_loaded;  ///< Loader to consumers, once an item.
   Pipeline<Config::stages> k_loaded;    ///< Loader to consumers, once a tile; it also publishes the Tile.
-  Pipeline<Config::stages> v_loaded;  ///< One behind: its first use holds nothing.
+  Pipeline<Config::stages> v_loaded;  ///< One behind: its first and last uses hold nothing.
   /// Copy engine to whoever finishes a tile before consumers see it: the wideners of e4m3, or else the loader, which
   /// uses the first barrier to clear the tail of a ragged V.
   Barrier k_landed[Config::stages];

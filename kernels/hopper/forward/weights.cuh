@@ -22,7 +22,12 @@ class TileWeights {
   static constexpr i32 chunks = keys / chunk_keys;
   static constexpr i32 chunk_steps = chunk_keys / product_depth;
 
-  OnlineSoftmax softmax;
+  struct Outcome {
+bool moved;  ///< See OnlineSoftmax::absorb.
+bool is_settled;
+};
+
+OnlineSoftmax softmax;
   u32 packed[keys / 4];
 
   /// For a tile that is kept whole, when the softmax is settled. It has next to no branches, each of which costs as much as two
@@ -47,12 +52,12 @@ if (fits) add(sums);
 return fits;
 }
 
-/// For any tile. It must search if it is first, or the softmax is not settled. A chunk in which the warp keeps nothing costs no arithmetic. Returns what OnlineSoftmax::absorb does.
-  MASKL_INLINE bool replace(Scores& scores, PairBits bits, bool is_first, bool searches, float to_log2, float (&factors)[2]) {
+/// For any tile. It must search if it is first, or the softmax is not settled. A chunk in which the warp keeps nothing costs no arithmetic. 
+  MASKL_INLINE Outcome replace(Scores& scores, PairBits bits, bool is_first, bool searches, float to_log2, float (&factors)[2]) {
     const u32 live = __reduce_or_sync(all_lanes, bits.rows[0] | bits.rows[1]);
     float shifts[2] = {-softmax.reference[0] * to_log2, -softmax.reference[1] * to_log2};
     float sums[2];
-    bool moved = false;
+    Outcome outcome{false, true};
     
 #pragma unroll 1
     do {
@@ -62,11 +67,12 @@ return fits;
         if (is_first) {
           softmax.start(maxima);
         } else {
-          moved = softmax.follow(maxima, to_log2, factors);
+          outcome.moved = softmax.follow(maxima, to_log2, factors);
         }
         shifts[0] = -softmax.reference[0] * to_log2;
 shifts[1] = -softmax.reference[1] * to_log2;
-if (!softmax.is_settled(to_log2)) {
+outcome.is_settled = softmax.is_settled(to_log2);
+if (!outcome.is_settled) {
 softmax.update_is_far(to_log2);
 softmax.find_shifts(scores, to_log2, shifts);
 }
@@ -76,7 +82,7 @@ sums[0] = sums[1] = 0;
       searches = !searches & overflows(sums);
     } while (searches);
     add(sums);
-    return moved;
+    return outcome;
   }
 
   MASKL_INLINE void drop(i32 accumulator) { packed[accumulator / 2] &= accumulator % 2 == 0 ? 0xffff0000U : 0xffffU; }
