@@ -2,6 +2,7 @@
 # Runs the GPU tests on a real card: with its own kernels, with those of lesser cards, and under compute-sanitizer.
 # It builds nothing, so a build can be carried to the machine that has the card.
 #   tools/check_gpu.sh [own|portable|kib_99|sm_75|memcheck|synccheck...]     all of them by default
+# MASKL_TEST_FILTER narrows the tests by their tags, as in '[paged]' or '~[dims]'.
 source "$(dirname "$0")/scripts/common.sh"
 
 tests=$build/bin/test_attention_gpu
@@ -14,28 +15,30 @@ declare -A prefixes=(
   [memcheck]="compute-sanitizer --error-exitcode 1 --tool memcheck"
   [synccheck]="compute-sanitizer --error-exitcode 1 --tool synccheck"
 )
-# Compiling takes most of the time, so groups run side by side. Each test is in the first group whose tag it has.
-tags=(large dims backward dropout random pitfalls plan score plain paged decode)
 
-# run_group MODE FILTER: a wrong barrier hangs a kernel, so there is a time limit.
-run_group() {
-  local prefix output
-  read -ra prefix <<<"${prefixes[$1]}"
-  output=$(timeout "${MASKL_TEST_SECONDS:-300}" env "${prefix[@]}" "$tests" "$2" 2>&1) && return
-  printf '%s, %s: failed with status %s\n%s\n' "$1" "$2" $? "$(tail -n 60 <<<"$output")"
-  return 1
+# run_test PREFIX NAME: a wrong barrier hangs a kernel, so there is a time limit.
+run_test() {
+  local prefix output began=$SECONDS
+  read -ra prefix <<<"$1"
+  if output=$(timeout "${MASKL_TEST_SECONDS:-300}" env "${prefix[@]}" "$tests" --warn NoTests "${2//,/\\,}" 2>&1); then
+    printf 'passed in %3d s: %s %s\n' $((SECONDS - began)) "$1" "$2"
+  else
+    printf 'FAILED with status %s: %s %s\n%s\n' $? "$1" "$2" "$(tail -n 60 <<<"$output")"
+    return 1
+  fi
 }
+export -f run_test
+export tests
 
 (($#)) || set -- own portable kib_99 sm_75 memcheck synccheck
-failed=0
 for mode in "$@"; do
   [[ -v prefixes[$mode] ]] || { echo "There is no mode '$mode'. There are: ${!prefixes[*]}" >&2; exit 2; }
-  say "$mode"
-  earlier='~[.]' groups=()
-  for tag in "${tags[@]}" ""; do
-    run_group "$mode" "${tag:+[$tag]}$earlier" &
-    groups+=($!) earlier+="~[$tag]"
-  done
-  for group in "${groups[@]}"; do wait "$group" || failed=1; done
 done
-exit $failed
+
+# Compiling takes most of the time, so each test is a process of its own, and those that compile most go first.
+for filter in '[random]' '[dims]~[random]' '~[dims]~[random]'; do
+  # Listing gives the count as its status.
+  { "$tests" --list-test-names-only "${MASKL_TEST_FILTER:-}$filter~[.]" || true; } | while read -r name; do
+    for mode in "$@"; do printf '%s\0%s\0' "${prefixes[$mode]}" "$name"; done
+  done
+done | xargs -0 -r -n 2 -P "$(nproc)" bash -c 'run_test "$@"' _

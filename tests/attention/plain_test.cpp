@@ -125,6 +125,21 @@ TEST_CASE("the scale may be any finite number, and the LSE is optional", "[plain
   }
 }
 
+TEST_CASE("logits may leap by any amount from one tile to the next, in either direction", "[plain][score]") {
+  const Source source = GENERATE(Source{}, Source{.mask = "kv % 300 != q", .score = "score + 1"});
+  const Attention attention = compile(source);
+  // From within the softmax's headroom, past what f16 and f32 can hold, to where rounding a logit would show.
+  for (const double leap : {4, 9, 14, 100, 512}) {
+    CAPTURE(source.score, leap);
+    Arena arena;
+    Inputs in = arena.inputs({.q_len = 70, .kv_len = 700, .heads = 1, .dim = 64, .dtype = DType::f16});
+    in.scale = 0.125;
+    for (std::int64_t row = 0; row < 70; ++row) set(in.q, {0, 0, row, 0}, row < 32 ? 8 : row % 3 == 0 ? -8 : 0);
+    for (std::int64_t key = 0; key < 700; ++key) set(in.k, {0, 0, key, 0}, leap * static_cast<double>(2 - key / 200));
+    CHECK(fault_of(arena, attention, in) == no_fault);
+  }
+}
+
 TEST_CASE("a score reads scalars, heads and tables", "[plain][score]") {
   Arena arena;
   Inputs in = arena.inputs({.q_len = 257, .kv_len = 300, .batch = 2});
