@@ -22,10 +22,11 @@ class RowScores {
   /// Turns the products in [begin, end) into scores, in the unit of unit_of_scores().
   template <i32 count>
   MASKL_INLINE void apply(const typename Score::Data& data, const Context& c, i32 first_row, i32 first_column,
-                          float scale, float (&scores)[count], i32 begin = 0, i32 end = count) const { if constexpr (Score::is_identity) {
-if (scale > 0) return;
+                          float scale, float (&scores)[count], i32 begin = 0, i32 end = count) const {
+    if constexpr (Score::is_identity) {
+      if (scale > 0) return;
 #pragma unroll
-for (i32 i = begin; i < end; ++i) scores[i] *= scale;
+      for (i32 i = begin; i < end; ++i) scores[i] *= scale;
     } else {
       const Positions positions(c.sequence.q.offset + first_row, c.sequence.kv.offset + first_column);
 #pragma unroll
@@ -47,7 +48,8 @@ for (i32 i = begin; i < end; ++i) scores[i] *= scale;
 
 /// Calls drop(i) for each accumulator whose weight is dropped. Scaling the others is left to finish_rows().
 template <i32 count, class Drop>
-MASKL_INLINE void for_each_dropped(const Dropout& dropout, const Context& c, i32 first_row, i32 first_column, Drop drop) {
+MASKL_INLINE void for_each_dropped(const Dropout& dropout, const Context& c, i32 first_row, i32 first_column,
+                                   Drop drop) {
   const DropoutPattern<true> pattern(dropout, c);
   const Positions positions(c.sequence.q.offset + first_row, c.sequence.kv.offset + first_column);
   const u32 query_words[2] = {pattern.query(positions.of_row(0)), pattern.query(positions.of_row(1))};
@@ -91,7 +93,8 @@ MASKL_INLINE FinishedRows finish_rows(const ForwardArguments& args, i32 head, i3
   const float unit = unit_of_scores<Score>(scale_for<Config>(args, kv_head));
   RowResult results[2];
 #pragma unroll
-  for (i32 row = 0; row < 2; ++row) results[row] = finish_row(softmax.reference[row] * unit, sum_over_row(softmax.sums[row]));
+  for (i32 row = 0; row < 2; ++row)
+    results[row] = finish_row(softmax.reference[row] * unit, sum_over_row(softmax.sums[row]));
   if (sink != -infinity()) {
     results[0] = with_sink(results[0], sink);
     results[1] = with_sink(results[1], sink);
@@ -100,7 +103,7 @@ MASKL_INLINE FinishedRows finish_rows(const ForwardArguments& args, i32 head, i3
 #pragma unroll
   for (i32 row = 0; row < 2; ++row) {
     RowResult& result = results[row];
-if constexpr (is_same<typename Config::Stored, E4M3>) result.factor *= value_for(args.v_scale, kv_head);
+    if constexpr (is_same<typename Config::Stored, E4M3>) result.factor *= value_for(args.v_scale, kv_head);
     if constexpr (Config::dropout) result.factor *= args.dropout.kept_scale;
     finished.factors[row] = result.factor;
     finished.lse[row] = result.lse;

@@ -83,7 +83,8 @@ struct Plan {
   u32* bits;         ///< [capacity][rows.size][words_per_query], or null.
   i32 capacity;
   i32 section_rows;
-  i32 min_queries;  ///< Sequences with fewer queries, or more than the most, belong to another kernel.
+  bool sorts_sections;  ///< By their heaviest rows, instead of leaving them in place.
+  i32 min_queries;      ///< Sequences with fewer queries, or more than the most, belong to another kernel.
   i32 max_queries;
 };
 

@@ -99,17 +99,18 @@ struct OnlineSoftmax {
     return moved;
   }
 
- /// Like reset() and then follow(), but for is_far.
-MASKL_INLINE void start(const float (&maxima)[2]) {
+  /// Like reset() and then follow(), but for is_far.
+  MASKL_INLINE void start(const float (&maxima)[2]) {
 #pragma unroll
     for (i32 row = 0; row < 2; ++row) reference[row] = max_over_row(maxima[row]);
-    sums[0] = sums[1] = 0; }
+    sums[0] = sums[1] = 0;
+  }
 
-MASKL_INLINE void update_is_far(float to_log2) { is_far = uniform(row_is_far(0, to_log2) || row_is_far(1, to_log2)); }
+  MASKL_INLINE void update_is_far(float to_log2) { is_far = uniform(row_is_far(0, to_log2) || row_is_far(1, to_log2)); }
 
   /// Moves the references that a thread's `maxima` leave too far behind. It returns what absorb() does.
   MASKL_INLINE bool follow(const float (&maxima)[2], float to_log2, float (&factors)[2]) {
-// While both are -inf the difference is NaN, which is not above.
+    // While both are -inf the difference is NaN, which is not above.
     const auto is_above = [&](float score, i32 row) { return (score - reference[row]) * to_log2 > headroom; };
     if (!__any_sync(all_lanes, is_above(maxima[0], 0) | is_above(maxima[1], 1))) return false;
 #pragma unroll
@@ -142,7 +143,7 @@ MASKL_INLINE void update_is_far(float to_log2) { is_far = uniform(row_is_far(0, 
     return reference[row] != -infinity() && fabsf(reference[row]) * to_log2 > fused_limit;
   }
 
-template <i32 count>
+  template <i32 count>
   MASKL_INLINE void subtract_far_references(float (&scores)[count], float to_log2, float (&shifts)[2]) const {
     float subtracted[2];
 #pragma unroll

@@ -36,7 +36,9 @@ class ColumnValues {
 
  private:
   /// Two columns at once, which the compiler shares between the four accumulators that use them.
-  MASKL_INLINE float2 read(i32 pair) const { return *reinterpret_cast<const float2*>(values_ + column_of_bit(2 * pair)); }
+  MASKL_INLINE float2 read(i32 pair) const {
+    return *reinterpret_cast<const float2*>(values_ + column_of_bit(2 * pair));
+  }
 
   const float* values_;
   float2 held_[early > 0 ? early / 8 : 1];
@@ -44,7 +46,7 @@ class ColumnValues {
 
 template <i32 early>
 struct PairsOfWarpWith {
-ColumnValues<early> shifts;  ///< The Statistics, from the warp's first query on.
+  ColumnValues<early> shifts;  ///< The Statistics, from the warp's first query on.
   ColumnValues<early> deltas;
   PairBits bits;
   bool is_masked;  ///< If not, all bits are set.
@@ -56,7 +58,7 @@ MASKL_INLINE float weighted(float weight, float derivative) { return weight == 0
 
 /// Whether the weights can be found before their gradients are known, with nothing else to remember.
 template <class Config, class Score>
-constexpr bool weighs_first = Score::has_constant_slope && Score::reads == 0 && !Config::dropout;
+constexpr bool weighs_first = Score::has_constant_slope&& Score::reads == 0 && !Config::dropout;
 
 /// Turns products into the exponents of weights, and the weights' gradients into what the weights multiply to give the
 /// scores' gradients. With weighs_first it only notes the slope for that. Adds to the parameters' gradients, and
@@ -65,7 +67,7 @@ template <class Config, class Score, i32 count, class Pairs>
 MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const typename Score::Data& data,
                                           const PlaceOfPairs& place, const Pairs& pairs, float (&scores)[count],
                                           float (&d_weights)[count], float& slope) {
- const Context& c = place.c;
+  const Context& c = place.c;
   const auto head = Score::head(data, c);
   const Positions positions(c.sequence.kv.offset + place.first_key, c.sequence.q.offset + place.first_query);
   const typename Score::Key keys[2] = {Score::key(data, c, head, positions.of_row(0)),
@@ -92,7 +94,7 @@ MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const t
           d_weights[i] * dropout_factor<Config::dropout>(args.dropout, survives) - pairs.deltas.of_accumulator(i);
       d_weights[i] = d_weight * slope;
 
-const float weight = Score::reads > 0 && pairs.bits.has(row, bit) ? fast_exp2(scores[i]) : 0;
+      const float weight = Score::reads > 0 && pairs.bits.has(row, bit) ? fast_exp2(scores[i]) : 0;
 #pragma unroll(Score::is_large ? 1 : 16)
       for (i32 read = 0; read < Score::reads; ++read) {
         runs[read].add(args.parameter_sums, score.of[read].gradient,
@@ -119,7 +121,7 @@ MASKL_INLINE void differentiate_pairs(const BackwardArguments& args, const typen
   if constexpr (!in_two_passes) await_gradients();
   float slope;
   const PairBits survivors = apply_derived_score<Config, Score>(args, data, place, pairs, scores, d_weights, slope);
-// With a slope, ptxas spills unless it can interleave the two halves, which a branch would prevent.
+  // With a slope, ptxas spills unless it can interleave the two halves, which a branch would prevent.
   if (pairs.is_masked || !Score::has_constant_slope) drop_masked(scores, pairs.bits);
   if constexpr (in_two_passes) {
 #pragma unroll

@@ -37,14 +37,13 @@ MASKL_INLINE void add_to_sums(float* first_unit, const float (&values)[count], i
     float* sums = mine + unit * unit_sums;
     const float* four = &values[4 * unit];
     if constexpr (adds_four_at_once) {
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(four[0]),
-                   "f"(four[1]), "f"(four[2]), "f"(four[3])
+      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(four[0]), "f"(four[1]),
+                   "f"(four[2]), "f"(four[3])
                    : "memory");
     } else {
 #pragma unroll
       for (i32 i = 0; i < 4; ++i) {
-        asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sums + i * warp_size), "f"(four[i])
-                     : "memory");
+        asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sums + i * warp_size), "f"(four[i]) : "memory");
       }
     }
   }

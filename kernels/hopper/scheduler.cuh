@@ -57,10 +57,10 @@ class Scheduler {
   /// the forward pass rescaling.
   MASKL_INLINE void stream_row(const TileRow& row, i32 first_head, i32 end_head) {
     const TileWord* words = plan_.words + static_cast<i64>(row.id) * plan_.grid.key_spans.per_sequence;
-    
+
     const i32 first_word = row.first_word;
     const bool has_spare_rows = is_backward && row.first_query + plan_.grid.rows.size > row.sequence.q.len;
- const i32 whole_columns = has_spare_rows ? 0 : row.sequence.kv.len;
+    const i32 whole_columns = has_spare_rows ? 0 : row.sequence.kv.len;
     for (i32 end = row.end_word; end > first_word; end -= warp_size) {
       const i32 index = end - warp_size + lane_index();
       const TileWord mine = index >= first_word ? words[index] : TileWord{};
@@ -85,7 +85,7 @@ class Scheduler {
   MASKL_INLINE void hold(const Tile& tile, i32 head) {
     const bool is_first = held_.is(Tile::blank);
     if (is_backward && tile.is(Tile::masked)) held_.flags |= Tile::before_masked;
-if (!is_first) push(held_);
+    if (!is_first) push(held_);
     held_ = tile;
     held_.flags |= head << Tile::flag_bits | (is_first ? Tile::first : 0);
   }

@@ -8,15 +8,15 @@ namespace maskl::device {
 
 struct alignas(16) Tile {
   enum Flag : u32 {
-    first = 1,     ///< Of its item.
-    last = 2,      ///< Of its item.
-    has_bits = 4,  ///< Partial, with bits in the plan.
-    evaluate = 8,  ///< Partial, and the plan had no room for its bits.
-    ragged = 16,   ///< Some of its columns do not exist, or in the backward pass some of its rows.
-    blank = 32,    ///< No column does. An item that keeps nothing gets one such tile.
-    stop = 64,     ///< Not a tile: the stream has ended.
+    first = 1,            ///< Of its item.
+    last = 2,             ///< Of its item.
+    has_bits = 4,         ///< Partial, with bits in the plan.
+    evaluate = 8,         ///< Partial, and the plan had no room for its bits.
+    ragged = 16,          ///< Some of its columns do not exist, or in the backward pass some of its rows.
+    blank = 32,           ///< No column does. An item that keeps nothing gets one such tile.
+    stop = 64,            ///< Not a tile: the stream has ended.
     before_masked = 128,  ///< In the backward pass: the next tile of its item is masked.
-masked = has_bits | evaluate | ragged,
+    masked = has_bits | evaluate | ragged,
   };
   static constexpr i32 flag_bits = 8;
 

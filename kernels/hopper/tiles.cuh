@@ -41,7 +41,7 @@ MASKL_INLINE void stage_rows(u32 first_row, Pair pair) {
   for (i32 step = 0; step < columns / 16; ++step) {
     const u32 offset = swizzled<rows>(lane_index() % warp_rows, 2 * step + lane_index() / warp_rows);
     store_matrices(first_row + offset, pair(4 * step), pair(4 * step + 1), pair(4 * step + 2), pair(4 * step + 3));
- }
+  }
 }
 
 /// A warp scales its accumulators, and stores them by way of its own rows of a tile in shared memory. Those rows are
@@ -52,9 +52,10 @@ MASKL_INLINE void store_rows(const float (&values)[count], const float (&factors
   wait_for_store_sources();
   __syncwarp();
   stage_rows<rows, 2 * count>(shared_address(staging), [&](i32 i) {
-    return pack<Element>(values[2 * i] * factors[i % 2], values[2 * i + 1] * factors[i % 2]); });
- fence_for_async_units();
- __syncwarp();
+    return pack<Element>(values[2 * i] * factors[i % 2], values[2 * i + 1] * factors[i % 2]);
+  });
+  fence_for_async_units();
+  __syncwarp();
   if (out.rows < warp_rows) {
     // The copy engine clips only at the tensor's end, and the rows after these may be another sequence's.
     const i32 row_chunks = out.end * sizeof(Element) / chunk_bytes;

@@ -99,9 +99,11 @@ MASKL_INLINE void multiply_held(float* d, const u32* a, u64 b, bool adds) {
 }
 // clang-format on
 
-/// d = a b, or d += a b if `adds`, over steps [begin, end) of the rows of b. Step k takes registers 4 * k to 4 * k + 3 of `a`.
+/// d = a b, or d += a b if `adds`, over steps [begin, end) of the rows of b. Step k takes registers 4 * k to 4 * k + 3
+/// of `a`.
 template <class Element, i32 count, i32 rows>
-MASKL_INLINE void multiply_down(float (&d)[count], const u32 (&a)[rows / 4], SharedMatrix<rows> b, bool adds, i32 begin = 0, i32 end = rows / product_depth) {
+MASKL_INLINE void multiply_down(float (&d)[count], const u32 (&a)[rows / 4], SharedMatrix<rows> b, bool adds,
+                                i32 begin = 0, i32 end = rows / product_depth) {
   constexpr i32 most = 64;
 #pragma unroll
   for (i32 step = begin; step < end; ++step) {

@@ -52,6 +52,22 @@ MASKL_INLINE u32 unlisted_tiles(const Plan& plan, TileIndex first) {
   return tried & ~__ballot_sync(all_lanes, has_slot);
 }
 
+/// How many rows the sections have that go before a head's section, for having a heavier row or as heavy a one earlier.
+MASKL_INLINE i32 rows_in_heavier_sections(const Plan& plan, const i32* weights, i32 my_begin) {
+  const i32 slots = plan.grid.rows.slots;
+  const auto heaviest = [&](i32 begin) {
+    i32 weight = -1;
+    for (i32 slot = begin; slot < min(begin + plan.section_rows, slots); ++slot) weight = max(weight, weights[slot]);
+    return weight;
+  };
+  const i32 mine = heaviest(my_begin);
+  i32 rows = 0;
+  for (i32 begin = lane_index() * plan.section_rows; begin < slots; begin += warp_size * plan.section_rows) {
+    if (heaviest(begin) >= mine + (begin < my_begin ? 0 : 1)) rows += min(plan.section_rows, slots - begin);
+  }
+  return warp_sum(rows);
+}
+
 /// A warp finds one row's rank in its section, heavier and then later rows first, and copies the row there.
 MASKL_INLINE void schedule_row(const Plan& plan, i32 id) {
   const i32 slots = plan.grid.rows.slots;
@@ -63,7 +79,10 @@ MASKL_INLINE void schedule_row(const Plan& plan, i32 id) {
     ahead += plan.weights[other] >= weight + (other > id ? 0 : 1) ? 1 : 0;
   }
   const i32 rank = warp_sum(ahead);
-  if (lane_index() == 0) plan.schedule[begin + rank] = plan.rows[id];
+  const i32 first = id - id % slots;
+  const i32 place =
+      plan.sorts_sections ? first + rows_in_heavier_sections(plan, plan.weights + first, begin - first) : begin;
+  if (lane_index() == 0) plan.schedule[place + rank] = plan.rows[id];
 }
 
 /// Any number of blocks. Their warps share out the strips of the listed tiles, then those of the unlisted ones.

@@ -10,6 +10,21 @@
 namespace maskl::cuda {
 namespace {
 
+bool is_of_pairs(const ir::Node& node) { return (node.uses & ir::uses_q) != 0 && (node.uses & ir::uses_kv) != 0; }
+
+/// A guess, from the conditions that must all hold: two of them relate q to kv, or one is an equality or a distance.
+bool cuts_both_ends(const ProgramData& mask) {
+  const ir::Graph& graph = mask.graph();
+  const auto is_distance = [&](ir::Id id) { return graph[id].op == ir::Op::Abs && is_of_pairs(graph[id]); };
+  ir::Id id = mask.program().value;
+  while (graph[id].op == ir::Op::And) {
+    const std::vector<ir::Id>& sides = graph[id].args;
+    if (is_of_pairs(graph[sides[0]]) && is_of_pairs(graph[sides[1]])) return true;
+    id = sides[is_of_pairs(graph[sides[0]]) ? 0 : 1];
+  }
+  return is_of_pairs(graph[id]) && (graph[id].op == ir::Op::Eq || std::ranges::any_of(graph[id].args, is_distance));
+}
+
 std::string declaration_of(const KernelConfig& config) {
   const Formats& formats = config.formats;
   const Tiles& tiles = config.tiles;
@@ -38,10 +53,11 @@ std::string declaration_of(const KernelConfig& config) {
 Demands demands_of(const Formats& formats, const ProgramData& mask, const ProgramData& score) {
   const auto is_layout = [&](ir::Id id) {
     const ir::Node& node = mask.graph()[id];
-    return (node.op == ir::Op::Load || node.op == ir::Op::In) && (node.uses & ir::uses_q) != 0 && (node.uses & ir::uses_kv) != 0;
+    return (node.op == ir::Op::Load || node.op == ir::Op::In) && is_of_pairs(node);
   };
   return {.has_pair_code = formats.dropout || score.graph()[score.program().value].op != ir::Op::Var,
-          .has_layout = std::ranges::any_of(mask.graph().post_order(mask.roots()), is_layout)};
+          .has_layout = std::ranges::any_of(mask.graph().post_order(mask.roots()), is_layout),
+.has_short_rows = cuts_both_ends(mask)};
 }
 
 KernelConfig KernelConfig::choose(Pass pass, const Formats& formats, const Target& target, Demands demands) {

@@ -49,6 +49,8 @@ abi::Plan Backward::lay_out(const KernelConfig& config, const abi::Batch& batch,
   std::swap(traits.query_summaries, traits.key_summaries);
   abi::Plan plan = lay_out_plan(transposed, traits, {config.tiles.rows, config.tiles.columns}, true, memory);
   plan.section_rows = section_rows_for(plan.grid, cached_queries(config, batch));
+  // Items are long, so a heavy one must not start late. With more rows that matters less, and sorting costs more.
+  plan.sorts_sections = plan.section_rows < plan.grid.rows.slots && plan.grid.rows.slots <= 1024;
   return plan;
 }
 

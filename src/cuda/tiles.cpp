@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
+
 #include <span>
 
 #include "core/fail.hpp"
@@ -20,6 +20,7 @@ constexpr Family portable = Family::portable;
 // clang-format off
 constexpr Tiles forward_table[] = {
 //   family    warps rows columns stages widest
+    {hopper,   16,   256, 64,     4,     64},
     {hopper,   12,   192, 128,    3,     64},
         {hopper,   8,    128, 128,    3,     64},
     {hopper,   8,    128, 128,    2,     128},
@@ -117,6 +118,13 @@ bool suits(Pass pass, const Tiles& tiles, const Formats& formats, const Target& 
   return tiles.stages == 1 || target.instruction_set >= 80;
 }
 
+bool meets(Demands demands, const Tiles& tiles) {
+  // Taller tiles would mix the rows of a layout's blocks.
+  if (tiles.rows > 128 && demands.has_layout) return false;
+  // A fourth warpgroup hides the work between items, but its narrow steps make long rows 4% slower.
+  return tiles.warps < 16 || demands.has_short_rows;
+}
+
 /// As many as shared memory holds, each with 1 KiB for the driver, and as registers hold.
 int resident_blocks_of(Pass pass, const Tiles& tiles, const Formats& formats, const Target& target) {
   constexpr int reserved = 1024;
@@ -143,11 +151,9 @@ std::optional<Tiles> find_tiles(Pass pass, const Formats& formats, const Target&
     tiles.value_parts = static_cast<int>(ceil_div(formats.value_dim, widest_part / (is_crowded ? 2 : 1)));
     tiles.value_part =
         tiles.value_parts == 1 ? formats.value_dim : abi::round_up(formats.value_dim / tiles.value_parts, 32);
-    if (!suits(pass, tiles, formats, target)) continue;
-    // A layout's blocks tend to be powers of two, which other tiles would straddle.
-    if (demands.has_layout && !std::has_single_bit(static_cast<unsigned>(tiles.rows))) continue;
+    if (!suits(pass, tiles, formats, target) || !meets(demands, tiles)) continue;
     if (tiles.family == hopper && pass == Pass::forward) {
-      tiles.q_stages = tiles.stages - 1;
+      tiles.q_stages = std::min(tiles.stages - 1, 2);
       tiles.stages_output = true;
       tiles.stages_output = hopper_forward_bytes(tiles, formats) <= target.shared_bytes;
     }

@@ -37,8 +37,9 @@ struct Tiles {
 
 /// What of a program bears on its tiles.
 struct Demands {
-  bool has_pair_code = false;  ///< A score, or dropout. Scores share plans, so this never changes the plan's tiles.
-  bool has_layout = false;     ///< The mask reads a table by query and key together, as block layouts do.
+  bool has_pair_code = false;   ///< A score, or dropout. Scores share plans, so this never changes the plan's tiles.
+  bool has_layout = false;      ///< The mask reads a table by query and key together, as block layouts do.
+  bool has_short_rows = false;  ///< The mask cuts a query's keys off at both ends, as windows and documents do.
 };
 
 /// Null if none fit.

@@ -19,16 +19,20 @@ constexpr const char* softcap = "softcap(score, 50)";
 constexpr const char* alibi = "score - slope[h] * abs(q - kv)";
 constexpr const char* relative_bias = "score + bias[h, clamp(kv - q, -64, 64) + 64]";
 
+/// At dims up to 64, Hopper gives each of these other tiles than it gives documents.
+constexpr std::array other_tiles{"causal", "layout[q // 16, kv // 256]"};
+
 struct Variant {
   std::string arch;
   std::string kernel;
   Signature signature{};
   const char* score = "";
+  const char* mask = documents;
 };
 
 /// The lines of ptxas's log that mean slow code: spills, products that it had to serialise, and any warning.
 std::string complaints_about(const Variant& variant) {
-  const ir::Program program = lang::Parsed({documents, variant.score}).lower({}, lang::Purpose::Inspect).program;
+  const ir::Program program = lang::Parsed({variant.mask, variant.score}).lower({}, lang::Purpose::Inspect).program;
   passes::PipelineOptions options;
   if (variant.kernel == "backward") options.backward.emplace();
   experimental::EmitOptions request{.signature = variant.signature, .kernel = variant.kernel, .arch = variant.arch};
@@ -40,7 +44,7 @@ std::string complaints_about(const Variant& variant) {
     const std::string line = log.substr(begin, log.find('\n', begin) - begin);
     const auto has = [&](const char* words) { return line.find(words) != std::string::npos; };
     const bool spills = has("spill stores") && !has(" 0 bytes stack frame, 0 bytes spill stores");
-    if (spills || has("warning") || has("Performance Loss")) complaints += line + "\n";
+    if (spills || has("warning") || has("Performance Loss") || has("is injected")) complaints += line + "\n";
     begin += line.size() + 1;
   }
   return complaints;
@@ -48,9 +52,10 @@ std::string complaints_about(const Variant& variant) {
 
 void check(const Variant& variant) {
   const Signature& signature = variant.signature;
-  INFO(fmt::format("{} {}: {} and {}, dims {} and {}, paged {}, dropout {}, score '{}'", variant.arch, variant.kernel,
-                   name_of(signature.dtype), name_of(signature.kv_dtype.value_or(signature.dtype)), signature.head_dim,
-                   signature.value_dim, signature.paged, signature.dropout, variant.score));
+  INFO(fmt::format("{} {}: {} and {}, dims {} and {}, paged {}, dropout {}, mask '{}', score '{}'", variant.arch,
+                   variant.kernel, name_of(signature.dtype), name_of(signature.kv_dtype.value_or(signature.dtype)),
+                   signature.head_dim, signature.value_dim, signature.paged, signature.dropout, variant.mask,
+                   variant.score));
   CHECK(complaints_about(variant) == test::no_fault);
 }
 
@@ -62,6 +67,7 @@ TEST_CASE("Hopper's kernels compile without spills") {
     check({"sm_90a", kernel, {.dtype = DType::f16, .head_dim = 64}, relative_bias});
   }
   check({"sm_90a", "plan"});
+  for (const char* mask : other_tiles) check({"sm_90a", "forward", {.head_dim = 64}, "", mask});
   check({"sm_90a", "forward", {.head_dim = 96, .kv_dtype = DType::e4m3, .paged = true}});
   check({"sm_90a", "forward", {.head_dim = 192, .value_dim = 128}});
   check({"sm_90a", "forward", {.head_dim = 256}, alibi});
@@ -73,6 +79,15 @@ TEST_CASE("the portable kernels compile without spills for every architecture") 
     for (const char* kernel : attention_kernels) check({arch, kernel, {.dtype = DType::f16}});
     check({arch, "plan"});
   }
+}
+
+TEST_CASE("every shape of Hopper's narrow tiles compiles without spills", "[.][every_variant]") {
+  const char* mask = GENERATE(documents, other_tiles[0], other_tiles[1]);
+  for (const char* score : {"", alibi, softcap, relative_bias})
+    check({"sm_90a", "forward", {.head_dim = 64}, score, mask});
+  check({"sm_90a", "forward", {.head_dim = 64, .dropout = true}, "", mask});
+  check({"sm_90a", "forward", {.head_dim = 64, .paged = true}, "", mask});
+  check({"sm_90a", "forward", {.head_dim = 64, .kv_dtype = DType::e4m3, .paged = true}, "", mask});
 }
 
 TEST_CASE("every common variant compiles without spills", "[.][every_variant]") {

@@ -16,12 +16,12 @@ class BackwardConsumer {
   using Element = typename Config::Element;
   static constexpr i32 queries = Shared::step_queries;
   static constexpr i32 thread_pairs = queries / 2;  ///< That one thread holds.
-  /// Where registers allow, statistics are read before the products make shared memory slow.
+  /// Where registers allow, statistics are read well before they are needed.
   static constexpr i32 early_columns = queries == 64 && Score::is_identity && !Config::dropout ? queries : 0;
   /// Measured: with the larger step, writing first beats writing under the products.
   static constexpr bool shares_first = queries > 64;
 
-public:
+ public:
   MASKL_INLINE BackwardConsumer(const BackwardArguments& args, const typename Mask::Data& mask,
                                 const typename Score::Data& score, Shared& shared, i32 warp)
       : args_(args), mask_(mask), score_(score), shared_(shared), warp_(warp) {}
@@ -29,7 +29,7 @@ public:
   /// The first round's dQ, and all else in the last round, are products of stale data whose results are dropped.
   MASKL_INLINE void run() {
     if (shared_.has_no_work()) return;
-u32 flags = Tile::last;
+    u32 flags = Tile::last;
     for (u32 number = 0;; ++number) {
       shared_.queries_loaded.wait(number);
       // Reading shared memory is slow here, so a plain step starts its products before its flags arrive.
@@ -37,21 +37,22 @@ u32 flags = Tile::last;
       const bool is_first = (flags & Tile::last) != 0;
       const u32 previous_item = item_;
       PairBits bits{all_lanes, all_lanes};
-      if ((flags & (Tile::last | Tile::before_masked)) != 0) bits = open_step(number, __reduce_or_sync(all_lanes, arriving));
+      if ((flags & (Tile::last | Tile::before_masked)) != 0)
+        bits = open_step(number, __reduce_or_sync(all_lanes, arriving));
       const Statistics<queries>& statistics = shared_.statistics[number % Config::stages];
-const ColumnValues<early_columns> shifts(statistics.shift), deltas(statistics.delta);
+      const ColumnValues<early_columns> shifts(statistics.shift);
 
       multiply_scores(number);
       flags = __reduce_or_sync(all_lanes, arriving);
       const bool stops = (flags & Tile::stop) != 0;
       const bool is_masked = (flags & (Tile::masked | Tile::stop)) != 0;
-      
-      differentiate(number, {shifts, deltas, bits, is_masked});
+
+      differentiate(number, {shifts, statistics.delta, bits, is_masked});
 
       float* const sums = number > 0 ? shared_.dq_sums[(number - 1) % (2 * Config::stages)][warp_] : nullptr;
       if (shares_first) share_score_gradients(number);
-multiply_gradients(number, previous_item, !is_first);
-if (!shares_first) share_score_gradients(number);
+      multiply_gradients(number, previous_item, !is_first);
+      if (!shares_first) share_score_gradients(number);
       wait_for_products<1>();
       pin(dq_);
       if (number > 0) finish_step(number - 1, sums, previous_item, is_first);
@@ -64,7 +65,7 @@ if (!shares_first) share_score_gradients(number);
     }
   }
 
-private:
+ private:
   MASKL_INLINE i32 warpgroup() const { return warp_ / warpgroup_warps; }
   MASKL_INLINE i32 first_key(const Item& item) const { return item.first_row + warp_ * warp_rows; }
 
@@ -75,17 +76,16 @@ private:
 
   /// Does what must come before a step's products, and starts to read its stored bits.
   MASKL_INLINE PairBits open_step(u32 number, u32 flags) {
-    
     // The last round keeps no pair, so that it adds to no parameter's gradient.
     if ((flags & Tile::stop) != 0) return {};
     if ((flags & Tile::first) != 0) shared_.keys_loaded.wait(++item_);
     const Tile& tile = shared_.stream.tile(number);
-const PairBits bits = mask_bits(tile, flags);
-return (flags & Tile::ragged) != 0 ? existing_bits(tile, bits) : bits;
-}
+    const PairBits bits = mask_bits(tile, flags);
+    return (flags & Tile::ragged) != 0 ? existing_bits(tile, bits) : bits;
+  }
 
-MASKL_INLINE PairBits mask_bits(const Tile& tile, u32 flags) const {
-if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
+  MASKL_INLINE PairBits mask_bits(const Tile& tile, u32 flags) const {
+    if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
       const Item& item = shared_.stream.item(item_);
       const Extent &keys = item.sequence.q, &columns = item.sequence.kv;
       return evaluate_pairs<Transposed<Mask>, 1, queries>(
@@ -93,7 +93,8 @@ if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
           {columns.offset + tile.first_column, columns.offset + columns.len - 1});
     }
     if ((flags & Tile::has_bits) == 0) return {all_lanes, all_lanes};
-    const u32* mine = args_.plan.bits + (static_cast<i64>(tile.slot) * tile_keys + warp_ * warp_rows) * words_per_query + lane_index();
+    const u32* mine = args_.plan.bits +
+                      (static_cast<i64>(tile.slot) * tile_keys + warp_ * warp_rows) * words_per_query + lane_index();
     return {__ldg(mine), __ldg(mine + warp_size)};
   }
 
@@ -105,7 +106,7 @@ if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
     return bits;
   }
 
-MASKL_INLINE void multiply_scores(u32 number) {
+  MASKL_INLINE void multiply_scores(u32 number) {
     const u32 my_rows = warpgroup() * warpgroup_rows * slab_row_bytes;
     const SharedMatrix<tile_keys> k(shared_address(shared_.k[item_ % 2]) + my_rows);
     const SharedMatrix<tile_keys> v(shared_address(shared_.v[item_ % 2]) + my_rows);
@@ -115,8 +116,8 @@ MASKL_INLINE void multiply_scores(u32 number) {
 #pragma unroll
     for (i32 step = 0; step < steps_for(Config::head_dim); ++step) {
       multiply<Element, false>(scores_, k.columns(step), q.columns(step), step > 0);
- }
- commit_products();
+    }
+    commit_products();
 #pragma unroll
     for (i32 step = 0; step < steps_for(Config::value_dim); ++step) {
       multiply<Element, false>(d_weights_, v.columns(step), d_out.columns(step), step > 0);
@@ -128,7 +129,7 @@ MASKL_INLINE void multiply_scores(u32 number) {
   MASKL_INLINE void differentiate(u32 number, const PairsOfWarpWith<early_columns>& pairs) {
     const Item& item = shared_.stream.item(item_);
     const Tile& tile = shared_.stream.tile(number);
-    
+
     const auto take = [&](i32 i, float2 weights, float2 d_scores) {
       weights_[i / 2] = pack<Element>(weights.x, weights.y);
       d_scores_[i / 2] = pack<Element>(d_scores.x, d_scores.y);
@@ -143,16 +144,16 @@ MASKL_INLINE void multiply_scores(u32 number) {
     wait_for_products<1>();
     pin(scores_);
     differentiate_pairs<Config, Score>(args_, score_,
-                                       {transposed(context_for(item, tile)), first_key(item), tile.first_column},
-                                       pairs, scores_, d_weights_, take, await_gradients);
+                                       {transposed(context_for(item, tile)), first_key(item), tile.first_column}, pairs,
+                                       scores_, d_weights_, take, await_gradients);
   }
 
-MASKL_INLINE void share_score_gradients(u32 number) {
+  MASKL_INLINE void share_score_gradients(u32 number) {
     shared_.scores_shared.acquire(number);
     stage_rows<tile_keys, queries>(shared_address(shared_.d_scores[number % 2]) + warp_ * warp_rows * slab_row_bytes,
                                    [&](i32 i) { return d_scores_[i]; });
     __syncwarp();
- if (elected()) shared_.scores_written[number % 2].arrive();
+    if (elected()) shared_.scores_written[number % 2].arrive();
   }
 
   MASKL_INLINE void multiply_gradients(u32 number, u32 previous_item, bool adds) {
@@ -180,7 +181,7 @@ MASKL_INLINE void share_score_gradients(u32 number) {
     add_to_sums(sums, dq_, 0, is_whole ? slab_columns : Config::head_dim - Shared::first_dq_column(warp_));
   }
 
-MASKL_INLINE void finish_step(u32 number, float* sums, u32 item, bool ended_item) {
+  MASKL_INLINE void finish_step(u32 number, float* sums, u32 item, bool ended_item) {
     shared_.scores_shared.release(number);
     const Tile& tile = shared_.stream.tile(number);
     const auto turn = [&] { return Turn(args_, shared_.stream.item(item), warp_); };
@@ -196,7 +197,7 @@ MASKL_INLINE void finish_step(u32 number, float* sums, u32 item, bool ended_item
         turn().pass(place());
       }
     }
-if (!ended_item) return;
+    if (!ended_item) return;
     wait_for_store_sources();
     __syncwarp();
     shared_.keys_loaded.release(item);

@@ -12,7 +12,7 @@ namespace maskl::device {
 template <class Shared>
 MASKL_INLINE void run_fencer(Shared& shared) {
   if (shared.has_no_work()) return;
-for (u32 number = 0;; ++number) {
+  for (u32 number = 0;; ++number) {
     shared.scores_written[number % 2].wait(number / 2 % 2);
     if (shared.stream.tile(number).is(Tile::stop)) return;
     fence_for_async_units();
@@ -32,7 +32,7 @@ MASKL_INLINE void backward_kernel(const BackwardArguments& args, const typename 
     if (warp == 0)
       Scheduler<decltype(shared.stream), Shared::step_queries, true>(args.plan, args.work, shared.stream).run();
     if (warp == 1) BackwardLoader<Config>(args, shared).run();
- if (warp == 2) run_fencer(shared);
+    if (warp == 2) run_fencer(shared);
   } else {
     grow_registers<232>();
     BackwardConsumer<Config, Mask, Score>(args, mask, score, shared, warp - warpgroup_warps).run();

@@ -57,8 +57,9 @@ class BackwardLoader {
     __syncwarp();
     // Consumers read these themselves. Fetching Q and dO early too was slower.
     constexpr u32 bit_words = tile_keys * words_per_query;
-    if (tile.is(Tile::has_bits) && elected()) prefetch_bytes(args_.plan.bits + static_cast<i64>(tile.slot) * bit_words, bit_words * sizeof(u32));
-__syncwarp();
+    if (tile.is(Tile::has_bits) && elected())
+      prefetch_bytes(args_.plan.bits + static_cast<i64>(tile.slot) * bit_words, bit_words * sizeof(u32));
+    __syncwarp();
     const u32 stage = number % Config::stages;
     Barrier& filled = shared_.queries_loaded.acquire(number);
     if (tile.is(Tile::blank)) {
@@ -69,8 +70,8 @@ __syncwarp();
       filled.expect(statistics_bytes);
       load_bytes(shared_address(&shared_.statistics[stage]), statistics, statistics_bytes, filled);
     }
-load_pair<Shared::step_queries>(
-        shared_.q[stage], args_.q_map, shared_.d_out[stage], args_.d_out_map, at, kept, filled);
+    load_pair<Shared::step_queries>(shared_.q[stage], args_.q_map, shared_.d_out[stage], args_.d_out_map, at, kept,
+                                    filled);
   }
 
   /// Loads the same rows of two tensors. Those from `kept` on become zeros.

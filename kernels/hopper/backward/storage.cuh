@@ -24,14 +24,15 @@ struct alignas(1024) BackwardStorage {
   char d_out[Config::stages][query_bytes];
   char d_scores[2][tile_keys * step_queries * 2];  ///< Keys by queries.
   Statistics<step_queries> statistics[Config::stages];
-  float* dq_sums[2 * Config::stages][Config::warps];  ///< Where each warp adds its share of a step. Null if it is blank.
+  float* dq_sums[2 * Config::stages]
+                [Config::warps];  ///< Where each warp adds its share of a step. Null if it is blank.
   TileStream<Config::stages> stream;
 
   Pipeline<2> keys_loaded;                  ///< Loader to consumers, once an item: K and V.
   Pipeline<Config::stages> queries_loaded;  ///< Loader to consumers, once a step; it also publishes the Tile.
   Pipeline<2> scores_shared;                ///< Consumers to one another, once a step, by way of run_fencer().
   Barrier scores_written[2];
-  Barrier landed;                           ///< Copy engine to loader, for tiles whose tails the loader must clear.
+  Barrier landed;  ///< Copy engine to loader, for tiles whose tails the loader must clear.
 
   /// With two slabs a warpgroup has half the dims of a step's dQ, and with one half its queries.
   static MASKL_INLINE i32 first_dq_row(i32 warp) { return (slabs > 1 ? warp % warpgroup_warps : warp) * warp_rows; }
@@ -47,7 +48,7 @@ struct alignas(1024) BackwardStorage {
     keys_loaded.init(Config::warps);
     queries_loaded.init(Config::warps);
     scores_shared.init(Config::warps);
- for (Barrier& written : scores_written) written.init(Config::warps);
+    for (Barrier& written : scores_written) written.init(Config::warps);
     landed.init(1);
     fence_for_async_units();
   }

@@ -18,15 +18,11 @@ class Consumer {
   using Weights = TileWeights<Element, keys>;
   /// A second copy of a large score would take too long to compile.
   static constexpr bool has_shortcut = !Score::is_large && !Config::dropout;
-  /// What a warp adds to a tile's flags.
-  enum Note : u32 {
-    unsettled = 1U << Tile::flag_bits,  ///< It must not take the shortcut.
-    retried = unsettled << 1,           ///< It took it in vain.
-    rescales = unsettled << 2,          ///< The tile before moved a reference.
-    restarts = unsettled << 3,          ///< The tile before began an item, so the outputs so far are another's.
-    };
+  /// Added to a tile's flags when this warp must not take the shortcut, and when it took it in vain.
+  static constexpr u32 unsettled = 1U << Tile::flag_bits;
+  static constexpr u32 retried = 2 * unsettled;
 
-public:
+ public:
   MASKL_INLINE Consumer(const ForwardArguments& args, const typename Mask::Data& mask,
                         const typename Score::Data& score, Shared& shared, i32 warp)
       : args_(args),
@@ -37,28 +33,21 @@ public:
         head_in_tile_(warp * warp_rows / args.plan.grid.rows.size),
         first_row_(warp * warp_rows % args.plan.grid.rows.size) {}
 
-  /// The stream's end takes two rounds. They and the first round multiply things that do not exist, and drop the
-  /// results. That costs a microsecond, and spares compiling more copies of the loop's body.
+  /// The first round multiplies values that do not exist, and the last one keys that do not. Both results are dropped.
+  /// That costs less than a microsecond, and keeps one copy of the loop's body, which halves the time to compile it.
   MASKL_INLINE void run() {
+    bool adds = false;
     u32 flags = uniform(next_flags(0));
-    u32 finished_item = 0;
-    float factors[2];
     for (u32 number = 0;; ++number) {
       const bool is_first = (flags & Tile::first) != 0;
       const bool stops = (flags & Tile::stop) != 0;
       PairBits bits = open_tile(number, flags);
       multiply_keys(number);
-      // What the last round left to do falls under that product.
-      if ((flags & (rescales | restarts)) != 0) {
-wait_for_products<1>();  // Long since true, but ptxas must see it.
-pin(out_);
-        if ((flags & rescales) != 0) scale_rows(out_, factors);
-        if ((flags & restarts) != 0 && number > 1) store_item(finished_item, factors);
-        
-      }
       shared_.v_loaded.wait(number);
-      multiply_values(number, (flags & restarts) == 0);
+      multiply_values(number, adds);
+      adds = !is_first;
 
+      float factors[2];
       if (has_shortcut && (flags & (Tile::first | Tile::masked | unsettled)) == 0) {
         u32 next;
         if (take_shortcut(number, flags, next)) {
@@ -67,28 +56,32 @@ pin(out_);
         }
         flags |= unsettled | retried;
       } else {
-        finished_item = item_ - 1;
-        if (is_first && number > 0) finish_item(finished_item, factors);
+        if (is_first && number > 0) finish_item(item_ - 1, factors);
         if (!stops) bits = complete_bits(number, flags, bits);
         await_scores(number, flags);
         if (!stops) apply_score(number, 0, keys / 2);
       }
-      u32 next = Tile::stop | unsettled;
+      typename Weights::Outcome outcome{};
       if (!stops) {
-        const auto outcome = weights_.replace(scores_, bits, is_first, (flags & (Tile::first | unsettled)) != 0, to_log2(), factors);
+        outcome =
+            weights_.replace(scores_, bits, is_first, (flags & (Tile::first | unsettled)) != 0, to_log2(), factors);
         apply_dropout(number);
-        next = (outcome.moved ? rescales : 0) | (outcome.is_settled && scale_ > 0 ? 0 : unsettled);
       }
       wait_for_products<0>();
       pin(out_);
-      if (stops && !is_first) break;
-if ((flags & retried) == 0) shared_.v_loaded.release(number);
-      flags = uniform((stops ? 0 : next_flags(number + 1)) | next | (is_first ? restarts : 0));
+      if ((flags & retried) == 0) shared_.v_loaded.release(number);
+      if (is_first) {
+        if (number > 0) store_item(item_ - 1, factors);
+        if (stops) break;
+      } else if (outcome.moved) {
+        scale_rows(out_, factors);
+      }
+      flags = uniform(next_flags(number + 1)) | (outcome.is_settled && scale_ > 0 ? 0 : unsettled);
     }
     wait_for_store_sources();
   }
 
-private:
+ private:
   MASKL_INLINE i32 warpgroup() const { return warp_ / warpgroup_warps; }
   MASKL_INLINE float to_log2() const { return unit_of_scores<Score>(scale_) * log2_e; }
 
@@ -97,7 +90,7 @@ private:
     return shared_.stream.tile(number).flags;
   }
 
-MASKL_INLINE Context context_for(const Item& item) const {
+  MASKL_INLINE Context context_for(const Item& item) const {
     return context_of(args_.plan.grid.batch, item.b, item.first_head + head_in_tile_, item.sequence);
   }
 
@@ -109,7 +102,7 @@ MASKL_INLINE Context context_for(const Item& item) const {
     if ((flags & Tile::stop) != 0) return bits;
     const Tile& tile = shared_.stream.tile(number);
     if ((flags & Tile::first) != 0) open_item(item_);
-if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
+    if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
       const Item& item = shared_.stream.item(item_);
       const Extent &q = item.sequence.q, &kv = item.sequence.kv;
       bits = evaluate_pairs<Mask, (Mask::is_large ? 1 : 2), keys>(
@@ -120,7 +113,6 @@ if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
   }
 
   MASKL_INLINE void open_item(u32 number) {
-    
     const Item& item = shared_.stream.item(number);
     scale_ = scale_for<Config>(args_, item.kv_head);
     row_scores_.open(score_, context_for(item), item.first_row + first_row_);
@@ -169,7 +161,8 @@ if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
       bits = {mine[0], mine[warp_size]};
     }
     if ((flags & Tile::ragged) == 0) return bits;
-    const u32 existing = bits_below(shared_.stream.item(item_).sequence.kv.len - shared_.stream.tile(number).first_column);
+    const u32 existing =
+        bits_below(shared_.stream.item(item_).sequence.kv.len - shared_.stream.tile(number).first_column);
     return {bits.rows[0] & existing, bits.rows[1] & existing};
   }
 
@@ -196,7 +189,8 @@ if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
   }
 
   /// Applies the score, frees the round's buffers, and finds the next tile's flags. Returns whether the weights hold.
-  MASKL_INLINE bool take_shortcut(u32 number, u32 flags, u32& next) { await_scores(number, flags & ~Tile::first);
+  MASKL_INLINE bool take_shortcut(u32 number, u32 flags, u32& next) {
+    await_scores(number, flags & ~Tile::first);
     const auto score = [&](i32 begin, i32 end) {
       if constexpr (!Score::is_identity) apply_score(number, begin, end);
     };
@@ -204,11 +198,15 @@ if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
     pin(out_);
     shared_.v_loaded.release(number);
     next = uniform(next);
- return holds;
+    return holds;
   }
 
   MASKL_INLINE RowsOut rows_of(const Destination& to) const {
-    return {args_.results.out, {0, to.row + first_row_, to.head + head_in_tile_, to.outer}, to.rows - first_row_, 0, Config::value_dim};
+    return {args_.results.out,
+            {0, to.row + first_row_, to.head + head_in_tile_, to.outer},
+            to.rows - first_row_,
+            0,
+            Config::value_dim};
   }
 
   /// What of an item's results need not wait for its last product.
@@ -217,13 +215,14 @@ if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
     const RowsOut out = rows_of(to);
     const Strided& lse = args_.results.lse;
     const FinishedRows finished = finish_rows<Config, Score>(args_, out.at.head, to.kv_head, weights_.softmax);
-    finished.store_lse(to.lse + head_in_tile_ * lse.head_stride + first_row_ * lse.row_stride, lse.row_stride, lse.data != nullptr ? out.rows : 0);
+    finished.store_lse(to.lse + head_in_tile_ * lse.head_stride + first_row_ * lse.row_stride, lse.row_stride,
+                       lse.data != nullptr ? out.rows : 0);
     factors[0] = finished.factors[0];
     factors[1] = finished.factors[1];
     __syncwarp();
   }
 
-/// Each warp stores its own 16 rows, so no barrier is needed.
+  /// Each warp stores its own 16 rows, so no barrier is needed.
   MASKL_INLINE void store_item(u32 number, const float (&factors)[2]) {
     const RowsOut out = rows_of(shared_.destination(number));
     if constexpr (Config::stages_output) {
@@ -234,7 +233,7 @@ if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
     }
   }
 
-const ForwardArguments& args_;
+  const ForwardArguments& args_;
   const typename Mask::Data& mask_;
   const typename Score::Data& score_;
   Shared& shared_;
@@ -248,7 +247,7 @@ const ForwardArguments& args_;
   Weights weights_;
   u32 queries_[4 * depth_steps];
   float scores_[keys / 2];
-  
+
   float out_[accumulators_for(Config::value_dim)];
 };
 

@@ -17,7 +17,7 @@ MASKL_INLINE void forward_kernel(const ForwardArguments& args, const typename Ma
   constexpr i32 producer_registers = warpgroups == 2 ? 40 : 32;
   constexpr i32 consumer_registers = warpgroups == 2 ? 232 : warpgroups == 3 ? 160 : 112;
 
-Storage<Config>& shared = initialised_storage<Storage<Config>, Config::shared_bytes>();
+  Storage<Config>& shared = initialised_storage<Storage<Config>, Config::shared_bytes>();
   const i32 warp = warp_index();
   if (warp < warpgroup_warps) {
     shrink_registers<producer_registers>();
@@ -32,7 +32,7 @@ Storage<Config>& shared = initialised_storage<Storage<Config>, Config::shared_by
       if (warp == 2) loader.run_values();
       if (warp == 3) loader.run_queries();
     }
-} else {
+  } else {
     grow_registers<consumer_registers>();
     Consumer<Config, Mask, Score>(args, mask, score, shared, warp - warpgroup_warps).run();
   }

@@ -20,10 +20,9 @@ class Loader {
     follow([&](const Tile& tile, u32 number) { load_keys(tile, number); });
   }
   MASKL_INLINE void run_values() {
-    skip_values(0);
+    skip_first_values();
     follow([&](const Tile& tile, u32 number) {
-      if (tile.is(Tile::stop)) return skip_values(number + 1);
-load_values(tile, number);
+      if (!tile.is(Tile::stop)) load_values(tile, number);
     });
   }
   MASKL_INLINE void run_queries() {
@@ -32,7 +31,7 @@ load_values(tile, number);
 
   /// One warp does it all, in the order of need: K of a tile, Q if it opens an item, then V of the tile before.
   MASKL_INLINE void run_all() {
-    skip_values(0);
+    skip_first_values();
     follow([&](const Tile& tile, u32 number) {
       load_keys(tile, number);
       // A single Q buffer is freed only by the previous tile's product, which V must not wait for.
@@ -59,22 +58,22 @@ load_values(tile, number);
     }
   }
 
-  MASKL_INLINE void skip_values(u32 use) {
-Barrier& filled = shared_.v_loaded.acquire(use);
-if (elected()) filled.arrive();
+  MASKL_INLINE void skip_first_values() {
+    if (elected()) shared_.v_loaded.filled[0].arrive();
   }
 
   MASKL_INLINE void load_queries(const Tile& tile) {
     if (!tile.is(Tile::first) || tile.is(Tile::stop)) return;
     const Item& item = shared_.stream.item(tile.item);
     Corner at = corner_of(args_.plan.grid.batch.q, item.sequence.q, item.b, item.first_head, item.first_row);
-    const Destination destination{item.sequence.q.len - item.first_row, at.row, at.head, at.outer, row_of<float>(args_.results.lse, at, 0), item.kv_head};
+    const Destination destination{item.sequence.q.len - item.first_row,    at.row,      at.head, at.outer,
+                                  row_of<float>(args_.results.lse, at, 0), item.kv_head};
     if (tile.is(Tile::blank)) at.outer = -1;
     if (elected()) prefetch_slabs<Shared::key_slabs>(args_.q_map, at);
     Barrier& filled = shared_.q_loaded.acquire(tile.item);
     if (!elected()) return;
     shared_.destination(tile.item) = destination;
-filled.arrive_expecting(Shared::query_bytes);
+    filled.arrive_expecting(Shared::query_bytes);
     load_slabs<Shared::rows, Shared::key_slabs>(shared_address(shared_.q[tile.item % Config::q_stages]), args_.q_map,
                                                 at, filled, Eviction::first);
   }

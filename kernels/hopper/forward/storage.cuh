@@ -42,18 +42,18 @@ struct alignas(1024) Storage {
   u32 bits[Config::stages][rows * words_per_query];                             ///< Travels with K.
   TileStream<Config::stages> stream;
   Destination destinations[8];  ///< Travel with Q, and are read until the next item has begun.
- static_assert(Config::q_stages + 2 <= 8);
+  static_assert(Config::q_stages + 2 <= 8);
 
   Pipeline<Config::q_stages> q_loaded;  ///< Loader to consumers, once an item.
   Pipeline<Config::stages> k_loaded;    ///< Loader to consumers, once a tile; it also publishes the Tile.
-  Pipeline<Config::stages> v_loaded;  ///< One behind: its first and last uses hold nothing.
+  Pipeline<Config::stages> v_loaded;    ///< One behind: its first use holds nothing.
   /// Copy engine to whoever finishes a tile before consumers see it: the wideners of e4m3, or else the loader, which
   /// uses the first barrier to clear the tail of a ragged V.
   Barrier k_landed[Config::stages];
   Barrier v_landed[Config::stages];
 
   MASKL_INLINE Destination& destination(u32 item) { return destinations[item % 8]; }
-MASKL_INLINE char* values_of(u32 tile) { return v[(tile + 1) % Config::stages]; }
+  MASKL_INLINE char* values_of(u32 tile) { return v[(tile + 1) % Config::stages]; }
 
   MASKL_INLINE void init() {
     stream.described.init(is_fp8 ? 1 : 3);

@@ -23,16 +23,16 @@ class TileWeights {
   static constexpr i32 chunk_steps = chunk_keys / product_depth;
 
   struct Outcome {
-bool moved;  ///< See OnlineSoftmax::absorb.
-bool is_settled;
-};
+    bool moved;  ///< See OnlineSoftmax::absorb.
+    bool is_settled;
+  };
 
-OnlineSoftmax softmax;
+  OnlineSoftmax softmax;
   u32 packed[keys / 4];
 
-  /// For a tile that is kept whole, when the softmax is settled. It has next to no branches, each of which costs as much as two
-  /// exponentials. score(begin, end) comes before those accumulators are used, and midway() must branch, or ptxas would
-  /// wait for all the old products at the start. Returns false if replace() must follow.
+  /// For a tile that is kept whole, when the softmax is settled. It has next to no branches, each of which costs as
+  /// much as two exponentials. score(begin, end) comes before those accumulators are used, and midway() must branch, or
+  /// ptxas would wait for all the old products at the start. Returns false if replace() must follow.
   template <class Score, class Midway>
   MASKL_INLINE bool try_replacing(Scores& scores, float to_log2, Score score, Midway midway) {
     constexpr i32 early = chunks / 2;
@@ -46,19 +46,21 @@ OnlineSoftmax softmax;
     score(early * chunk_scores, chunks * chunk_scores);
     wait_for_products<0>();
     exponentiate(scores, early, chunks, to_log2, shifts, sums);
-    
-const bool fits = !overflows(sums);
-if (fits) add(sums);
-return fits;
-}
 
-/// For any tile. It must search if it is first, or the softmax is not settled. A chunk in which the warp keeps nothing costs no arithmetic. 
-  MASKL_INLINE Outcome replace(Scores& scores, PairBits bits, bool is_first, bool searches, float to_log2, float (&factors)[2]) {
+    const bool fits = !overflows(sums);
+    if (fits) add(sums);
+    return fits;
+  }
+
+  /// For any tile. It must search if it is first, or the softmax is not settled. A chunk in which the warp keeps
+  /// nothing costs no arithmetic.
+  MASKL_INLINE Outcome replace(Scores& scores, PairBits bits, bool is_first, bool searches, float to_log2,
+                               float (&factors)[2]) {
     const u32 live = __reduce_or_sync(all_lanes, bits.rows[0] | bits.rows[1]);
     float shifts[2] = {-softmax.reference[0] * to_log2, -softmax.reference[1] * to_log2};
     float sums[2];
     Outcome outcome{false, true};
-    
+
 #pragma unroll 1
     do {
       if (searches) {
@@ -70,14 +72,14 @@ return fits;
           outcome.moved = softmax.follow(maxima, to_log2, factors);
         }
         shifts[0] = -softmax.reference[0] * to_log2;
-shifts[1] = -softmax.reference[1] * to_log2;
-outcome.is_settled = softmax.is_settled(to_log2);
-if (!outcome.is_settled) {
-softmax.update_is_far(to_log2);
-softmax.find_shifts(scores, to_log2, shifts);
-}
-}
-sums[0] = sums[1] = 0;
+        shifts[1] = -softmax.reference[1] * to_log2;
+        outcome.is_settled = softmax.is_settled(to_log2);
+        if (!outcome.is_settled) {
+          softmax.update_is_far(to_log2);
+          softmax.find_shifts(scores, to_log2, shifts);
+        }
+      }
+      sums[0] = sums[1] = 0;
       replace_from<0>(scores, bits, live, to_log2, shifts, sums);
       searches = !searches & overflows(sums);
     } while (searches);
@@ -132,7 +134,8 @@ sums[0] = sums[1] = 0;
       drop_masked(scores, bits, chunk * chunk_scores, (chunk + 1) * chunk_scores);
       exponentiate(scores, chunk, chunk + 1, to_log2, shifts, sums);
     } else {
-      // This gives zeros. ptxas would lift plain ones above the wait and then run the products one at a time. And with no
+      // This gives zeros. ptxas would lift plain ones above the wait and then run the products one at a time. And with
+      // no
 // use of the old weights here, it would put off try_replacing()'s packing until after its last exponential.
 #pragma unroll
       for (i32 i = chunk * chunk_scores / 2; i < (chunk + 1) * chunk_scores / 2; ++i) {
@@ -141,8 +144,6 @@ sums[0] = sums[1] = 0;
     }
     if constexpr (chunk + 1 < chunks) replace_from<chunk + 1>(scores, bits, live, to_log2, shifts, sums);
   }
-
-  
 };
 
 }  // namespace maskl::device

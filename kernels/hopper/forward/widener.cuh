@@ -41,7 +41,8 @@ MASKL_INLINE void run_widener(Storage<Config>& shared, bool of_keys) {
         widen_tile<Config, Storage<Config>::value_slabs>(shared.values_of(number), existing);
       }
     }
-    if (elected()) (of_keys ? shared.k_loaded.filled[stage] : shared.v_loaded.filled[(number + 1) % Config::stages]).arrive();
+    if (elected())
+      (of_keys ? shared.k_loaded.filled[stage] : shared.v_loaded.filled[(number + 1) % Config::stages]).arrive();
     if (tile.is(Tile::stop)) return;
   }
 }
