@@ -111,9 +111,15 @@ bool serve(const maskl::Source& source, const Sizes& sizes, int steps, Device de
   const long grown = used_when_warm ? bytes_in_use(device) - *used_when_warm : 0;
   const bool mixed_match = mixed.report("steps with prompts");
   const bool replays_match = replayed.report("decoding steps from the graph");
-  std::printf("  after warm-up: %ld compilations, %+ld bytes in use\n", compilations, grown);
+  const bool on_gpu = device != Device::cpu();
+  std::printf("  after warm-up: %ld compilations, %+ld bytes in use %s\n", compilations, grown,
+              on_gpu ? "on the whole GPU" : "on the heap");
   // The CPU's threads keep buffers for the largest tiles that they have met.
-  return mixed_match && replays_match && compilations == 0 && (grown <= 0 || device == Device::cpu());
+  const bool memory_is_flat = grown <= 0 || !on_gpu;
+  if (!memory_is_flat) {
+    std::puts("  The GPU's free memory fell. Other processes count too, so this check needs the GPU to itself.");
+  }
+  return mixed_match && replays_match && compilations == 0 && memory_is_flat;
 }
 
 bool run(const std::vector<std::string>& arguments) {
