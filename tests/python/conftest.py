@@ -6,8 +6,10 @@ import torch
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
+    """New for each run. Compiling takes most of the time on a GPU, so the workers of `pytest -n` share it."""
+    own = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MASKL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("MASKL_CACHE_DIR", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"))
         yield
 
 

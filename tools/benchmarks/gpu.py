@@ -83,9 +83,10 @@ class Worker:
 def measure_together(names: list[str], args: argparse.Namespace, run: dict[str, Any]) -> Iterator[str]:
     """Adds to `run`, and gives each name when its results are there."""
     workers = [Worker(name, args) for name in names]
-    deadline = time.monotonic() + args.timeout
+    began = time.monotonic()
     for worker in workers:
-        run["machine"] = worker.answer(deadline) or run["machine"]
+        run["machine"] = worker.answer(began + args.timeout) or run["machine"]
+    print(f"Compiled and checked in {time.monotonic() - began:.0f} s", flush=True)
     for worker in workers:
         run["workloads"][worker.name] = worker.measure(args.timeout)
         yield worker.name
