@@ -129,7 +129,7 @@ def parse_arguments() -> argparse.Namespace:
         "--jobs",
         type=int,
         default=min(len(WORKLOADS), 2 * (os.cpu_count() or 1)),
-        help="workloads that are held at once, each in up to 4 GiB of the GPU (default: %(default)s)",
+        help="workloads that are held at once, each in about 3 GiB of the GPU (default: %(default)s)",
     )
     parser.add_argument(
         "--timeout",

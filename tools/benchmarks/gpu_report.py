@@ -148,11 +148,12 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, metavar="SVG", help="where to write the chart")
     args = parser.parse_args()
     runs = [json.loads(path.read_text()) for path in args.runs]
-    workloads, machine = merge(runs), runs[0]["machine"]
+    workloads = merge(runs)
     directions = [direction for direction in OPERATIONS if contenders_in(workloads, direction)]
     if not directions:
         raise SystemExit("There are no results")
 
+    machine = next(run["machine"] for run in runs if run.get("machine"))
     cudnn = f"{machine['cudnn'] // 10000}.{machine['cudnn'] // 100 % 100}"
     print(f"One {machine['gpu']}, with PyTorch {machine['torch']} and cuDNN {cudnn}.", end="\n\n")
     print(*[time_table(workloads, direction) for direction in directions], workload_table(workloads), sep="\n\n")
