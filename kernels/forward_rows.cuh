@@ -77,12 +77,11 @@ struct FinishedRows {
   float lse[2];
 
   /// Of the four lanes that share two rows, the first two write one each. Only the first `rows` exist.
-  MASKL_INLINE void store_lse(float* first, i64 row_stride, i32 rows) const {
-    const i32 which = lane_index() % 4;
-    if (which < 2 && row_in_warp(which) < rows) first[row_in_warp(which) * row_stride] = which == 0 ? lse[0] : lse[1];
-  }
   MASKL_INLINE void store_lse(const Strided& tensor, Corner at, i32 rows) const {
-    if (tensor.data != nullptr) store_lse(row_of<float>(tensor, at, 0), tensor.row_stride, rows);
+    const i32 which = lane_index() % 4;
+    if (tensor.data != nullptr && which < 2 && row_in_warp(which) < rows) {
+      *row_of<float>(tensor, at, row_in_warp(which)) = which == 0 ? lse[0] : lse[1];
+    }
   }
 };
 

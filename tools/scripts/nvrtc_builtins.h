@@ -55,6 +55,7 @@ template <class T> __device__ T __shfl_down_sync(unsigned, T, unsigned, int = 32
 template <class T> __device__ T __shfl_up_sync(unsigned, T, unsigned, int = 32);
 template <class T> __device__ T __shfl_xor_sync(unsigned, T, int, int = 32);
 template <class T> __device__ T __reduce_add_sync(unsigned, T);
+template <class T> __device__ T __reduce_or_sync(unsigned, T);
 // clang-format on
 __device__ int __all_sync(unsigned, int);
 __device__ int __any_sync(unsigned, int);

@@ -171,7 +171,7 @@ class Consumer {
     wait_for_products<Weights::chunks>();
     pin(scores_);
     shared_.k_loaded.release(number);
-    if ((flags & (Config::q_in_registers ? Tile::first : Tile::last)) != 0) shared_.q_loaded.release(item_);
+    shared_.q_loaded.release_if((flags & (Config::q_in_registers ? Tile::first : Tile::last)) != 0, item_);
   }
 
   MASKL_INLINE void apply_score(u32 number, i32 begin, i32 end) {
@@ -194,7 +194,8 @@ class Consumer {
     const auto score = [&](i32 begin, i32 end) {
       if constexpr (!Score::is_identity) apply_score(number, begin, end);
     };
-    const bool holds = weights_.try_replacing(scores_, to_log2(), score, [&] { next = next_flags(number + 1); });
+    const bool holds = weights_.template try_replacing<Shared::warpgroups == 2>(scores_, to_log2(), scale_ > 0, score,
+                                                                                [&] { next = next_flags(number + 1); });
     pin(out_);
     shared_.v_loaded.release(number);
     next = uniform(next);
@@ -213,10 +214,9 @@ class Consumer {
   MASKL_INLINE void finish_item(u32 number, float (&factors)[2]) const {
     const Destination& to = shared_.destination(number);
     const RowsOut out = rows_of(to);
-    const Strided& lse = args_.results.lse;
+
     const FinishedRows finished = finish_rows<Config, Score>(args_, out.at.head, to.kv_head, weights_.softmax);
-    finished.store_lse(to.lse + head_in_tile_ * lse.head_stride + first_row_ * lse.row_stride, lse.row_stride,
-                       lse.data != nullptr ? out.rows : 0);
+    finished.store_lse(args_.results.lse, out.at, out.rows);
     factors[0] = finished.factors[0];
     factors[1] = finished.factors[1];
     __syncwarp();

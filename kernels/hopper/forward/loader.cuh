@@ -66,8 +66,7 @@ class Loader {
     if (!tile.is(Tile::first) || tile.is(Tile::stop)) return;
     const Item& item = shared_.stream.item(tile.item);
     Corner at = corner_of(args_.plan.grid.batch.q, item.sequence.q, item.b, item.first_head, item.first_row);
-    const Destination destination{item.sequence.q.len - item.first_row,    at.row,      at.head, at.outer,
-                                  row_of<float>(args_.results.lse, at, 0), item.kv_head};
+    const Destination destination{item.sequence.q.len - item.first_row, at.row, at.head, at.outer, item.kv_head};
     if (tile.is(Tile::blank)) at.outer = -1;
     if (elected()) prefetch_slabs<Shared::key_slabs>(args_.q_map, at);
     Barrier& filled = shared_.q_loaded.acquire(tile.item);

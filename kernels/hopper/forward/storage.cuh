@@ -19,7 +19,7 @@ struct alignas(16) Destination {
   i32 row;
   i32 head;
   i32 outer;
-  float* lse;
+
   i32 kv_head;
 };
 

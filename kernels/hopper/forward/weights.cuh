@@ -32,20 +32,26 @@ class TileWeights {
 
   /// For a tile that is kept whole, when the softmax is settled. It has next to no branches, each of which costs as
   /// much as two exponentials. score(begin, end) comes before those accumulators are used, and midway() must branch, or
-  /// ptxas would wait for all the old products at the start. Returns false if replace() must follow.
-  template <class Score, class Midway>
-  MASKL_INLINE bool try_replacing(Scores& scores, float to_log2, Score score, Midway midway) {
-    constexpr i32 early = chunks / 2;
+  /// ptxas would wait for all the old products at the start. With `scores_early` the score need not wait for them,
+  /// which takes more registers. Returns false if replace() must follow.
+  template <bool scores_early, class Score, class Midway>
+  MASKL_INLINE bool try_replacing(Scores& scores, float to_log2, bool opaque_true, Score score, Midway midway) {
+    constexpr i32 half = chunks / 2;
     const float shifts[2] = {-softmax.reference[0] * to_log2, -softmax.reference[1] * to_log2};
     float sums[2] = {-0.0F, -0.0F};
-    score(0, early * chunk_scores);
-    wait_for_products<chunks - early>();
-    exponentiate(scores, 0, early, to_log2, shifts, sums);
-    pin(sums);
+    if (scores_early) score(0, half * chunk_scores);
+    wait_for_products<chunks - half>();
+    // Without a branch ptxas puts off this half's packing, and runs out of registers.
+    if (opaque_true) {
+      if (!scores_early) score(0, half * chunk_scores);
+      exponentiate(scores, 0, half, to_log2, shifts, sums);
+    }
+
     midway();
-    score(early * chunk_scores, chunks * chunk_scores);
+    if (scores_early) score(half * chunk_scores, chunks * chunk_scores);
     wait_for_products<0>();
-    exponentiate(scores, early, chunks, to_log2, shifts, sums);
+    if (!scores_early) score(half * chunk_scores, chunks * chunk_scores);
+    exponentiate(scores, half, chunks, to_log2, shifts, sums);
 
     const bool fits = !overflows(sums);
     if (fits) add(sums);
