@@ -41,4 +41,4 @@ for filter in '[random]' '[dims]~[random]' '~[dims]~[random]'; do
   { "$tests" --list-test-names-only "${MASKL_TEST_FILTER:-}$filter~[.]" || true; } | while read -r name; do
     for mode in "$@"; do printf '%s\0%s\0' "${prefixes[$mode]}" "$name"; done
   done
-done | xargs -0 -r -n 2 -P "$(nproc)" bash -c 'run_test "$@"' _
+done | xargs -0 -r -n 2 -P "$(getconf _NPROCESSORS_ONLN)" bash -c 'run_test "$@"' _

@@ -61,8 +61,10 @@ struct Pipeline {
   }
   MASKL_INLINE void wait(u32 use) { filled[use % stages].wait(use / stages % 2); }
   MASKL_INLINE void release(u32 use) { release_if(true, use); }
-/// Without a branch.
-MASKL_INLINE void release_if(bool is_done, u32 use) { if (elected() & is_done) freed[use % stages].arrive(); }
+  /// Without a branch.
+  MASKL_INLINE void release_if(bool is_done, u32 use) {
+    if (elected() & is_done) freed[use % stages].arrive();
+  }
 };
 
 /// Orders this thread's ordinary accesses to shared memory before later ones by the copy engine or the tensor cores.

@@ -32,8 +32,9 @@ struct alignas(16) Tile {
 /// Consumers read the entry before their tile's, and trail the loader by at most `stages`.
 template <u32 stages>
 struct TileStream {
-  /// How far the scheduler runs ahead of the loader. More would hide more latency, but claim work too early.
-  static constexpr u32 lookahead = 2;
+  /// How far the scheduler runs ahead of the loader. It hides the reads that start an item, but more would claim work
+  /// too early.
+  static constexpr u32 lookahead = 4;
   static constexpr u32 ring = 16;
   static_assert(lookahead + stages + 4 <= ring);
 

@@ -18,6 +18,8 @@ class Consumer {
   using Weights = TileWeights<Element, keys>;
   /// A second copy of a large score would take too long to compile.
   static constexpr bool has_shortcut = !Score::is_large && !Config::dropout;
+  /// Whether the shortcut needs help to stay within its registers.
+  static constexpr bool is_tight = Config::head_dim > 128 || (Shared::warpgroups > 2 && !Score::is_identity);
   /// Added to a tile's flags when this warp must not take the shortcut, and when it took it in vain.
   static constexpr u32 unsettled = 1U << Tile::flag_bits;
   static constexpr u32 retried = 2 * unsettled;
@@ -194,8 +196,8 @@ class Consumer {
     const auto score = [&](i32 begin, i32 end) {
       if constexpr (!Score::is_identity) apply_score(number, begin, end);
     };
-    const bool holds = weights_.template try_replacing<Shared::warpgroups == 2>(scores_, to_log2(), scale_ > 0, score,
-                                                                                [&] { next = next_flags(number + 1); });
+    const bool holds = weights_.template try_replacing<Shared::warpgroups == 2>(
+        scores_, to_log2(), !is_tight || scale_ > 0, score, [&] { next = next_flags(number + 1); });
     pin(out_);
     shared_.v_loaded.release(number);
     next = uniform(next);

@@ -35,14 +35,14 @@ class TileWeights {
   /// ptxas would wait for all the old products at the start. With `scores_early` the score need not wait for them,
   /// which takes more registers. Returns false if replace() must follow.
   template <bool scores_early, class Score, class Midway>
-  MASKL_INLINE bool try_replacing(Scores& scores, float to_log2, bool opaque_true, Score score, Midway midway) {
+  MASKL_INLINE bool try_replacing(Scores& scores, float to_log2, bool always, Score score, Midway midway) {
     constexpr i32 half = chunks / 2;
     const float shifts[2] = {-softmax.reference[0] * to_log2, -softmax.reference[1] * to_log2};
     float sums[2] = {-0.0F, -0.0F};
     if (scores_early) score(0, half * chunk_scores);
     wait_for_products<chunks - half>();
-    // Without a branch ptxas puts off this half's packing, and runs out of registers.
-    if (opaque_true) {
+    // If the compiler cannot tell that this holds, it cannot put off this half's packing, which saves registers.
+    if (always) {
       if (!scores_early) score(0, half * chunk_scores);
       exponentiate(scores, 0, half, to_log2, shifts, sums);
     }
