@@ -42,15 +42,15 @@ MASKL_INLINE bool elected() {
   return chosen != 0;
 }
 
-/// Hands a ring of buffers from writing warps to reading warps. Use number n takes buffer n % stages.
+/// Hands a ring of buffers from a writing warp to reading warps. Use number n takes buffer n % stages.
 template <u32 stages>
 struct Pipeline {
   Barrier filled[stages];
   Barrier freed[stages];
 
-  MASKL_INLINE void init(i32 reading_warps, i32 writing_warps = 1) {
+  MASKL_INLINE void init(i32 reading_warps) {
     for (u32 stage = 0; stage < stages; ++stage) {
-      filled[stage].init(writing_warps);
+      filled[stage].init(1);
       freed[stage].init(reading_warps);
     }
   }
@@ -60,8 +60,10 @@ struct Pipeline {
     return filled[use % stages];
   }
   MASKL_INLINE void wait(u32 use) { filled[use % stages].wait(use / stages % 2); }
-  MASKL_INLINE void release(u32 use) {
-    if (elected()) freed[use % stages].arrive();
+  MASKL_INLINE void release(u32 use) { release_if(true, use); }
+  /// Without a branch.
+  MASKL_INLINE void release_if(bool is_done, u32 use) {
+    if (elected() & is_done) freed[use % stages].arrive();
   }
 };
 
@@ -93,6 +95,10 @@ MASKL_INLINE void load_box(u32 to, const TensorMap& map, Corner at, Barrier& don
 MASKL_INLINE void prefetch_box(const TensorMap& map, Corner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.column),
                "r"(at.row), "r"(at.head), "r"(at.outer));
+}
+
+MASKL_INLINE void prefetch_bytes(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 MASKL_INLINE void load_bytes(u32 to, const void* from, u32 bytes, Barrier& done) {

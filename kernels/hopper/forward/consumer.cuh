@@ -4,6 +4,7 @@
 
 #include "forward_rows.cuh"
 #include "hopper/forward/storage.cuh"
+#include "hopper/forward/weights.cuh"
 #include "hopper/tiles.cuh"
 
 namespace maskl::device {
@@ -14,6 +15,14 @@ class Consumer {
   using Element = typename Config::Element;
   static constexpr i32 depth_steps = steps_for(Config::head_dim);
   static constexpr i32 keys = Shared::keys;
+  using Weights = TileWeights<Element, keys>;
+  /// A second copy of a large score would take too long to compile.
+  static constexpr bool has_shortcut = !Score::is_large && !Config::dropout;
+  /// Whether the shortcut needs help to stay within its registers.
+  static constexpr bool is_tight = Config::head_dim > 128 || (Shared::warpgroups > 2 && !Score::is_identity);
+  /// Added to a tile's flags when this warp must not take the shortcut, and when it took it in vain.
+  static constexpr u32 unsettled = 1U << Tile::flag_bits;
+  static constexpr u32 retried = 2 * unsettled;
 
  public:
   MASKL_INLINE Consumer(const ForwardArguments& args, const typename Mask::Data& mask,
@@ -29,59 +38,58 @@ class Consumer {
   /// The first round multiplies values that do not exist, and the last one keys that do not. Both results are dropped.
   /// That costs less than a microsecond, and keeps one copy of the loop's body, which halves the time to compile it.
   MASKL_INLINE void run() {
-    if (warpgroup() == Shared::warpgroups - 1) pass_turn();
-    bool weights_are_first = true;
-    u32 flags = next_tile(0);
+    bool adds = false;
+    u32 flags = uniform(next_flags(0));
     for (u32 number = 0;; ++number) {
       const bool is_first = (flags & Tile::first) != 0;
       const bool stops = (flags & Tile::stop) != 0;
-      const PairBits bits = open_tile(number, flags);
-      take_turn();
+      PairBits bits = open_tile(number, flags);
       multiply_keys(number);
-      if (number > 0) shared_.v_loaded.wait(number - 1);
-      multiply_values(number - 1, !weights_are_first);
-      pass_turn();
+      shared_.v_loaded.wait(number);
+      multiply_values(number, adds);
+      adds = !is_first;
 
-      const OnlineSoftmax finished = softmax_;
-      if (is_first) softmax_.reset();
-      wait_for_products<1>();
-      pin(scores_);
       float factors[2];
-      bool moved = false;
+      if (has_shortcut && (flags & (Tile::first | Tile::masked | unsettled)) == 0) {
+        u32 next;
+        if (take_shortcut(number, flags, next)) {
+          flags = next;
+          continue;
+        }
+        flags |= unsettled | retried;
+      } else {
+        if (is_first && number > 0) finish_item(item_ - 1, factors);
+        if (!stops) bits = complete_bits(number, flags, bits);
+        await_scores(number, flags);
+        if (!stops) apply_score(number, 0, keys / 2);
+      }
+      typename Weights::Outcome outcome{};
       if (!stops) {
-        moved = weigh(number, flags, bits, factors);
-        // Waiting for the next tile here also keeps ptxas from lifting the wait below above the exponentials.
-        flags = next_tile(number + 1);
+        outcome =
+            weights_.replace(scores_, bits, is_first, (flags & (Tile::first | unsettled)) != 0, to_log2(), factors);
+        apply_dropout(number);
       }
       wait_for_products<0>();
       pin(out_);
-      if (number > 0) shared_.v_loaded.release(number - 1);
-
-      if (!is_first) {
-        if (moved) scale_rows(out_, factors);
-      } else if (number > 0) {
-        store_item(shared_.stream.tile(number - 1).item, finished);
+      if ((flags & retried) == 0) shared_.v_loaded.release(number);
+      if (is_first) {
+        if (number > 0) store_item(item_ - 1, factors);
+        if (stops) break;
+      } else if (outcome.moved) {
+        scale_rows(out_, factors);
       }
-      if (stops) break;
-      pack_weights<Element>(scores_, weights_);
-      weights_are_first = is_first;
+      flags = uniform(next_flags(number + 1)) | (outcome.is_settled && scale_ > 0 ? 0 : unsettled);
     }
-    if (warpgroup() == 0) take_turn();
     wait_for_store_sources();
   }
 
  private:
   MASKL_INLINE i32 warpgroup() const { return warp_ / warpgroup_warps; }
+  MASKL_INLINE float to_log2() const { return unit_of_scores<Score>(scale_) * log2_e; }
 
-  /// Warpgroups issue their products in rotation, so that one's softmax falls under another's products.
-  MASKL_INLINE void take_turn() const { sync_named(1 + warpgroup(), 2 * warpgroup_threads); }
-  MASKL_INLINE void pass_turn() const {
-    arrive_named(1 + (warpgroup() + 1) % Shared::warpgroups, 2 * warpgroup_threads);
-  }
-
-  MASKL_INLINE u32 next_tile(u32 number) const {
+  MASKL_INLINE u32 next_flags(u32 number) const {
     shared_.k_loaded.wait(number);
-    return uniform(shared_.stream.tile(number).flags);
+    return shared_.stream.tile(number).flags;
   }
 
   MASKL_INLINE Context context_for(const Item& item) const {
@@ -91,11 +99,13 @@ class Consumer {
   /// Does what must come before a tile's product, while the scores' registers are still free.
   MASKL_INLINE PairBits open_tile(u32 number, u32 flags) {
     PairBits bits{all_lanes, all_lanes};
-    if ((flags & (Tile::first | Tile::evaluate)) == 0 || (flags & Tile::stop) != 0) return bits;
+    if ((flags & (Tile::first | Tile::evaluate)) == 0) return bits;
+    if ((flags & Tile::first) != 0) ++item_;
+    if ((flags & Tile::stop) != 0) return bits;
     const Tile& tile = shared_.stream.tile(number);
-    if ((flags & Tile::first) != 0) open_item(uniform(tile.item));
+    if ((flags & Tile::first) != 0) open_item(item_);
     if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
-      const Item& item = shared_.stream.item(tile.item);
+      const Item& item = shared_.stream.item(item_);
       const Extent &q = item.sequence.q, &kv = item.sequence.kv;
       bits = evaluate_pairs<Mask, (Mask::is_large ? 1 : 2), keys>(
           mask_, context_for(item), {q.offset + item.first_row + first_row_, q.offset + q.len - 1},
@@ -105,7 +115,6 @@ class Consumer {
   }
 
   MASKL_INLINE void open_item(u32 number) {
-    item_ = number;
     const Item& item = shared_.stream.item(number);
     scale_ = scale_for<Config>(args_, item.kv_head);
     row_scores_.open(score_, context_for(item), item.first_row + first_row_);
@@ -137,58 +146,93 @@ class Consumer {
     commit_products();
   }
 
+  /// Of the tile before. Each chunk is a group of its own, whose weights can be replaced as soon as it is done.
   MASKL_INLINE void multiply_values(u32 number, bool adds) {
     const SharedMatrix<keys> values(shared_address(shared_.v[number % Config::stages]));
     begin_products();
-    multiply_down<Element>(out_, weights_, values, adds);
-    commit_products();
+#pragma unroll
+    for (i32 step = 0; step < keys / product_depth; step += Weights::chunk_steps) {
+      multiply_down<Element>(out_, weights_.packed, values, adds, step, step + Weights::chunk_steps);
+      commit_products();
+    }
   }
 
-  /// Turns a tile's finished products into weights, and frees what they read. See OnlineSoftmax::absorb.
-  MASKL_INLINE bool weigh(u32 number, u32 flags, PairBits bits, float (&factors)[2]) {
-    if ((flags & (Config::q_in_registers ? Tile::first : Tile::last)) != 0) shared_.q_loaded.release(item_);
-    const Item& item = shared_.stream.item(item_);
-    const Tile& tile = shared_.stream.tile(number);
-    row_scores_.apply(score_, context_for(item), item.first_row + first_row_, tile.first_column, scale_, scores_);
-    if ((flags & (Tile::has_bits | Tile::evaluate | Tile::ragged)) != 0) {
-      if ((flags & Tile::has_bits) != 0) {
-        const u32* mine = shared_.bits[number % Config::stages] + first_row_ * words_per_query + lane_index();
-        bits = {mine[0], mine[warp_size]};
-      }
-      if ((flags & Tile::ragged) != 0) {
-        const u32 existing = bits_below(item.sequence.kv.len - tile.first_column);
-        bits = {bits.rows[0] & existing, bits.rows[1] & existing};
-      }
-      drop_masked(scores_, bits);
-      __syncwarp();
+  MASKL_INLINE PairBits complete_bits(u32 number, u32 flags, PairBits bits) const {
+    if ((flags & Tile::has_bits) != 0) {
+      const u32* mine = shared_.bits[number % Config::stages] + first_row_ * words_per_query + lane_index();
+      bits = {mine[0], mine[warp_size]};
     }
+    if ((flags & Tile::ragged) == 0) return bits;
+    const u32 existing =
+        bits_below(shared_.stream.item(item_).sequence.kv.len - shared_.stream.tile(number).first_column);
+    return {bits.rows[0] & existing, bits.rows[1] & existing};
+  }
+
+  /// Waits for a tile's first product, and frees what it read.
+  MASKL_INLINE void await_scores(u32 number, u32 flags) {
+    wait_for_products<Weights::chunks>();
+    pin(scores_);
     shared_.k_loaded.release(number);
-    const bool moved = softmax_.absorb(scores_, unit_of_scores<Score>(scale_) * log2_e, factors);
+    shared_.q_loaded.release_if((flags & (Config::q_in_registers ? Tile::first : Tile::last)) != 0, item_);
+  }
+
+  MASKL_INLINE void apply_score(u32 number, i32 begin, i32 end) {
+    const Item& item = shared_.stream.item(item_);
+    row_scores_.apply(score_, context_for(item), item.first_row + first_row_, shared_.stream.tile(number).first_column,
+                      scale_, scores_, begin, end);
+  }
+
+  MASKL_INLINE void apply_dropout(u32 number) {
     if constexpr (Config::dropout) {
-      pin(softmax_.sums);  // Summed later, the dropped weights would need registers too.
-      apply_dropout(args_.dropout, context_for(item), item.first_row + first_row_, tile.first_column, scores_);
+      const Item& item = shared_.stream.item(item_);
+      for_each_dropped<keys / 2>(args_.dropout, context_for(item), item.first_row + first_row_,
+                                 shared_.stream.tile(number).first_column, [&](i32 i) { weights_.drop(i); });
     }
-    return moved;
+  }
+
+  /// Applies the score, frees the round's buffers, and finds the next tile's flags. Returns whether the weights hold.
+  MASKL_INLINE bool take_shortcut(u32 number, u32 flags, u32& next) {
+    await_scores(number, flags & ~Tile::first);
+    const auto score = [&](i32 begin, i32 end) {
+      if constexpr (!Score::is_identity) apply_score(number, begin, end);
+    };
+    const bool holds = weights_.template try_replacing<Shared::warpgroups == 2>(
+        scores_, to_log2(), !is_tight || scale_ > 0, score, [&] { next = next_flags(number + 1); });
+    pin(out_);
+    shared_.v_loaded.release(number);
+    next = uniform(next);
+    return holds;
+  }
+
+  MASKL_INLINE RowsOut rows_of(const Destination& to) const {
+    return {args_.results.out,
+            {0, to.row + first_row_, to.head + head_in_tile_, to.outer},
+            to.rows - first_row_,
+            0,
+            Config::value_dim};
+  }
+
+  /// What of an item's results need not wait for its last product.
+  MASKL_INLINE void finish_item(u32 number, float (&factors)[2]) const {
+    const Destination& to = shared_.destination(number);
+    const RowsOut out = rows_of(to);
+
+    const FinishedRows finished = finish_rows<Config, Score>(args_, out.at.head, to.kv_head, weights_.softmax);
+    finished.store_lse(args_.results.lse, out.at, out.rows);
+    factors[0] = finished.factors[0];
+    factors[1] = finished.factors[1];
+    __syncwarp();
   }
 
   /// Each warp stores its own 16 rows, so no barrier is needed.
-  MASKL_INLINE void store_item(u32 number, const OnlineSoftmax& softmax) {
-    const Item& item = shared_.stream.item(number);
-    const Results& results = args_.results;
-    const i32 first_query = item.first_row + first_row_;
-    const i32 rows = item.sequence.q.len - first_query;
-    const Corner at =
-        corner_of(args_.plan.grid.batch.q, item.sequence.q, item.b, item.first_head + head_in_tile_, first_query);
-    const FinishedRows finished = finish_rows<Config, Score>(args_, at.head, item.kv_head, softmax);
-    const RowsOut out{results.out, at, rows, 0, Config::value_dim};
+  MASKL_INLINE void store_item(u32 number, const float (&factors)[2]) {
+    const RowsOut out = rows_of(shared_.destination(number));
     if constexpr (Config::stages_output) {
-      store_rows<Element, warp_rows>(out_, finished.factors, shared_.out[warp_], args_.out_map, out);
+      store_rows<Element, warp_rows>(out_, factors, shared_.out[warp_], args_.out_map, out);
     } else {
-      store_directly<Element>(out_, finished.factors, out);
+      store_directly<Element>(out_, factors, out);
+      __syncwarp();
     }
-    // After the fence, which would wait for it.
-    finished.store_lse(results.lse, at, rows);
-    __syncwarp();
   }
 
   const ForwardArguments& args_;
@@ -199,13 +243,13 @@ class Consumer {
   const i32 head_in_tile_;
   const i32 first_row_;  ///< This warp's, among the item's queries.
 
-  u32 item_ = 0;
+  u32 item_ = ~0U;
   float scale_ = args_.scale;
   RowScores<Score> row_scores_;
-  OnlineSoftmax softmax_;
+  Weights weights_;
   u32 queries_[4 * depth_steps];
   float scores_[keys / 2];
-  u32 weights_[keys / 4];
+
   float out_[accumulators_for(Config::value_dim)];
 };
 
