@@ -91,6 +91,11 @@ MASKL_INLINE void multiply_keys(float (&scores)[1][8], const DecodeQueries<Confi
         multiply_add<Element>(&scores[0][i / 2 * 4], left, widen<Element>(loaded[i]), widen<Element>(loaded[i] >> 16));
       }
     }
+  } else if constexpr (has_tensor_cores<Element> && !DecodeQueries<Config>::is_in_registers) {
+    // Unrolled further, ptxas would read all of the queries at once, and spill.
+#pragma unroll 4
+    for (i32 step = 0; step < Tile::columns / product_depth; ++step)
+      add_mma_step<Element>(scores, queries, right, step);
   } else {
     add_product<Element, Tile::columns>(scores, queries, right);
   }

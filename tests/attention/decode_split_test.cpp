@@ -5,15 +5,15 @@
 namespace maskl::test {
 namespace {
 
-/// One query for each sequence, at its last key.
+/// One query for each sequence, at its last key. In f32, even one key too many or too few shows.
 Inputs decoding(Arena& arena, const Sizes& kv_lens, std::int64_t heads, std::int64_t dim) {
   Sizes starts{0};
   for (const std::int64_t length : kv_lens) starts.push_back(starts.back() + length);
   Sizes query_starts;
   for (std::int64_t b = 0; b <= std::ssize(kv_lens); ++b) query_starts.push_back(b);
-  return {.q = arena.normal(DType::bf16, {std::ssize(kv_lens), heads, dim}),
-          .k = arena.normal(DType::bf16, {starts.back(), heads, dim}),
-          .v = arena.normal(DType::bf16, {starts.back(), heads, dim}),
+  return {.q = arena.normal(DType::f32, {std::ssize(kv_lens), heads, dim}),
+          .k = arena.normal(DType::f32, {starts.back(), heads, dim}),
+          .v = arena.normal(DType::f32, {starts.back(), heads, dim}),
           .q_offset = align_end,
           .cu_seqlens_q = arena.list(query_starts),
           .cu_seqlens_kv = arena.list(starts)};
