@@ -56,6 +56,16 @@ using PairsOfWarp = PairsOfWarpWith<0>;
 /// Where a pair has no weight, its derivatives may be NaN.
 MASKL_INLINE float weighted(float weight, float derivative) { return weight == 0 ? 0 : weight * derivative; }
 
+/// Moves the first `by` values to the back.
+template <i32 by, i32 count>
+MASKL_INLINE void rotate(float (&values)[count]) {
+  float rotated[count];
+#pragma unroll
+  for (i32 i = 0; i < count; ++i) rotated[i] = values[(i + by) % count];
+#pragma unroll
+  for (i32 i = 0; i < count; ++i) values[i] = rotated[i];
+}
+
 /// Whether the weights can be found before their gradients are known, with nothing else to remember.
 template <class Config, class Score>
 constexpr bool weighs_first = Score::has_constant_slope&& Score::reads == 0 && !Config::dropout;
@@ -76,30 +86,41 @@ MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const t
   const u32 key_words[2] = {pattern.key(positions.of_row(0)), pattern.key(positions.of_row(1))};
   PairBits survivors{};
   GradientRun runs[Score::reads > 0 ? Score::reads : 1];
+  // Adding to gradients takes many branches, which unrolled over a step would take ptxas minutes. Then the loop stays,
+  // and brings its accumulators to the front of their arrays.
+  constexpr i32 group = Score::reads > 0 ? 4 : count;
+#pragma unroll 1
+  for (i32 first = 0; first < count; first += group) {
 #pragma unroll
-  for (i32 bit = 0; bit < count / 2; ++bit) {
-    const auto query = Score::query(data, c, head, positions.of_bit(bit));
+    for (i32 bit_in_group = 0; bit_in_group < group / 2; ++bit_in_group) {
+      const i32 bit = first / 2 + bit_in_group;
+      const auto query = Score::query(data, c, head, positions.of_bit(bit));
 #pragma unroll
-    for (i32 row = 0; row < 2; ++row) {
-      const i32 i = accumulator_of(row, bit);
-      const auto score =
-          Score::derive(data, c, head, query, keys[row], -positions.distance(row, bit), scores[i] * args.scale);
-      const bool survives = pattern.keeps(pattern.query(positions.of_bit(bit)), key_words[row]);
-      if (survives) survivors.rows[row] |= 1U << bit;
-      const float shift = pairs.shifts.of_accumulator(i);
-      scores[i] = Score::is_identity ? fmaf(scores[i], args.scale * log2_e, shift) : (score.value + shift) * log2_e;
-      slope = score.by_score;
-      if constexpr (weighs_first<Config, Score>) continue;
-      const float d_weight =
-          d_weights[i] * dropout_factor<Config::dropout>(args.dropout, survives) - pairs.deltas.of_accumulator(i);
-      d_weights[i] = d_weight * slope;
+      for (i32 row = 0; row < 2; ++row) {
+        const i32 i = accumulator_of(row, bit_in_group);
+        const auto score =
+            Score::derive(data, c, head, query, keys[row], -positions.distance(row, bit), scores[i] * args.scale);
+        const bool survives = pattern.keeps(pattern.query(positions.of_bit(bit)), key_words[row]);
+        if (survives) survivors.rows[row] |= 1U << bit;
+        const float shift = pairs.shifts.of_accumulator(first + i);
+        scores[i] = Score::is_identity ? fmaf(scores[i], args.scale * log2_e, shift) : (score.value + shift) * log2_e;
+        slope = score.by_score;
+        if constexpr (weighs_first<Config, Score>) continue;
+        const float d_weight = d_weights[i] * dropout_factor<Config::dropout>(args.dropout, survives) -
+                               pairs.deltas.of_accumulator(first + i);
+        d_weights[i] = d_weight * slope;
 
-      const float weight = Score::reads > 0 && pairs.bits.has(row, bit) ? fast_exp2(scores[i]) : 0;
+        const float weight = Score::reads > 0 && pairs.bits.has(row, bit) ? fast_exp2(scores[i]) : 0;
 #pragma unroll(Score::is_large ? 1 : 16)
-      for (i32 read = 0; read < Score::reads; ++read) {
-        runs[read].add(args.parameter_sums, score.of[read].gradient,
-                       weighted(weight, d_weight * score.of[read].by_read));
+        for (i32 read = 0; read < Score::reads; ++read) {
+          runs[read].add(args.parameter_sums, score.of[read].gradient,
+                         weighted(weight, d_weight * score.of[read].by_read));
+        }
       }
+    }
+    if constexpr (group < count) {
+      rotate<group>(scores);
+      rotate<group>(d_weights);
     }
   }
 #pragma unroll(Score::is_large ? 1 : 16)
