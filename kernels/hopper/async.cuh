@@ -92,6 +92,8 @@ MASKL_INLINE void load_box(u32 to, const TensorMap& map, Corner at, Barrier& don
       : "memory");
 }
 
+MASKL_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
 MASKL_INLINE void prefetch_box(const TensorMap& map, Corner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.column),
                "r"(at.row), "r"(at.head), "r"(at.outer));

@@ -12,6 +12,7 @@ namespace maskl::cuda {
 namespace {
 
 constexpr int sink_threads = abi::warp_size * abi::warp_size;
+constexpr int most_sorted_rows = 1024;
 
 /// Each query streams Q and dO, and its f32 sums, for every head of a group.
 std::int64_t cached_queries(const KernelConfig& config, const abi::Batch& batch) {
@@ -48,9 +49,15 @@ abi::Plan Backward::lay_out(const KernelConfig& config, const abi::Batch& batch,
   MaskTraits traits = mask;
   std::swap(traits.query_summaries, traits.key_summaries);
   abi::Plan plan = lay_out_plan(transposed, traits, {config.tiles.rows, config.tiles.columns}, true, memory);
-  plan.section_rows = section_rows_for(plan.grid, cached_queries(config, batch));
-  // Items are long, so a heavy one must not start late. With more rows that matters less, and sorting costs more.
-  plan.sorts_sections = plan.section_rows < plan.grid.rows.slots && plan.grid.rows.slots <= 1024;
+  std::int64_t section_queries = cached_queries(config, batch);
+  // Items are long, so a heavy one must not start late, and the fewer items a row has, the finer their order must be.
+  // With more rows that matters less, and sorting costs more.
+  if (plan.grid.rows.slots <= most_sorted_rows) {
+    const std::int64_t items_per_row = std::int64_t{batch.sequences} / std::max(plan.grid.sequences, 1) * batch.kv_heads;
+    section_queries = std::min(section_queries, std::max<std::int64_t>(2 * items_per_row, 8) * config.tiles.rows);
+  }
+  plan.section_rows = section_rows_for(plan.grid, section_queries);
+  plan.sorts_sections = plan.section_rows < plan.grid.rows.slots && plan.grid.rows.slots <= most_sorted_rows;
   return plan;
 }
 

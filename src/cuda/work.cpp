@@ -29,8 +29,8 @@ void TicketCounter::prepare(CUstream stream) const {
 }
 
 std::int64_t cached_columns(const Target& target, std::size_t column_bytes) {
-  // An H100's L2 is two halves that each keep a copy, and much passes through once. This gives 16 MiB of its 50.
-  return std::int64_t{target.l2_bytes} * 8 / 25 / static_cast<std::int64_t>(column_bytes);
+  // An H100's L2 is two halves that each keep a copy, and much passes through once. This gives 12 MiB of its 50.
+  return std::int64_t{target.l2_bytes} * 6 / 25 / static_cast<std::int64_t>(column_bytes);
 }
 
 int section_rows_for(const abi::Grid& grid, std::int64_t cached_columns) {

@@ -30,14 +30,18 @@ struct Variant {
   const char* mask = documents;
 };
 
-/// The lines of ptxas's log that mean slow code: spills, products that it had to serialise, and any warning.
-std::string complaints_about(const Variant& variant) {
+std::string source_of(const Variant& variant) {
   const ir::Program program = lang::Parsed({variant.mask, variant.score}).lower({}, lang::Purpose::Inspect).program;
   passes::PipelineOptions options;
   if (variant.kernel == "backward") options.backward.emplace();
   experimental::EmitOptions request{.signature = variant.signature, .kernel = variant.kernel, .arch = variant.arch};
   if (request.signature.value_dim == 0) request.signature.value_dim = request.signature.head_dim;
-  const std::string log = compile(emit(passes::optimise(program, options), request), variant.arch).log;
+  return emit(passes::optimise(program, options), request);
+}
+
+/// The lines of ptxas's log that mean slow code: spills, products that it had to serialise, and any warning.
+std::string complaints_about(const Variant& variant) {
+  const std::string log = compile(source_of(variant), variant.arch).log;
 
   std::string complaints = log.find("spill stores") == std::string::npos ? "no report on spills\n" : "";
   for (std::size_t begin = 0; begin < log.size();) {
@@ -72,6 +76,18 @@ TEST_CASE("Hopper's kernels compile without spills") {
   check({"sm_90a", "forward", {.head_dim = 192, .value_dim = 128}});
   check({"sm_90a", "forward", {.head_dim = 256}, alibi});
   check({"sm_90a", "backward", {}, softcap});
+}
+
+TEST_CASE("the mask's form picks Hopper's forward tile for narrow heads") {
+  const auto has_tile = [](const char* mask, const char* tile) {
+    return source_of({"sm_90a", "forward", {.head_dim = 64}, "", mask}).find(tile) != std::string::npos;
+  };
+  for (const char* mask : {"true", "causal", "causal && kv >= start[b]", "kv < n || causal"})
+    CHECK(has_tile(mask, "192 queries x 128 keys"));
+  for (const char* mask : {"window(w)", "abs(q - kv) < 9", "doc[q] == doc[kv]", documents})
+    CHECK(has_tile(mask, "256 queries x 64 keys"));
+  for (const char* mask : {"causal && layout[q // 16, kv // 16]", "kv // 64 in top[q // 64]"})
+    CHECK(has_tile(mask, "128 queries x 128 keys"));
 }
 
 TEST_CASE("the portable kernels compile without spills for every architecture") {

@@ -35,6 +35,7 @@ class Consumer {
         head_in_tile_(warp * warp_rows / args.plan.grid.rows.size),
         first_row_(warp * warp_rows % args.plan.grid.rows.size) {}
 
+  /// A branch that is taken costs as much as two exponentials, so conditions that seldom hold share theirs.
   /// The first round multiplies values that do not exist, and the last one keys that do not. Both results are dropped.
   /// That costs less than a microsecond, and keeps one copy of the loop's body, which halves the time to compile it.
   MASKL_INLINE void run() {
@@ -58,25 +59,23 @@ class Consumer {
         }
         flags |= unsettled | retried;
       } else {
-        if (is_first && number > 0) finish_item(item_ - 1, factors);
-        if (!stops) bits = complete_bits(number, flags, bits);
+        bits = with_stored_bits(number, flags, bits);
         await_scores(number, flags);
-        if (!stops) apply_score(number, 0, keys / 2);
+        if (!Score::is_identity && !stops) apply_score(number, 0, keys / 2);
+        if ((flags & (Tile::first | unsettled)) != 0) {
+          if (is_first && number > 0) finish_item(item_ - 1, factors);
+          if (Score::is_identity) apply_score(number, 0, keys / 2);  // For a scale that is not positive.
+        }
       }
-      typename Weights::Outcome outcome{};
-      if (!stops) {
-        outcome =
-            weights_.replace(scores_, bits, is_first, (flags & (Tile::first | unsettled)) != 0, to_log2(), factors);
-        apply_dropout(number);
-      }
-      wait_for_products<0>();
+      const auto outcome =
+          weights_.replace(scores_, bits, is_first, (flags & (Tile::first | unsettled)) != 0, to_log2(), factors);
+      apply_dropout(number);
       pin(out_);
-      if ((flags & retried) == 0) shared_.v_loaded.release(number);
-      if (is_first) {
-        if (number > 0) store_item(item_ - 1, factors);
+      shared_.v_loaded.release_if((flags & retried) == 0, number);
+      if (is_first | outcome.moved) {
+        if (!is_first) scale_rows(out_, factors);
+        if (is_first && number > 0) store_item(item_ - 1, factors);
         if (stops) break;
-      } else if (outcome.moved) {
-        scale_rows(out_, factors);
       }
       flags = uniform(next_flags(number + 1)) | (outcome.is_settled && scale_ > 0 ? 0 : unsettled);
     }
@@ -99,19 +98,21 @@ class Consumer {
   /// Does what must come before a tile's product, while the scores' registers are still free.
   MASKL_INLINE PairBits open_tile(u32 number, u32 flags) {
     PairBits bits{all_lanes, all_lanes};
-    if ((flags & (Tile::first | Tile::evaluate)) == 0) return bits;
+    if ((flags & (Tile::first | Tile::evaluate | Tile::ragged)) == 0) return bits;
     if ((flags & Tile::first) != 0) ++item_;
-    if ((flags & Tile::stop) != 0) return bits;
-    const Tile& tile = shared_.stream.tile(number);
+    if ((flags & Tile::stop) != 0) return {};
     if ((flags & Tile::first) != 0) open_item(item_);
+    if ((flags & (Tile::evaluate | Tile::ragged)) == 0) return bits;
+    const Item& item = shared_.stream.item(item_);
+    const Extent &q = item.sequence.q, &kv = item.sequence.kv;
+    const i32 first_column = shared_.stream.tile(number).first_column;
     if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
-      const Item& item = shared_.stream.item(item_);
-      const Extent &q = item.sequence.q, &kv = item.sequence.kv;
       bits = evaluate_pairs<Mask, (Mask::is_large ? 1 : 2), keys>(
           mask_, context_for(item), {q.offset + item.first_row + first_row_, q.offset + q.len - 1},
-          {kv.offset + tile.first_column, kv.offset + kv.len - 1});
+          {kv.offset + first_column, kv.offset + kv.len - 1});
     }
-    return bits;
+    const u32 existing = bits_below(kv.len - first_column);
+    return {bits.rows[0] & existing, bits.rows[1] & existing};
   }
 
   MASKL_INLINE void open_item(u32 number) {
@@ -157,15 +158,10 @@ class Consumer {
     }
   }
 
-  MASKL_INLINE PairBits complete_bits(u32 number, u32 flags, PairBits bits) const {
-    if ((flags & Tile::has_bits) != 0) {
-      const u32* mine = shared_.bits[number % Config::stages] + first_row_ * words_per_query + lane_index();
-      bits = {mine[0], mine[warp_size]};
-    }
-    if ((flags & Tile::ragged) == 0) return bits;
-    const u32 existing =
-        bits_below(shared_.stream.item(item_).sequence.kv.len - shared_.stream.tile(number).first_column);
-    return {bits.rows[0] & existing, bits.rows[1] & existing};
+  MASKL_INLINE PairBits with_stored_bits(u32 number, u32 flags, PairBits bits) const {
+    const u32* mine = shared_.bits[number % Config::stages] + first_row_ * words_per_query + lane_index();
+    const u32 ignored = (flags & Tile::has_bits) != 0 ? 0 : all_lanes;
+    return {bits.rows[0] & (mine[0] | ignored), bits.rows[1] & (mine[warp_size] | ignored)};
   }
 
   /// Waits for a tile's first product, and frees what it read.

@@ -17,15 +17,18 @@ class Loader {
 
   /// With a warp for each tensor, none waits for another's buffers.
   MASKL_INLINE void run_keys() {
+    prefetch_map(args_.k_map);
     follow([&](const Tile& tile, u32 number) { load_keys(tile, number); });
   }
   MASKL_INLINE void run_values() {
+    prefetch_map(args_.v_map);
     skip_first_values();
     follow([&](const Tile& tile, u32 number) {
       if (!tile.is(Tile::stop)) load_values(tile, number);
     });
   }
   MASKL_INLINE void run_queries() {
+    prefetch_map(args_.q_map);
     follow([&](const Tile& tile, u32) { load_queries(tile); });
   }
 

@@ -30,10 +30,12 @@ class TileWeights {
   OnlineSoftmax softmax;
   u32 packed[keys / 4];
 
-  /// For a tile that is kept whole, when the softmax is settled. It has next to no branches, each of which costs as
-  /// much as two exponentials. score(begin, end) comes before those accumulators are used, and midway() must branch, or
-  /// ptxas would wait for all the old products at the start. With `scores_early` the score need not wait for them,
-  /// which takes more registers. Returns false if replace() must follow.
+  /// For a tile that is kept whole, when the softmax is settled. Returns false if replace() must follow.
+  /// - score(begin, end) comes before those accumulators are used. With `scores_early` it need not wait for the old
+  ///   products, which takes more registers.
+  /// - midway() must branch, or ptxas would wait for all the old products at the start.
+  /// - `always` is true. If the compiler cannot tell, it cannot put off the first half's packing, which saves
+  /// registers.
   template <bool scores_early, class Score, class Midway>
   MASKL_INLINE bool try_replacing(Scores& scores, float to_log2, bool always, Score score, Midway midway) {
     constexpr i32 half = chunks / 2;
@@ -41,7 +43,7 @@ class TileWeights {
     float sums[2] = {-0.0F, -0.0F};
     if (scores_early) score(0, half * chunk_scores);
     wait_for_products<chunks - half>();
-    // If the compiler cannot tell that this holds, it cannot put off this half's packing, which saves registers.
+
     if (always) {
       if (!scores_early) score(0, half * chunk_scores);
       exponentiate(scores, 0, half, to_log2, shifts, sums);
