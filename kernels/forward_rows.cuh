@@ -19,7 +19,7 @@ class RowScores {
     }
   }
 
-  /// Turns the products in [begin, end) into scores, in the unit of unit_of_scores().
+  /// Turns the products in [begin, end) into scores, in the unit of unit_of_scores(). A long score takes all.
   template <i32 count>
   MASKL_INLINE void apply(const typename Score::Data& data, const Context& c, i32 first_row, i32 first_column,
                           float scale, float (&scores)[count], i32 begin = 0, i32 end = count) const {
@@ -29,14 +29,25 @@ class RowScores {
       for (i32 i = begin; i < end; ++i) scores[i] *= scale;
     } else {
       const Positions positions(c.sequence.q.offset + first_row, c.sequence.kv.offset + first_column);
-#pragma unroll
-      for (i32 bit = begin / 2; bit < end / 2; ++bit) {
+      const auto apply_to = [&](i32 bit, i32 held_as) {
         const auto key = Score::key(data, c, head_, positions.of_bit(bit));
 #pragma unroll
         for (i32 row = 0; row < 2; ++row) {
-          float& score = scores[accumulator_of(row, bit)];
+          float& score = scores[accumulator_of(row, held_as)];
           score = Score::pair(data, c, head_, queries_[row], key, positions.distance(row, bit), score * scale);
         }
+      };
+      if constexpr (Score::is_long) {
+        constexpr i32 group_bits = 4;
+#pragma unroll 1
+        for (i32 first = 0; first < count / 2; first += group_bits) {
+#pragma unroll
+          for (i32 bit = 0; bit < group_bits; ++bit) apply_to(first + bit, bit);
+          rotate<2 * group_bits>(scores);
+        }
+      } else {
+#pragma unroll
+        for (i32 bit = begin / 2; bit < end / 2; ++bit) apply_to(bit, bit);
       }
     }
   }

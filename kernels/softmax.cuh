@@ -28,6 +28,17 @@ MASKL_INLINE void scale_rows(float (&values)[count], const float (&factors)[2]) 
   for (i32 i = 0; i < count; ++i) values[i] *= factors[row_of_accumulator(i)];
 }
 
+/// Moves the first `by` values to the back. Registers cannot be indexed, so this is how a loop that is not unrolled
+/// gets at its next accumulators. Unrolled over a tile, a long score could take ptxas minutes.
+template <i32 by, i32 count>
+MASKL_INLINE void rotate(float (&values)[count]) {
+  float rotated[count];
+#pragma unroll
+  for (i32 i = 0; i < count; ++i) rotated[i] = values[(i + by) % count];
+#pragma unroll
+  for (i32 i = 0; i < count; ++i) values[i] = rotated[i];
+}
+
 /// What one unit of the accumulators is worth in logits. Without a score, a positive scale is folded into the exponent.
 template <class Score>
 MASKL_INLINE float unit_of_scores(float scale) {

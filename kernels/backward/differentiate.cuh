@@ -56,16 +56,6 @@ using PairsOfWarp = PairsOfWarpWith<0>;
 /// Where a pair has no weight, its derivatives may be NaN.
 MASKL_INLINE float weighted(float weight, float derivative) { return weight == 0 ? 0 : weight * derivative; }
 
-/// Moves the first `by` values to the back.
-template <i32 by, i32 count>
-MASKL_INLINE void rotate(float (&values)[count]) {
-  float rotated[count];
-#pragma unroll
-  for (i32 i = 0; i < count; ++i) rotated[i] = values[(i + by) % count];
-#pragma unroll
-  for (i32 i = 0; i < count; ++i) values[i] = rotated[i];
-}
-
 /// Whether the weights can be found before their gradients are known, with nothing else to remember.
 template <class Config, class Score>
 constexpr bool weighs_first = Score::has_constant_slope&& Score::reads == 0 && !Config::dropout;
@@ -86,9 +76,8 @@ MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const t
   const u32 key_words[2] = {pattern.key(positions.of_row(0)), pattern.key(positions.of_row(1))};
   PairBits survivors{};
   GradientRun runs[Score::reads > 0 ? Score::reads : 1];
-  // Adding to gradients takes many branches, which unrolled over a step would take ptxas minutes. Then the loop stays,
-  // and brings its accumulators to the front of their arrays.
-  constexpr i32 group = Score::reads > 0 ? 4 : count;
+  // Adding to gradients takes many branches, so it too is not unrolled.
+  constexpr i32 group = Score::reads > 0 || Score::is_long ? 4 : count;
 #pragma unroll 1
   for (i32 first = 0; first < count; first += group) {
 #pragma unroll

@@ -16,8 +16,8 @@ class Consumer {
   static constexpr i32 depth_steps = steps_for(Config::head_dim);
   static constexpr i32 keys = Shared::keys;
   using Weights = TileWeights<Element, keys>;
-  /// A second copy of a large score would take too long to compile.
-  static constexpr bool has_shortcut = !Score::is_large && !Config::dropout;
+  /// Beside a long score it would save little.
+  static constexpr bool has_shortcut = !Score::is_long && !Config::dropout;
   /// Whether the shortcut needs help to stay within its registers.
   static constexpr bool is_tight = Config::head_dim > 128 || (Shared::warpgroups > 2 && !Score::is_identity);
   /// Added to a tile's flags when this warp must not take the shortcut, and when it took it in vain.

@@ -16,7 +16,9 @@ namespace {
 using ir::Id;
 using passes::Side;
 
-/// Past this passes::compile_cost, unrolling a program over a tile would cost more to compile than it saves.
+/// Past this passes::compile_cost, a score is not unrolled over a tile. With its derivatives it may cost twice as much.
+constexpr std::size_t costliest_unrolled_score = 26;
+/// Past this one, even a few copies of a program cost more to compile than they save.
 constexpr std::size_t costliest_unrolled = 200;
 /// Past this one, so would even the few copies that inlining a function makes.
 constexpr std::size_t costliest_inlined = 1000;
@@ -110,6 +112,10 @@ class ProgramWriter {
     std::string text = fmt::format("static constexpr bool {} = {};\nstatic constexpr bool is_large = {};\n",
                                    is_score ? "is_identity" : "keeps_all", is_trivial, is_large);
     text += fmt::format("static constexpr bool uses_head = {};\n", (value.uses & ir::uses_h) != 0);
+    if (is_score) {
+      const bool is_long = per_tile > costliest_unrolled_score * (data_.derivatives() != nullptr ? 2 : 1);
+      text += fmt::format("static constexpr bool is_long = {};\n", is_long);
+    }
     for (const Stage stage : {head_stage, query_stage, key_stage}) text += "\n" + early_stage(stage, inlined);
     return text + "\n" + pair_function(is_score, inlined);
   }
