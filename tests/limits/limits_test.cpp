@@ -136,6 +136,19 @@ TEST_CASE("NVRTC is quick even with the largest programs", "[limits]") {
   CHECK(seconds_for([&] { emitted(source, "backward", experimental::Format::cubin); }) < 30 * slowdown);
 }
 
+TEST_CASE("NVRTC is quick with a short score that has many branches", "[limits]") {
+  if (!experimental::environment().nvrtc.found) {
+    WARN("NVRTC was not found");
+    return;
+  }
+  ::setenv("MASKL_CACHE_MAX_MIB", "0", 1);
+  const Source divisions{
+      .score = "score * (w // (w // (w // (w // (w // (w // (w // q + kv) + kv) + kv) + kv) + kv) + kv))"};
+  CHECK(seconds_for([&] { emitted(divisions, "forward", experimental::Format::cubin); }) < 20 * slowdown);
+  const Source reads{.score = "softcap(score, 2) * a[h] + c[h, q - kv] + d[kv] + e[q]"};
+  CHECK(seconds_for([&] { emitted(reads, "backward", experimental::Format::cubin); }) < 20 * slowdown);
+}
+
 TEST_CASE("LLVM is quick even with the largest programs", "[limits]") {
   if (!experimental::environment().cpu.found) {
     WARN("there is no CPU back end");
