@@ -145,7 +145,7 @@ TEST_CASE("NVRTC is quick with a short score that has many branches", "[limits]"
   const Source divisions{
       .score = "score * (w // (w // (w // (w // (w // (w // (w // q + kv) + kv) + kv) + kv) + kv) + kv))"};
   CHECK(seconds_for([&] { emitted(divisions, "forward", experimental::Format::cubin); }) < 20 * slowdown);
-  const Source reads{.score = "softcap(score, 2) * a[h] + c[h, q - kv] + d[kv] + e[q]"};
+  const Source reads{.score = "softcap(score, 2) * bias[h] + bias[q - kv] + bias[kv + 9] + bias[q + 7]"};
   CHECK(seconds_for([&] { emitted(reads, "backward", experimental::Format::cubin); }) < 20 * slowdown);
 }
 
