@@ -57,8 +57,9 @@ class PortableBackward {
   using KeyShare = WarpShare<keys, Keys::columns, Config::warps>;
   using ValueShare = WarpShare<keys, Values::columns, Config::warps>;
   using QueryShare = WarpShare<queries, Keys::columns, Config::warps>;
+  static constexpr bool is_plain = Score::is_identity && !Config::dropout;
   /// A share of the pairs is done in rounds, so that few enough are in registers at once.
-  static constexpr i32 round_pairs = Score::is_identity && !Config::dropout ? 1024 : 512;
+  static constexpr i32 round_pairs = is_plain ? 1024 : 512;
   static constexpr i32 round_queries = least(PairShare::columns, round_pairs / (PairShare::blocks * warp_rows));
   using Round = float[PairShare::blocks][round_queries / 2];
 
@@ -71,6 +72,8 @@ class PortableBackward {
     Pairs weights, d_scores;  ///< Keys by queries.
     Statistics<queries> statistics;
     TileQueue queue;
+    const Element *first_q, *first_d_out;  ///< Of the sequence, for the item's first head.
+    i64 first_block;
   };
 
   MASKL_INLINE PortableBackward(const BackwardArguments& args, const typename Mask::Data& mask,
@@ -78,24 +81,12 @@ class PortableBackward {
       : args_(args), mask_(mask), score_(score), shared_(shared), item_(shared.queue.item), warp_(warp_index()) {}
 
   MASKL_INLINE void run() {
-    if (shared_.queue.tile(0).exists()) {
-      const Extent& extent = item_.sequence.q;
-      copy<keys>(shared_.k, args_.k, corner_of_keys(0), extent.len - item_.first_row, Config::head_dim);
-      copy<keys>(shared_.v, args_.v, corner_of_keys(0), extent.len - item_.first_row, Config::value_dim);
-      start_step(shared_.queue.tile(0));
-    }
-    for (i32 number = 0; shared_.queue.tile(number).exists(); ++number) {
-      const QueuedTile& tile = shared_.queue.tile(number);
-      wait_for_copies<0>();
-      __syncthreads();  // The queries have landed, and everyone has left the last step's pairs.
-      if (warp_ == 0) shared_.queue.prepare(args_.plan, number + 1);
-      differentiate(tile);
-      __syncthreads();  // All the pairs are there.
-      accumulate(dv_, ValueShare(warp_), shared_.weights, shared_.d_out);
-      accumulate(dk_, KeyShare(warp_), shared_.d_scores, shared_.q);
-      __syncthreads();  // Everyone has left the queries.
-      if (shared_.queue.tile(number + 1).exists()) start_step(shared_.queue.tile(number + 1));
-      add_dq(tile);
+    if (uniform(tile_of(0).exists())) {
+      const i32 existing = item_.sequence.q.len - item_.first_row;
+      copy<keys>(shared_.k, Config::head_dim, args_.k, row_of<Element>(args_.k, corner_of_keys(0), 0), 0, existing);
+      copy<keys>(shared_.v, Config::value_dim, args_.v, row_of<Element>(args_.v, corner_of_keys(0), 0), 0, existing);
+      start_step(tile_of(0));
+      for (u32 step = 0; take_step(step);) ++step;
     }
     if (args_.work.keeps_order) Turn(args_, item_, warp_).finish();
     store(dv_, ValueShare(warp_), args_.dv, Config::value_dim, 1);
@@ -106,24 +97,42 @@ class PortableBackward {
   MASKL_INLINE Corner corner_of_keys(i32 row) const {
     return corner_of(args_.batch.kv, item_.sequence.q, item_.b, item_.kv_head, item_.first_row + row);
   }
+  MASKL_INLINE const QueuedTile& tile_of(u32 step) const { return shared_.queue.tile(step); }
   MASKL_INLINE i64 block_of(const QueuedTile& tile) const {
-    return query_block<queries>(args_, item_.b, item_.first_head + tile.head, item_.sequence.kv, tile.first_column);
+    return shared_.first_block + (tile.head * args_.query_blocks.slots + static_cast<u32>(tile.first_column) / queries);
+  }
+
+  /// Returns whether another follows.
+  MASKL_INLINE bool take_step(u32 step) {
+    wait_for_copies<0>();
+    __syncthreads();  // The queries have landed, and everyone has left the last step's pairs.
+    if (warp_ == 0) shared_.queue.prepare(args_.plan, step + 1);
+    differentiate(tile_of(step));
+    __syncthreads();  // All the pairs are there.
+    const bool has_more = uniform(tile_of(step + 1).exists());
+    accumulate(dv_, ValueShare(warp_), shared_.weights, shared_.d_out);
+    accumulate(dk_, KeyShare(warp_), shared_.d_scores, shared_.q);
+    __syncthreads();  // Everyone has left the queries.
+    if (has_more) start_step(tile_of(step + 1));
+    add_dq(tile_of(step));
+    return has_more;
   }
 
   template <i32 rows, class Tile>
-  MASKL_INLINE void copy(Tile& tile, const Strided& tensor, Corner at, i32 existing, i32 columns) const {
+  MASKL_INLINE void copy(Tile& tile, i32 columns, const Strided& tensor, const Element* origin, i32 first,
+                         i32 end) const {
     constexpr i32 my_rows = rows / Config::warps;
-    at.row += warp_ * my_rows;
-    copy_rows<my_rows>(tile, warp_ * my_rows, columns, rows_from<Element>(tensor, at, existing - warp_ * my_rows));
+    copy_rows<my_rows>(tile, warp_ * my_rows, columns, rows_from(origin, tensor, first + warp_ * my_rows, end));
   }
 
   MASKL_INLINE void start_step(const QueuedTile& tile) const {
-    const Extent& extent = item_.sequence.kv;
-    const Corner at = corner_of(args_.batch.q, extent, item_.b, item_.first_head + tile.head, tile.first_column);
-    const i32 existing = extent.len - tile.first_column;
+    const u32 head = tile.head;
+    const i32 end = item_.sequence.kv.len;
     const float* statistics = args_.statistics + block_of(tile) * 2 * queries;
-    copy<queries>(shared_.q, args_.q, at, existing, Config::head_dim);
-    copy<queries>(shared_.d_out, args_.d_out, at, existing, Config::value_dim);
+    copy<queries>(shared_.q, Config::head_dim, args_.q, shared_.first_q + head * args_.q.head_stride, tile.first_column,
+                  end);
+    copy<queries>(shared_.d_out, Config::value_dim, args_.d_out, shared_.first_d_out + head * args_.d_out.head_stride,
+                  tile.first_column, end);
     if (4 * threadIdx.x < 2 * queries) {
       copy_chunk(reinterpret_cast<float*>(&shared_.statistics) + 4 * threadIdx.x, statistics + 4 * threadIdx.x, true);
     }
@@ -133,39 +142,51 @@ class PortableBackward {
   MASKL_INLINE void differentiate(const QueuedTile& tile) {
     const PairShare share(warp_);
     if (!share.exists()) return;
+    const bool keys_overhang = item_.first_row + keys > item_.sequence.q.len;
+    const bool queries_overhang = tile.first_column + queries > item_.sequence.kv.len;
+    const bool is_masked = uniform(tile.is_partial || keys_overhang || queries_overhang);
+    // Without a branch in between, the weights are worked out while the second product runs.
+    if (is_plain && has_tensor_cores<Element> && !is_masked) {
+#pragma unroll
+      for (i32 first = 0; first < PairShare::columns; first += round_queries) {
+        take_round(tile, share.first_row, share.first_column + first, false);
+      }
+      return;
+    }
 #pragma unroll 1
-    for (i32 first = share.first_column; first < share.first_column + PairShare::columns; first += round_queries) {
-      const Context c = context_of(args_.batch, item_.b, item_.first_head + tile.head, item_.sequence);
-      const i32 existing_keys = c.sequence.q.len - item_.first_row;
-      const bool is_masked = tile.is_partial || existing_keys < keys || tile.first_column + queries > c.sequence.kv.len;
-      PairBits bits[PairShare::blocks];
-#pragma unroll
-      for (i32 block = 0; block < PairShare::blocks; ++block) {
-        const i32 row = share.first_row + block * warp_rows;
-        bits[block] = {all_lanes, all_lanes};
-        if (!is_masked) continue;
-        bits[block] = kept_pairs<Transposed<Mask>, round_queries>(args_.plan, mask_, c, item_, tile, {row, first});
-        bits[block].keep_rows(existing_keys - row);
-      }
+    for (i32 first = 0; first < PairShare::columns; first += round_queries) {
+      take_round(tile, share.first_row, share.first_column + first, is_masked);
+    }
+  }
 
-      Round scores = {}, d_weights = {};
-      add_product<Element, Keys::columns>(scores, rows_of(shared_.k, share.first_row), rows_of(shared_.q, first));
-      add_product<Element, Values::columns>(d_weights, rows_of(shared_.v, share.first_row),
-                                            rows_of(shared_.d_out, first));
+  MASKL_INLINE void take_round(const QueuedTile& tile, i32 first_row, i32 first, bool is_masked) {
+    const Context c = context_of(args_.batch, item_.b, item_.first_head + tile.head, item_.sequence);
+    PairBits bits[PairShare::blocks];
 #pragma unroll
-      for (i32 block = 0; block < PairShare::blocks; ++block) {
-        const i32 row = share.first_row + block * warp_rows;
-        const PairsOfWarp pairs{shared_.statistics.shift + first, shared_.statistics.delta + first, bits[block],
-                                is_masked};
-        differentiate_pairs<Config, Score>(
-            args_, score_, {transposed(c), item_.first_row + row, tile.first_column + first}, pairs, scores[block],
-            d_weights[block], [&](i32 i, float2 weights, float2 d_scores) {
-              const i32 to_row = row + row_in_warp(row_of_accumulator(i));
-              const i32 to_column = first + column_of_bit(bit_of_accumulator(i));
-              store_two(&shared_.weights.at[to_row][to_column], weights);
-              store_two(&shared_.d_scores.at[to_row][to_column], d_scores);
-            });
-      }
+    for (i32 block = 0; block < PairShare::blocks; ++block) {
+      const i32 row = first_row + block * warp_rows;
+      bits[block] = {all_lanes, all_lanes};
+      if (!is_masked) continue;
+      bits[block] = kept_pairs<Transposed<Mask>, round_queries>(args_.plan, mask_, c, item_, tile, {row, first});
+      bits[block].keep_rows(c.sequence.q.len - item_.first_row - row);
+    }
+
+    Round scores = {}, d_weights = {};
+    add_product<Element, Keys::columns>(scores, rows_of(shared_.k, first_row), rows_of(shared_.q, first));
+    add_product<Element, Values::columns>(d_weights, rows_of(shared_.v, first_row), rows_of(shared_.d_out, first));
+#pragma unroll
+    for (i32 block = 0; block < PairShare::blocks; ++block) {
+      const i32 row = first_row + block * warp_rows;
+      const PairsOfWarp pairs{shared_.statistics.shift + first, shared_.statistics.delta + first, bits[block],
+                              is_masked};
+      differentiate_pairs<Config, Score>(args_, score_,
+                                         {transposed(c), item_.first_row + row, tile.first_column + first}, pairs,
+                                         scores[block], d_weights[block], [&](i32 i, float2 weights, float2 d_scores) {
+                                           const i32 to_row = row + row_in_warp(row_of_accumulator(i));
+                                           const i32 to_column = first + column_of_bit(bit_of_accumulator(i));
+                                           store_two(&shared_.weights.at[to_row][to_column], weights);
+                                           store_two(&shared_.d_scores.at[to_row][to_column], d_scores);
+                                         });
     }
   }
 
@@ -182,16 +203,15 @@ class PortableBackward {
     typename QueryShare::Accumulators dq = {};
     add_product<Element, keys>(dq, columns_of(shared_.d_scores, share.first_row),
                                columns_of(shared_.k, share.first_column));
-    const Turn turn(args_, item_, warp_);
-    const u32 place = Turn::place_of(args_, tile.first_column, tile.head, true);
-    if (args_.work.keeps_order) turn.wait(place);
+    const auto place = [&] { return Turn::place_of(args_, tile.first_column, tile.head, true); };
+    if (args_.work.keeps_order) Turn(args_, item_, warp_).wait(place());
     const i32 end = Keys::columns == Config::head_dim ? QueryShare::columns : Config::head_dim - share.first_column;
+    float* sums = sums_at<Config>(args_, block_of(tile), share.first_row, share.first_column);
 #pragma unroll
     for (i32 block = 0; block < QueryShare::blocks; ++block) {
-      add_to_sums(sums_at<Config>(args_, block_of(tile), share.first_row + block * warp_rows, share.first_column),
-                  dq[block], share.repeated, end);
+      add_to_sums(sums + block * warp_rows * Config::head_dim, dq[block], share.repeated, end);
     }
-    if (args_.work.keeps_order) turn.pass(place);
+    if (args_.work.keeps_order) Turn(args_, item_, warp_).pass(place());
   }
 
   template <class Share>
@@ -223,8 +243,15 @@ template <class Config, class Mask, class Score>
 MASKL_INLINE void backward_kernel(const BackwardArguments& args, const typename Mask::Data& mask,
                                   const typename Score::Data& score) {
   using Block = PortableBackward<Config, Mask, Score>;
-  auto& shared = dynamic_shared<typename Block::Shared, Config::shared_bytes>();
-  if (shared.queue.template open<true>(args.plan, args.work)) Block(args, mask, score, shared).run();
+  auto& shared = pinned_shared<typename Block::Shared, Config::shared_bytes>();
+  const auto locate = [&](const Item& item) {
+    const Extent& queries = item.sequence.kv;
+    const Corner at = corner_of(args.batch.q, queries, item.b, item.first_head, 0);
+    shared.first_q = row_of<typename Config::Element>(args.q, at, 0);
+    shared.first_d_out = row_of<typename Config::Element>(args.d_out, at, 0);
+    shared.first_block = query_block<Config::tile_columns>(args, item.b, item.first_head, queries, 0);
+  };
+  if (shared.queue.template open<true>(args.plan, args.work, locate)) Block(args, mask, score, shared).run();
 }
 
 }  // namespace maskl::device

@@ -21,6 +21,15 @@ class PortableForward {
   using Values = SharedTile<Element, step_keys, Config::value_part>;
   using Scores = float[blocks][step_keys / 2];
 
+  /// A step's PairBits in one register, since they are held throughout the product of the scores.
+  struct PackedBits {
+    static_assert(step_keys / words_per_query <= 16);
+    u32 both_rows;
+
+    static MASKL_INLINE PackedBits of(PairBits bits) { return {bits.rows[0] | bits.rows[1] << 16}; }
+    MASKL_INLINE PairBits unpacked() const { return {both_rows, both_rows >> 16}; }
+  };
+
  public:
   struct Shared {
     Queries q;
@@ -31,6 +40,7 @@ class PortableForward {
     struct {
       i32 head, row;
     } places[Config::warps];
+    const Stored *first_k, *first_v;  ///< The sequence's first rows, unless they are in pages.
 
     MASKL_INLINE void place_warps(i32 queries) {
       const i32 warp = static_cast<i32>(threadIdx.x);
@@ -71,69 +81,81 @@ class PortableForward {
   MASKL_INLINE void attend() {
     // Only the first tile can overhang the sequence.
     u32 step = uniform(max(tile_of(0).first_column + tile_keys - item_.sequence.kv.len, 0) / step_keys);
-    copy_rows<my_rows>(shared_.q, warp_ * my_rows, Config::head_dim,
-                       rows_from<Element>(args_.q, corner_of_rows(0), item_.sequence.q.len - first_row(0)));
-    start_copy(shared_.k, args_.k, step, 0, Config::head_dim);
+    copy_queries();
+    copy_keys(step);
     for (bool has_more = true; has_more; ++step) {
-      const bool is_masked = uniform(tile_of(step).is_partial || first_key(step) + step_keys > item_.sequence.kv.len);
-      PairBits bits[blocks] = {};
+      const bool overhangs = first_key(step) + step_keys > item_.sequence.kv.len;
+      const bool is_masked = uniform(tile_of(step).is_partial || overhangs);
+      PackedBits bits[blocks] = {};
       const bool keeps_any = !is_masked || find_kept_pairs(step, bits);
       wait_for_copies<0>();
       __syncthreads();  // K has landed, and everyone has left V.
-      start_copy(shared_.v, args_.v, step, first_value_column<Config>(), used_value_columns<Config>());
-      if (warp_ == 0) shared_.queue.prepare(args_.plan, (step + 1) / steps_per_tile);
+      copy_values(step);
+      if (warp_ == 0 && key_in_tile(step) == 0) shared_.queue.prepare(args_.plan, (step + 1) / steps_per_tile);
 
       Scores scores;
       if (keeps_any) compute_scores(step, is_masked, bits, scores);
       wait_for_copies<0>();
       __syncthreads();  // V has landed, and everyone has left K.
       has_more = uniform(tile_of(step + 1).exists());
-      if (has_more) start_copy(shared_.k, args_.k, step + 1, 0, Config::head_dim);
+      if (has_more) copy_keys(step + 1);
       if (!keeps_any) continue;
       weigh(step, scores);
       add_product<Element, step_keys>(out_, as_factor<Element>(scores), columns_of(shared_.v, 0));
     }
   }
 
+  MASKL_INLINE void copy_queries() const {
+    copy_rows<my_rows>(
+        shared_.q, warp_ * my_rows, Config::head_dim,
+        rows_from(row_of<Element>(args_.q, corner_of_rows(0), 0), args_.q, 0, item_.sequence.q.len - first_row(0)));
+  }
+  MASKL_INLINE void copy_keys(u32 step) const { copy(shared_.k, args_.k, shared_.first_k, step, 0, Config::head_dim); }
+  MASKL_INLINE void copy_values(u32 step) const {
+    copy(shared_.v, args_.v, shared_.first_v, step, first_value_column<Config>(), used_value_columns<Config>());
+  }
+
   template <class Tile>
-  MASKL_INLINE void start_copy(Tile& tile, const Strided& tensor, u32 step, i32 first_column, i32 columns) const {
+  MASKL_INLINE void copy(Tile& tile, const Strided& tensor, const Stored* origin, u32 step, i32 first_column,
+                         i32 columns) const {
     constexpr i32 rows = step_keys / Config::warps;
     const i32 first = first_key(step) + warp_ * rows;
-    const i32 existing = item_.sequence.kv.len - first;
-    Corner at = corner_of(args_.plan.grid.batch.kv, item_.sequence.kv, item_.b, item_.kv_head, first);
-    at.column = first_column;
+    const Extent& keys = item_.sequence.kv;
     if constexpr (Config::paged) {
       static_assert(rows <= warp_size);
-      at.row += lane_index();
-      const Stored* mine = lane_index() < min(existing, rows) ? paged_row<Stored>(tensor, args_.pages, at) : nullptr;
-      copy_rows<rows>(tile, warp_ * rows, columns, rows_found(mine));
+      Corner at = corner_of(args_.plan.grid.batch.kv, keys, item_.b, item_.kv_head, first + lane_index());
+      at.column = first_column;
+      const bool exists = lane_index() < min(keys.len - first, rows);
+      copy_rows<rows>(tile, warp_ * rows, columns,
+                      rows_found(exists ? paged_row<Stored>(tensor, args_.pages, at) : nullptr));
     } else {
-      copy_rows<rows>(tile, warp_ * rows, columns, rows_from<Stored>(tensor, at, existing));
+      copy_rows<rows>(tile, warp_ * rows, columns, rows_from(origin + first_column, tensor, first, keys.len));
     }
     commit_copies();
   }
 
   /// Returns whether the warp keeps any.
-  MASKL_INLINE bool find_kept_pairs(u32 step, PairBits (&bits)[blocks]) const {
+  MASKL_INLINE bool find_kept_pairs(u32 step, PackedBits (&bits)[blocks]) const {
     u32 kept = 0;
 #pragma unroll
     for (i32 block = 0; block < blocks; ++block) {
-      bits[block] = kept_pairs<Mask, step_keys>(args_.plan, mask_, context(), item_, tile_of(step),
-                                                {row_in_tile() + block * warp_rows, key_in_tile(step)});
-      kept |= bits[block].rows[0] | bits[block].rows[1];
+      bits[block] = PackedBits::of(kept_pairs<Mask, step_keys>(args_.plan, mask_, context(), item_, tile_of(step),
+                                                               {row_in_tile() + block * warp_rows, key_in_tile(step)}));
+      kept |= bits[block].both_rows;
     }
     return __any_sync(all_lanes, kept != 0);
   }
 
   MASKL_INLINE float scale() const { return scale_for<Config>(args_, item_.kv_head); }
 
-  MASKL_INLINE void compute_scores(u32 step, bool is_masked, const PairBits (&bits)[blocks], Scores& scores) const {
+  MASKL_INLINE void compute_scores(u32 step, bool is_masked, const PackedBits (&bits)[blocks], Scores& scores) const {
     clear(scores);
     add_product<Element, Queries::columns>(scores, rows_of(shared_.q, warp_ * my_rows), rows_of(shared_.k, 0));
+    if (Score::is_identity && !is_masked && scale() > 0) return;
 #pragma unroll
     for (i32 block = 0; block < blocks; ++block) {
       row_scores_[block].apply(score_, context(), first_row(block), first_key(step), scale(), scores[block]);
-      if (is_masked) drop_masked(scores[block], bits[block]);
+      if (is_masked) drop_masked(scores[block], bits[block].unpacked());
     }
   }
 
@@ -179,9 +201,14 @@ template <class Config, class Mask, class Score>
 MASKL_INLINE void forward_kernel(const ForwardArguments& args, const typename Mask::Data& mask,
                                  const typename Score::Data& score) {
   using Block = PortableForward<Config, Mask, Score>;
-  auto& shared = dynamic_shared<typename Block::Shared, Config::shared_bytes>();
+  auto& shared = pinned_shared<typename Block::Shared, Config::shared_bytes>();
   shared.place_warps(args.plan.grid.rows.size);
-  if (shared.queue.template open<false>(args.plan, args.work)) Block(args, mask, score, shared).run();
+  const auto locate = [&](const Item& item) {
+    const Corner at = corner_of(args.plan.grid.batch.kv, item.sequence.kv, item.b, item.kv_head, 0);
+    shared.first_k = row_of<typename Config::Stored>(args.k, at, 0);
+    shared.first_v = row_of<typename Config::Stored>(args.v, at, 0);
+  };
+  if (shared.queue.template open<false>(args.plan, args.work, locate)) Block(args, mask, score, shared).run();
 }
 
 }  // namespace maskl::device

@@ -17,6 +17,13 @@ struct alignas(chunk_bytes) SharedTile {
   Element at[rows][pitch];
 };
 
+/// dynamic_shared(), with the address held in a register. From sm_90, ptxas would otherwise work it out from a slow
+/// special register after each barrier.
+template <class Storage, u32 bytes>
+MASKL_INLINE Storage& pinned_shared() {
+  return *static_cast<Storage*>(__cvta_shared_to_generic(uniform(shared_address(&dynamic_shared<Storage, bytes>()))));
+}
+
 /// A row in global memory. One that does not exist is not read, and copies as zeros.
 template <class Stored>
 struct SourceRow {
@@ -65,26 +72,31 @@ MASKL_INLINE void copy_rows(Tile& tile, i32 first_row, i32 used_columns, Source 
   u32 lane[1] = {threadIdx.x};
   pin(lane);
   const i32 my_column = lane[0] % lanes_per_row * Tile::chunk_columns;
+  auto* const to = &tile.at[first_row + row_of_lane()][my_column];
 #pragma unroll
   for (i32 base = 0; base < rows; base += rows_at_once) {
     const auto from = source(base);
+    const auto* const mine = from.data + static_cast<u32>(my_column);
 #pragma unroll
     for (i32 first = 0; first < Tile::columns; first += columns_at_once) {
       const i32 column = first + my_column;
       const bool is_used = first + columns_at_once <= used_columns || column < used_columns;
       if (first + columns_at_once <= Tile::columns || column < Tile::columns) {
-        copy_chunk(&tile.at[first_row + base + row_of_lane()][column], from.data + column, from.exists && is_used);
+        copy_chunk(to + (base * Tile::pitch + first), mine + first, from.exists && is_used);
       }
     }
   }
 }
 
-/// The source for a tensor's rows from a corner on, of which the first `rows` exist.
+/// The source for a tensor's rows from `first` on, counted from the row at `origin`. Those below `end` exist.
 template <class Stored>
-MASKL_INLINE auto rows_from(const Strided& tensor, Corner at, i32 rows) {
-  const Stored* first = row_of<Stored>(tensor, at, row_of_lane());
-  return [=, &tensor](i32 row) {
-    return SourceRow<Stored>{first + row * tensor.row_stride, row < rows - row_of_lane()};
+MASKL_INLINE auto rows_from(const Stored* origin, const Strided& tensor, i32 first, i32 end) {
+  const u32 mine = first + row_of_lane();
+  const u64 row_bytes = tensor.row_stride * sizeof(Stored);
+  const u64 address = reinterpret_cast<u64>(origin) + mine * row_bytes;
+  const i32 existing = end - mine;
+  return [=](i32 row) {
+    return SourceRow<Stored>{reinterpret_cast<const Stored*>(address + row * row_bytes), row < existing};
   };
 }
 

@@ -20,9 +20,10 @@ class TileQueue {
  public:
   Item item;
 
-  /// Called by the whole block. Returns false if it has no item; otherwise the first tile is ready.
-  template <bool is_backward>
-  MASKL_INLINE bool open(const Plan& plan, const Work& work) {
+  /// Called by the whole block. Returns false if it has no item; otherwise the first tile is ready, and one thread
+  /// has called locate(item), to work out once what every step needs.
+  template <bool is_backward, class Locate>
+  MASKL_INLINE bool open(const Plan& plan, const Work& work, Locate locate) {
     if (warp_index() == 0) {
       // Items that wait for earlier ones must know that those have started.
       const u32 ticket = is_backward && work.keeps_order ? draw_ticket(work, work.items) : blockIdx.x;
@@ -30,6 +31,7 @@ class TileQueue {
       if (lane_index() == 0) {
         row_id_ = row != nullptr ? row->id : -1;
         cursor_ = {0, 0, all_words, is_backward ? work.heads_per_item : 1};
+        if (row != nullptr) locate(item);
       }
       __syncwarp();
       if (uniform(row != nullptr)) prepare(plan, 0);
