@@ -42,15 +42,15 @@ MASKL_INLINE bool elected() {
   return chosen != 0;
 }
 
-/// Hands a ring of buffers from writing warps to reading warps. Use number n takes buffer n % stages.
+/// Hands a ring of buffers from a writing warp to reading warps. Use number n takes buffer n % stages.
 template <u32 stages>
 struct Pipeline {
   Barrier filled[stages];
   Barrier freed[stages];
 
-  MASKL_INLINE void init(i32 reading_warps, i32 writing_warps = 1) {
+  MASKL_INLINE void init(i32 reading_warps) {
     for (u32 stage = 0; stage < stages; ++stage) {
-      filled[stage].init(writing_warps);
+      filled[stage].init(1);
       freed[stage].init(reading_warps);
     }
   }
@@ -93,6 +93,10 @@ MASKL_INLINE void load_box(u32 to, const TensorMap& map, Corner at, Barrier& don
 MASKL_INLINE void prefetch_box(const TensorMap& map, Corner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.column),
                "r"(at.row), "r"(at.head), "r"(at.outer));
+}
+
+MASKL_INLINE void prefetch_bytes(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 MASKL_INLINE void load_bytes(u32 to, const void* from, u32 bytes, Barrier& done) {
