@@ -145,14 +145,6 @@ class PortableBackward {
     const bool keys_overhang = item_.first_row + keys > item_.sequence.q.len;
     const bool queries_overhang = tile.first_column + queries > item_.sequence.kv.len;
     const bool is_masked = uniform(tile.is_partial || keys_overhang || queries_overhang);
-    // Without a branch in between, the weights are worked out while the second product runs.
-    if (is_plain && has_tensor_cores<Element> && !is_masked) {
-#pragma unroll
-      for (i32 first = 0; first < PairShare::columns; first += round_queries) {
-        take_round(tile, share.first_row, share.first_column + first, false);
-      }
-      return;
-    }
 #pragma unroll 1
     for (i32 first = 0; first < PairShare::columns; first += round_queries) {
       take_round(tile, share.first_row, share.first_column + first, is_masked);

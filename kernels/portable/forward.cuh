@@ -21,15 +21,6 @@ class PortableForward {
   using Values = SharedTile<Element, step_keys, Config::value_part>;
   using Scores = float[blocks][step_keys / 2];
 
-  /// A step's PairBits in one register, since they are held throughout the product of the scores.
-  struct PackedBits {
-    static_assert(step_keys / words_per_query <= 16);
-    u32 both_rows;
-
-    static MASKL_INLINE PackedBits of(PairBits bits) { return {bits.rows[0] | bits.rows[1] << 16}; }
-    MASKL_INLINE PairBits unpacked() const { return {both_rows, both_rows >> 16}; }
-  };
-
  public:
   struct Shared {
     Queries q;
@@ -86,15 +77,14 @@ class PortableForward {
     for (bool has_more = true; has_more; ++step) {
       const bool overhangs = first_key(step) + step_keys > item_.sequence.kv.len;
       const bool is_masked = uniform(tile_of(step).is_partial || overhangs);
-      PackedBits bits[blocks] = {};
-      const bool keeps_any = !is_masked || find_kept_pairs(step, bits);
+      const bool keeps_any = !is_masked || find_kept_pairs(step);
       wait_for_copies<0>();
       __syncthreads();  // K has landed, and everyone has left V.
       copy_values(step);
       if (warp_ == 0 && key_in_tile(step) == 0) shared_.queue.prepare(args_.plan, (step + 1) / steps_per_tile);
 
       Scores scores;
-      if (keeps_any) compute_scores(step, is_masked, bits, scores);
+      if (keeps_any) compute_scores(step, is_masked, scores);
       wait_for_copies<0>();
       __syncthreads();  // V has landed, and everyone has left K.
       has_more = uniform(tile_of(step + 1).exists());
@@ -134,38 +124,46 @@ class PortableForward {
     commit_copies();
   }
 
+  /// Registers have no room for a thread's bits while the scores are multiplied, so they wait in the padding of Q.
+  MASKL_INLINE PairBits& bits_of(i32 block) const {
+    Element* padding = &shared_.q.at[warp_ * my_rows + block * warp_rows + lane_index() / 2][Queries::columns];
+    return reinterpret_cast<PairBits*>(padding)[lane_index() % 2];
+  }
+
   /// Returns whether the warp keeps any.
-  MASKL_INLINE bool find_kept_pairs(u32 step, PackedBits (&bits)[blocks]) const {
+  MASKL_INLINE bool find_kept_pairs(u32 step) const {
     u32 kept = 0;
 #pragma unroll
     for (i32 block = 0; block < blocks; ++block) {
-      bits[block] = PackedBits::of(kept_pairs<Mask, step_keys>(args_.plan, mask_, context(), item_, tile_of(step),
-                                                               {row_in_tile() + block * warp_rows, key_in_tile(step)}));
-      kept |= bits[block].both_rows;
+      const PairBits found = kept_pairs<Mask, step_keys>(args_.plan, mask_, context(), item_, tile_of(step),
+                                                         {row_in_tile() + block * warp_rows, key_in_tile(step)});
+      bits_of(block) = found;
+      kept |= found.rows[0] | found.rows[1];
     }
     return __any_sync(all_lanes, kept != 0);
   }
 
   MASKL_INLINE float scale() const { return scale_for<Config>(args_, item_.kv_head); }
 
-  MASKL_INLINE void compute_scores(u32 step, bool is_masked, const PackedBits (&bits)[blocks], Scores& scores) const {
+  MASKL_INLINE void compute_scores(u32 step, bool is_masked, Scores& scores) const {
     clear(scores);
     add_product<Element, Queries::columns>(scores, rows_of(shared_.q, warp_ * my_rows), rows_of(shared_.k, 0));
     if (Score::is_identity && !is_masked && scale() > 0) return;
 #pragma unroll
     for (i32 block = 0; block < blocks; ++block) {
       row_scores_[block].apply(score_, context(), first_row(block), first_key(step), scale(), scores[block]);
-      if (is_masked) drop_masked(scores[block], bits[block].unpacked());
+      if (is_masked) drop_masked(scores[block], bits_of(block));
     }
   }
 
   MASKL_INLINE void weigh(u32 step, Scores& scores) {
 #pragma unroll
     for (i32 block = 0; block < blocks; ++block) {
+      const float to_log2 = unit_of_scores<Score>(scale()) * log2_e;
+      // The longest steps have no register to keep it in.
+      if constexpr (step_keys > 64) softmax_[block].update_is_far(to_log2);
       float factors[2];
-      if (softmax_[block].absorb(scores[block], unit_of_scores<Score>(scale()) * log2_e, factors)) {
-        scale_rows(out_[block], factors);
-      }
+      if (softmax_[block].absorb(scores[block], to_log2, factors)) scale_rows(out_[block], factors);
       if constexpr (Config::dropout) {
         apply_dropout(args_.dropout, context(), first_row(block), first_key(step), scores[block]);
       }
