@@ -145,6 +145,14 @@ class PortableBackward {
     const bool keys_overhang = item_.first_row + keys > item_.sequence.q.len;
     const bool queries_overhang = tile.first_column + queries > item_.sequence.kv.len;
     const bool is_masked = uniform(tile.is_partial || keys_overhang || queries_overhang);
+    // With no branch among them, the weights are worked out while products run. Only short code is worth repeating.
+    if (is_plain && has_tensor_cores<Element> && !is_masked) {
+#pragma unroll
+      for (i32 first = 0; first < PairShare::columns; first += round_queries) {
+        take_round(tile, share.first_row, share.first_column + first, false);
+      }
+      return;
+    }
 #pragma unroll 1
     for (i32 first = 0; first < PairShare::columns; first += round_queries) {
       take_round(tile, share.first_row, share.first_column + first, is_masked);
@@ -174,11 +182,24 @@ class PortableBackward {
       differentiate_pairs<Config, Score>(args_, score_,
                                          {transposed(c), item_.first_row + row, tile.first_column + first}, pairs,
                                          scores[block], d_weights[block], [&](i32 i, float2 weights, float2 d_scores) {
-                                           const i32 to_row = row + row_in_warp(row_of_accumulator(i));
-                                           const i32 to_column = first + column_of_bit(bit_of_accumulator(i));
-                                           store_two(&shared_.weights.at[to_row][to_column], weights);
-                                           store_two(&shared_.d_scores.at[to_row][to_column], d_scores);
+                                           scores[block][i] = weights.x, scores[block][i + 1] = weights.y;
+                                           d_weights[block][i] = d_scores.x, d_weights[block][i + 1] = d_scores.y;
                                          });
+    }
+    // Only now, because each read of the statistics would have to wait for the stores before it.
+    store_pairs(scores, shared_.weights, first_row, first);
+    store_pairs(d_weights, shared_.d_scores, first_row, first);
+  }
+
+  static MASKL_INLINE void store_pairs(const Round& values, Pairs& to, i32 first_row, i32 first_column) {
+#pragma unroll
+    for (i32 block = 0; block < PairShare::blocks; ++block) {
+#pragma unroll
+      for (i32 i = 0; i < round_queries / 2; i += 2) {
+        const i32 row = first_row + block * warp_rows + row_in_warp(row_of_accumulator(i));
+        store_two(&to.at[row][first_column + column_of_bit(bit_of_accumulator(i))],
+                  {values[block][i], values[block][i + 1]});
+      }
     }
   }
 

@@ -164,7 +164,10 @@ class PortableForward {
       if constexpr (step_keys > 64) softmax_[block].update_is_far(to_log2);
       float factors[2];
       if (softmax_[block].absorb(scores[block], to_log2, factors)) scale_rows(out_[block], factors);
-      if constexpr (Config::dropout) {
+    }
+    if constexpr (Config::dropout) {
+#pragma unroll
+      for (i32 block = 0; block < blocks; ++block) {
         apply_dropout(args_.dropout, context(), first_row(block), first_key(step), scores[block]);
       }
     }
