@@ -61,8 +61,10 @@ struct Pipeline {
   }
   MASKL_INLINE void wait(u32 use) { filled[use % stages].wait(use / stages % 2); }
   MASKL_INLINE void release(u32 use) { release_if(true, use); }
-/// Without a branch.
-MASKL_INLINE void release_if(bool is_done, u32 use) { if (elected() & is_done) freed[use % stages].arrive(); }
+  /// Without a branch.
+  MASKL_INLINE void release_if(bool is_done, u32 use) {
+    if (elected() & is_done) freed[use % stages].arrive();
+  }
 };
 
 /// Orders this thread's ordinary accesses to shared memory before later ones by the copy engine or the tensor cores.
@@ -89,6 +91,8 @@ MASKL_INLINE void load_box(u32 to, const TensorMap& map, Corner at, Barrier& don
       "l"(static_cast<u64>(eviction))
       : "memory");
 }
+
+MASKL_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 MASKL_INLINE void prefetch_box(const TensorMap& map, Corner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.column),
