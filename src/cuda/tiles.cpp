@@ -26,6 +26,7 @@ constexpr Tiles forward_table[] = {
     {hopper,   8,    128, 128,    2,     128},
     {hopper,   8,    128, 96,     2,     192},
     {hopper,   8,    128, 64,     2,     256},
+    {portable, 4,    128, 128,    1,     64},
     {portable, 4,    128, 64,     1,     128},
     {portable, 8,    128, 64,     1,     256},
     {portable, 8,    128, 32,     1,     256},
@@ -164,9 +165,9 @@ std::optional<Tiles> find_tiles(Pass pass, const Formats& formats, const Target&
     if (!best || hides_latency) best = tiles;
     if (hides_latency) break;
   }
-  // Warps with two blocks of wide rows have no registers to spare for it.
-  const bool is_tight =
-      best && pass == Pass::forward && best->rows > best->warps * abi::warp_rows && best->value_part > 64;
+  // Warps with two blocks of wide rows, or of long steps, have no registers to spare for it.
+  const bool is_tight = best && pass == Pass::forward && best->rows > best->warps * abi::warp_rows &&
+                        (best->value_part > 64 || best->columns > 64);
   if (is_tight && demands.has_pair_code) {
     best->columns /= 2;
     best->shared_bytes = shared_bytes_of(pass, *best, formats);
