@@ -18,8 +18,8 @@ class BackwardConsumer {
   static constexpr i32 thread_pairs = queries / 2;  ///< That one thread holds.
   /// Where registers allow, statistics are read well before they are needed.
   static constexpr i32 early_columns = queries == 64 && Score::is_identity && !Config::dropout ? queries : 0;
-  /// Measured: with the larger step, writing first beats writing under the products.
-  static constexpr bool shares_first = queries > 64;
+  /// With the larger step, writing first beats writing under the products, but dropout leaves it too few registers.
+  static constexpr bool shares_first = queries > 64 && !Config::dropout;
 
  public:
   MASKL_INLINE BackwardConsumer(const BackwardArguments& args, const typename Mask::Data& mask,
