@@ -121,13 +121,6 @@ MASKL_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" :
 /// Until this thread's committed stores have read their source.
 MASKL_INLINE void wait_for_store_sources() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-MASKL_INLINE void sync_named(i32 id, i32 threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-MASKL_INLINE void arrive_named(i32 id, i32 threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 template <i32 registers>
 MASKL_INLINE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(registers));

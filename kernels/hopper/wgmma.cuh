@@ -6,7 +6,6 @@
 namespace maskl::device {
 
 constexpr i32 warpgroup_warps = 4;
-constexpr i32 warpgroup_threads = warpgroup_warps * warp_size;
 constexpr i32 warpgroup_rows = 64;
 
 MASKL_INLINE constexpr i32 steps_for(i32 depth) { return round_up(depth, product_depth) / product_depth; }

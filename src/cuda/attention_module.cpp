@@ -57,7 +57,7 @@ Demands demands_of(const Formats& formats, const ProgramData& mask, const Progra
   };
   return {.has_pair_code = formats.dropout || score.graph()[score.program().value].op != ir::Op::Var,
           .has_layout = std::ranges::any_of(mask.graph().post_order(mask.roots()), is_layout),
-.has_short_rows = cuts_both_ends(mask)};
+          .has_short_rows = cuts_both_ends(mask)};
 }
 
 KernelConfig KernelConfig::choose(Pass pass, const Formats& formats, const Target& target, Demands demands) {

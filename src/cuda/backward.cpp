@@ -53,7 +53,8 @@ abi::Plan Backward::lay_out(const KernelConfig& config, const abi::Batch& batch,
   // Items are long, so a heavy one must not start late, and the fewer items a row has, the finer their order must be.
   // With more rows that matters less, and sorting costs more.
   if (plan.grid.rows.slots <= most_sorted_rows) {
-    const std::int64_t items_per_row = std::int64_t{batch.sequences} / std::max(plan.grid.sequences, 1) * batch.kv_heads;
+    const std::int64_t items_per_row =
+        std::int64_t{batch.sequences} / std::max(plan.grid.sequences, 1) * batch.kv_heads;
     section_queries = std::min(section_queries, std::max<std::int64_t>(2 * items_per_row, 8) * config.tiles.rows);
   }
   plan.section_rows = section_rows_for(plan.grid, section_queries);

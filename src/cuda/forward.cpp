@@ -35,7 +35,8 @@ int heads_per_tile(const Tiles& tiles, const abi::Batch& batch, ir::Uses mask_us
 std::string hopper_members(const KernelConfig& config) {
   const Tiles& tiles = config.tiles;
   // Q in registers spares shared memory a third of the scores' reads, where there are registers for it.
-  const bool q_in_registers = tiles.warps == 8 && tiles.widest <= 128 && config.formats.head_dim <= 128 && !config.demands.has_pair_code;
+  const bool q_in_registers =
+      tiles.warps == 8 && tiles.widest <= 128 && config.formats.head_dim <= 128 && !config.demands.has_pair_code;
   return fmt::format(
       "static constexpr bool q_in_registers = {};\n"
       "static constexpr u32 q_stages = {};\n"

@@ -16,7 +16,7 @@ std::string source_of(const passes::Optimised& program, const experimental::Emit
   const Target target = Target::named(options.arch);
   const auto config = [&](Pass pass) {
     const Formats formats = Formats::of(options.signature);
-return KernelConfig::choose(pass, formats, target, demands_of(formats, mask, score));
+    return KernelConfig::choose(pass, formats, target, demands_of(formats, mask, score));
   };
   if (options.kernel == "backward") return Backward::source(config(Pass::backward), mask, score);
   return options.kernel == "decode" ? Decoder::source(config(Pass::decode), mask, score)

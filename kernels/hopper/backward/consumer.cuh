@@ -28,7 +28,11 @@ class BackwardConsumer {
 
   /// The first round's dQ, and all else in the last round, are products of stale data whose results are dropped.
   MASKL_INLINE void run() {
-    if (shared_.has_no_work()) return;
+    shared_.queries_loaded.wait(0);
+    if (uniform(shared_.stream.tile(0).is(Tile::stop))) {
+      if (elected()) shared_.scores_written[0].arrive();  // So that the fencer stops too.
+      return;
+    }
     u32 flags = Tile::last;
     for (u32 number = 0;; ++number) {
       shared_.queries_loaded.wait(number);

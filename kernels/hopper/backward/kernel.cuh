@@ -11,7 +11,6 @@ namespace maskl::device {
 /// memory is this busy. Any thread in between can make it, so this warp does.
 template <class Shared>
 MASKL_INLINE void run_fencer(Shared& shared) {
-  if (shared.has_no_work()) return;
   for (u32 number = 0;; ++number) {
     shared.scores_written[number % 2].wait(number / 2 % 2);
     if (shared.stream.tile(number).is(Tile::stop)) return;

@@ -38,11 +38,6 @@ struct alignas(1024) BackwardStorage {
   static MASKL_INLINE i32 first_dq_row(i32 warp) { return (slabs > 1 ? warp % warpgroup_warps : warp) * warp_rows; }
   static MASKL_INLINE i32 first_dq_column(i32 warp) { return slabs > 1 ? warp / warpgroup_warps * slab_columns : 0; }
 
-  MASKL_INLINE bool has_no_work() {
-    queries_loaded.wait(0);
-    return uniform(stream.tile(0).is(Tile::stop));
-  }
-
   MASKL_INLINE void init() {
     stream.described.init(1);
     keys_loaded.init(Config::warps);

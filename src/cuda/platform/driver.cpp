@@ -113,8 +113,11 @@ const Gpu& gpu_of(Device device) {
 }
 
 ContextScope::ContextScope(const Gpu& gpu) {
+  // Asking for the device of no context is an error, which compute-sanitizer would report.
+  CUcontext context = nullptr;
   CUdevice current = 0;
-  if (driver().CtxGetDevice(&current) == CUDA_SUCCESS && current == gpu.handle) return;
+  const bool has_context = driver().CtxGetCurrent(&context) == CUDA_SUCCESS && context != nullptr;
+  if (has_context && driver().CtxGetDevice(&current) == CUDA_SUCCESS && current == gpu.handle) return;
   check(driver().CtxPushCurrent(primary_context(gpu.handle)), "enter a context");
   pushed_ = true;
 }

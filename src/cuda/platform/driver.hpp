@@ -15,7 +15,7 @@ namespace maskl::cuda {
 // clang-format off
 #define MASKL_DRIVER_FUNCTIONS(X) \
   X(Init) X(DriverGetVersion) X(GetErrorName) X(GetErrorString) X(DeviceGet) X(DeviceGetCount) X(DeviceGetName) \
-  X(DeviceGetAttribute) X(DevicePrimaryCtxRetain) X(CtxGetDevice) X(CtxPushCurrent) X(CtxPopCurrent) \
+  X(DeviceGetAttribute) X(DevicePrimaryCtxRetain) X(CtxGetCurrent) X(CtxGetDevice) X(CtxPushCurrent) X(CtxPopCurrent) \
   X(CtxSynchronize) X(LibraryLoadData) X(LibraryGetKernel) X(KernelGetFunction) X(KernelSetAttribute) \
   X(LaunchKernelEx) X(MemAlloc) X(MemFree) X(MemPoolCreate) X(MemPoolSetAttribute) X(MemAllocFromPoolAsync) \
   X(MemFreeAsync) X(MemsetD32Async) X(MemcpyHtoD) X(MemcpyDtoH) X(StreamSynchronize) X(StreamIsCapturing) \

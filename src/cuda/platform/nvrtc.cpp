@@ -115,15 +115,18 @@ Nvrtc load_nvrtc() {
   if (dladdr(reinterpret_cast<void*>(version), &where) != 0) api.path = where.dli_fname;
   std::error_code unreadable;
   api.file_bytes = std::filesystem::file_size(api.path, unreadable);
-  // NVRTC opens this by name, which fails where its wheel has no run path, unless it is loaded already.
-  const auto builtins = api.path.parent_path() / fmt::format("libnvrtc-builtins.so.{}.{}", api.major, api.minor);
-  dlopen(builtins.c_str(), RTLD_LAZY | RTLD_LOCAL);
   return api;
 }
 
 const Nvrtc& nvrtc() {
   static const Nvrtc& api = *new Nvrtc(load_nvrtc());
   return api;
+}
+
+/// NVRTC opens these by name, which fails where its wheel has no run path, unless they are loaded already.
+void load_builtins(const Nvrtc& api) {
+  const auto builtins = api.path.parent_path() / fmt::format("libnvrtc-builtins.so.{}.{}", api.major, api.minor);
+  dlopen(builtins.c_str(), RTLD_LAZY | RTLD_LOCAL);
 }
 
 bool is_virtual(const std::string& target) { return target.starts_with("compute_"); }
@@ -164,6 +167,7 @@ const std::vector<int>& known_capabilities() { return nvrtc().capabilities; }
 
 Compiled compile(const std::string& source, const std::string& target) {
   const Nvrtc& api = nvrtc();
+  load_builtins(api);
   std::vector<const char*> names;
   std::vector<const char*> texts;
   for (const EmbeddedFile& file : embedded_kernels()) {

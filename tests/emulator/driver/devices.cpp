@@ -48,6 +48,7 @@ void offer_devices(Functions& functions) {
   MASKL_OFFER(DeviceGetName, [](char* name, int size, CUdevice) { std::snprintf(name, size, "MaskL emulator"); });
   MASKL_OFFER(DeviceGetAttribute, [](int* value, CUdevice_attribute which, CUdevice) { *value = attribute(which); });
   MASKL_OFFER(DevicePrimaryCtxRetain, [](CUcontext* context, CUdevice) { *context = the_context(); });
+  MASKL_OFFER(CtxGetCurrent, [](CUcontext* context) { *context = context_depth > 0 ? the_context() : nullptr; });
   MASKL_OFFER(CtxGetDevice, [](CUdevice* device) {
     require_context();
     *device = 0;
