@@ -135,7 +135,10 @@ TEST_CASE("logits may leap by any amount from one tile to the next, in either di
     Inputs in = arena.inputs({.q_len = 70, .kv_len = 700, .heads = 1, .dim = 64, .dtype = DType::f16});
     in.scale = 0.125;
     for (std::int64_t row = 0; row < 70; ++row) set(in.q, {0, 0, row, 0}, row < 32 ? 8 : row % 3 == 0 ? -8 : 0);
-    for (std::int64_t key = 0; key < 700; ++key) set(in.k, {0, 0, key, 0}, leap * static_cast<double>(2 - key / 200));
+    for (std::int64_t key = 0; key < 700; ++key) {
+      const std::int64_t level = 2 - key / 200;
+      set(in.k, {0, 0, key, 0}, leap * static_cast<double>(level));
+    }
     CHECK(fault_of(arena, attention, in) == no_fault);
   }
 }

@@ -11,12 +11,13 @@ namespace maskl::device {
 /// The products of the old chunks must be the last groups that were committed, one for each.
 template <class Element, i32 keys>
 class TileWeights {
+  static constexpr i32 thread_scores = keys / 2;
   static constexpr i32 chunk_keys = 32;
   static constexpr i32 chunk_scores = chunk_keys / 2;
   static constexpr i32 chunk_bits = chunk_keys / words_per_query;
   /// A thread's weights can pass this only if one of them is beyond the headroom. It also keeps each within f16.
-  static constexpr float largest_sum = keys / 2 * (1 << static_cast<i32>(OnlineSoftmax::headroom));
-  using Scores = float[keys / 2];
+  static constexpr float largest_sum = thread_scores * (1 << static_cast<i32>(OnlineSoftmax::headroom));
+  using Scores = float[thread_scores];
 
  public:
   static constexpr i32 chunks = keys / chunk_keys;
