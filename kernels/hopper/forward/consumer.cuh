@@ -16,7 +16,7 @@ class Consumer {
   static constexpr i32 depth_steps = steps_for(Config::head_dim);
   static constexpr i32 keys = Shared::keys;
   using Weights = TileWeights<Element, keys>;
-  /// Beside a long score it would save little.
+  /// See TileWeights::try_replacing. Beside a long score or dropout it would save little.
   static constexpr bool has_shortcut = !Score::is_long && !Config::dropout;
   /// Whether the shortcut needs help to stay within its registers.
   static constexpr bool is_tight = Config::head_dim > 128 || (Shared::warpgroups > 2 && !Score::is_identity);
@@ -35,9 +35,9 @@ class Consumer {
         head_in_tile_(warp * warp_rows / args.plan.grid.rows.size),
         first_row_(warp * warp_rows % args.plan.grid.rows.size) {}
 
-  /// A branch that is taken costs as much as two exponentials, so conditions that seldom hold share theirs.
   /// The first round multiplies values that do not exist, and the last one keys that do not. Both results are dropped.
   /// That costs less than a microsecond, and keeps one copy of the loop's body, which halves the time to compile it.
+  /// A branch that is taken costs as much as two exponentials, so conditions that seldom hold share theirs.
   MASKL_INLINE void run() {
     bool adds = false;
     u32 flags = uniform(next_flags(0));
@@ -212,7 +212,6 @@ class Consumer {
   MASKL_INLINE void finish_item(u32 number, float (&factors)[2]) const {
     const Destination& to = shared_.destination(number);
     const RowsOut out = rows_of(to);
-
     const FinishedRows finished = finish_rows<Config, Score>(args_, out.at.head, to.kv_head, weights_.softmax);
     finished.store_lse(args_.results.lse, out.at, out.rows);
     factors[0] = finished.factors[0];
@@ -245,7 +244,6 @@ class Consumer {
   Weights weights_;
   u32 queries_[4 * depth_steps];
   float scores_[keys / 2];
-
   float out_[accumulators_for(Config::value_dim)];
 };
 
