@@ -22,7 +22,7 @@ constexpr Tiles forward_table[] = {
 //   family    warps rows columns stages widest
     {hopper,   16,   256, 64,     4,     64},
     {hopper,   12,   192, 128,    3,     64},
-        {hopper,   8,    128, 128,    3,     64},
+    {hopper,   8,    128, 128,    3,     64},
     {hopper,   8,    128, 128,    2,     128},
     {hopper,   8,    128, 96,     2,     192},
     {hopper,   8,    128, 64,     2,     256},
