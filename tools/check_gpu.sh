@@ -36,9 +36,12 @@ for mode in "$@"; do
 done
 
 # Compiling takes most of the time, so each test is a process of its own, and those that compile most go first.
+names=()
 for filter in '[random]' '[dims]~[random]' '~[dims]~[random]'; do
-  # Listing gives the count as its status.
-  { "$tests" --list-test-names-only "${MASKL_TEST_FILTER:-}$filter~[.]" || true; } | while read -r name; do
-    for mode in "$@"; do printf '%s\0%s\0' "${prefixes[$mode]}" "$name"; done
-  done
+  mapfile -t -O "${#names[@]}" names < <("$tests" --list-test-names-only "${MASKL_TEST_FILTER:-}$filter~[.]")
+done
+((${#names[@]})) || { echo "No test of $tests matches '${MASKL_TEST_FILTER:-}'." >&2; exit 2; }
+
+for name in "${names[@]}"; do
+  for mode in "$@"; do printf '%s\0%s\0' "${prefixes[$mode]}" "$name"; done
 done | xargs -0 -r -n 2 -P "$(getconf _NPROCESSORS_ONLN)" bash -c 'run_test "$@"' _
