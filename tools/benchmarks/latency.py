@@ -3,6 +3,7 @@
 Host time is the median, over bursts of 100 calls on small tensors, of the wall time to queue one call. The device is
 idle before each burst, and the queue never fills. Time to the first result runs from the text to a synchronised output,
 in a new process whose device is already initialised: once with an empty disk cache, and again with what that left.
+Time to the first gradients is what a forward and backward pass then add.
 """
 
 import argparse
@@ -100,15 +101,21 @@ def time_peers(problem: Problem) -> None:
     report("host time, causal: FlexAttention", problem.host_us(lambda: flex(q, k, v, block_mask=blocks)), "us")
 
 
-def first_results_ms(problem: Problem) -> list[float]:
-    times = []
-    for mask in NEW_MASKS:
+def first_results_ms(problem: Problem) -> dict[str, float]:
+    def time_call(mask: str, q: torch.Tensor) -> float:
         began = time.perf_counter()
         attention = maskl.compile(mask)
-        attention(problem.q, problem.k, problem.v, params=problem.params_of(attention))
+        out = attention(q, problem.k, problem.v, params=problem.params_of(attention))
+        if q.requires_grad:
+            torch.autograd.grad(out, q, out)
         problem.synchronize()
-        times.append((time.perf_counter() - began) * 1e3)
-    return times
+        return (time.perf_counter() - began) * 1e3
+
+    results = {f"first result, {mask}": time_call(mask, problem.q) for mask in NEW_MASKS}
+    learned = problem.q.clone().requires_grad_()
+    torch.autograd.grad(learned.clone(), learned, problem.q)  # starts autograd, which is no part of MaskL's time
+    problem.synchronize()
+    return results | {f"first gradients, {mask}": time_call(mask, learned) for mask in NEW_MASKS}
 
 
 def time_first_results(device: str) -> None:
@@ -116,8 +123,8 @@ def time_first_results(device: str) -> None:
         for state in ("compiled", "from disk"):
             command = [sys.executable, __file__, "--device", device, "--child"]
             printed = subprocess.check_output(command, env={**os.environ, "MASKL_CACHE_DIR": cache})
-            for mask, ms in zip(NEW_MASKS, json.loads(printed), strict=True):
-                report(f"first result, {mask}: {state}", ms, "ms")
+            for what, ms in json.loads(printed).items():
+                report(f"{what}: {state}", ms, "ms")
 
 
 def main() -> None:
