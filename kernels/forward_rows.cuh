@@ -19,14 +19,12 @@ class RowScores {
     }
   }
 
-  /// Turns the products in [begin, end) into scores, in the unit of unit_of_scores(). A long score takes all.
+  /// Turns the products in [begin, end) into scores, in the unit of unit_of_scores(). A long score, or none, takes all.
   template <i32 count>
   MASKL_INLINE void apply(const typename Score::Data& data, const Context& c, i32 first_row, i32 first_column,
                           float scale, float (&scores)[count], i32 begin = 0, i32 end = count) const {
     if constexpr (Score::is_identity) {
-      if (scale > 0) return;
-#pragma unroll
-      for (i32 i = begin; i < end; ++i) scores[i] *= scale;
+      if (!(scale > 0)) scale_rows(scores, {scale, scale});
     } else {
       const Positions positions(c.sequence.q.offset + first_row, c.sequence.kv.offset + first_column);
       const auto apply_to = [&](i32 bit, i32 held_as) {

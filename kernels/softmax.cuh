@@ -144,7 +144,13 @@ struct OnlineSoftmax {
     if (is_far) subtract_far_references(scores, to_log2, shifts);
   }
 
-  /// Whether every shift in the warp is -reference * to_log2.
+  /// What find_shifts() gives while is_settled().
+  MASKL_INLINE void settled_shifts(float to_log2, float (&shifts)[2]) const {
+    shifts[0] = -reference[0] * to_log2;
+    shifts[1] = -reference[1] * to_log2;
+  }
+
+  /// Whether every reference in the warp is finite, and within fused_limit.
   MASKL_INLINE bool is_settled(float to_log2) const {
     return !__any_sync(all_lanes, fmaxf(fabsf(reference[0]), fabsf(reference[1])) * to_log2 > fused_limit);
   }

@@ -20,17 +20,17 @@ struct PlaceOfPairs {
   i32 first_query;
 };
 
-/// A value for each of a warp's columns, of which the first `early` are read at once, and the others when needed.
-template <i32 early>
+/// A value for each of a warp's columns. They are read when needed, or at once if `held` gives their number.
+template <i32 held>
 class ColumnValues {
  public:
   MASKL_INLINE ColumnValues(const float* values) : values_(values) {  // NOLINT(google-explicit-constructor)
 #pragma unroll
-    for (i32 i = 0; i < early / 8; ++i) held_[i] = read(i);
+    for (i32 i = 0; i < held / 8; ++i) held_[i] = read(i);
   }
 
   MASKL_INLINE float of_accumulator(i32 i) const {
-    const float2 both = i / 4 < early / 8 ? held_[i / 4] : read(i / 4);
+    const float2 both = held > 0 ? held_[i / 4] : read(i / 4);
     return i % 2 == 0 ? both.x : both.y;
   }
 
@@ -41,13 +41,13 @@ class ColumnValues {
   }
 
   const float* values_;
-  float2 held_[early > 0 ? early / 8 : 1];
+  float2 held_[held > 0 ? held / 8 : 1];
 };
 
-template <i32 early>
+template <i32 held>
 struct PairsOfWarpWith {
-  ColumnValues<early> shifts;  ///< The Statistics, from the warp's first query on.
-  ColumnValues<early> deltas;
+  ColumnValues<held> shifts;  ///< The Statistics, from the warp's first query on.
+  ColumnValues<held> deltas;
   PairBits bits;
   bool is_masked;  ///< If not, all bits are set.
 };

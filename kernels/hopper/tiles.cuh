@@ -34,12 +34,14 @@ MASKL_INLINE void clear_tail(char* tile, i32 kept) {
   __syncwarp();
 }
 
-/// A warp writes 16 rows of a tile that has `rows`, from `first_row` on. pair(i) is accumulators 2 * i and 2 * i + 1.
+/// A warp writes 16 rows of a tile that has `rows`, from the one at address `first_row` on. pair(i) is accumulators
+/// 2 * i and 2 * i + 1.
 template <i32 rows, i32 columns, class Pair>
-MASKL_INLINE void stage_rows(u32 first_row, Pair pair) {
+MASKL_INLINE void stage_rows(u32 first_row, Pair pair, u32 first_column = 0) {
+  const u32 first_chunk = first_column * slab_chunks / slab_columns + lane_index() / warp_rows;
 #pragma unroll
   for (i32 step = 0; step < columns / 16; ++step) {
-    const u32 offset = swizzled<rows>(lane_index() % warp_rows, 2 * step + lane_index() / warp_rows);
+    const u32 offset = swizzled<rows>(lane_index() % warp_rows, first_chunk + 2 * step);
     store_matrices(first_row + offset, pair(4 * step), pair(4 * step + 1), pair(4 * step + 2), pair(4 * step + 3));
   }
 }

@@ -7,6 +7,8 @@ namespace maskl::device {
 
 constexpr i32 warpgroup_warps = 4;
 constexpr i32 warpgroup_rows = 64;
+/// A thread's, in one instruction. Wider results take two.
+constexpr i32 most_accumulators = 64;
 
 MASKL_INLINE constexpr i32 steps_for(i32 depth) { return round_up(depth, product_depth) / product_depth; }
 /// The accumulators that a thread needs for a result this wide.
@@ -43,6 +45,9 @@ MASKL_INLINE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(still_running) : "memory");
 }
 
+/// Which operands are transposed. Both are stored row by row.
+enum class Product { a_bt, a_b, at_b };
+
 // clang-format off
 #define MASKL_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                     "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
@@ -61,25 +66,29 @@ MASKL_INLINE void wait_for_products() {
   if constexpr (is_same<Element, BF16>) { MASKL_WGMMA_OF("bf16", __VA_ARGS__); }                                \
   else { MASKL_WGMMA_OF("f16", __VA_ARGS__); }
 
-/// d = a b^T, or d += a b^T if `adds`, with both operands in shared memory. With `by_rows` the product is a^T b.
-template <class Element, bool by_rows, i32 count>
-MASKL_INLINE void multiply(float (&d)[count], u64 a, u64 b, bool adds) {
-#define MASKL_INPUTS "l"(a), "l"(b), "r"(u32{adds}), "n"(i32{by_rows})
+/// Sets d to the product, or adds it if `adds`, with both operands in shared memory.
+template <class Element, Product product, i32 count>
+MASKL_INLINE void multiply(float* d, u64 a, u64 b, bool adds) {
+#define MASKL_INPUTS "l"(a), "l"(b), "r"(u32{adds}), "n"(i32{product == Product::at_b}), \
+                     "n"(i32{product != Product::a_bt})
   if constexpr (count == 64) {
-    MASKL_WGMMA("m64n128k16", "%66", MASKL_FIRST_64 "}, %64, %65, adds, 1, 1, %67, %67", MASKL_D64 : MASKL_INPUTS)
+    MASKL_WGMMA("m64n128k16", "%66", MASKL_FIRST_64 "}, %64, %65, adds, 1, 1, %67, %68", MASKL_D64 : MASKL_INPUTS)
   } else if constexpr (count == 48) {
-    MASKL_WGMMA("m64n96k16", "%50", MASKL_FIRST_48 "}, %48, %49, adds, 1, 1, %51, %51", MASKL_D48 : MASKL_INPUTS)
+    MASKL_WGMMA("m64n96k16", "%50", MASKL_FIRST_48 "}, %48, %49, adds, 1, 1, %51, %52", MASKL_D48 : MASKL_INPUTS)
+  } else if constexpr (count == 32) {
+    MASKL_WGMMA("m64n64k16", "%34", MASKL_FIRST_32 "}, %32, %33, adds, 1, 1, %35, %36", MASKL_D32 : MASKL_INPUTS)
   } else {
-    static_assert(count == 32);
-    MASKL_WGMMA("m64n64k16", "%34", MASKL_FIRST_32 "}, %32, %33, adds, 1, 1, %35, %35", MASKL_D32 : MASKL_INPUTS)
+    static_assert(count == 16);
+    MASKL_WGMMA("m64n32k16", "%18", MASKL_FIRST_16 "}, %16, %17, adds, 1, 1, %19, %20", MASKL_D16 : MASKL_INPUTS)
   }
 #undef MASKL_INPUTS
 }
 
-/// The same with `a` in four registers. With `b_by_rows` the product is a b.
-template <class Element, bool b_by_rows, i32 count>
+/// The same with `a` in four registers.
+template <class Element, Product product, i32 count>
 MASKL_INLINE void multiply_held(float* d, const u32* a, u64 b, bool adds) {
-#define MASKL_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32{adds}), "n"(i32{b_by_rows})
+  static_assert(product != Product::at_b);
+#define MASKL_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32{adds}), "n"(i32{product == Product::a_b})
   if constexpr (count == 64) {
     MASKL_WGMMA("m64n128k16", "%69", MASKL_FIRST_64 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70",
                 MASKL_D64 : MASKL_INPUTS)
@@ -103,13 +112,13 @@ MASKL_INLINE void multiply_held(float* d, const u32* a, u64 b, bool adds) {
 template <class Element, i32 count, i32 rows>
 MASKL_INLINE void multiply_down(float (&d)[count], const u32 (&a)[rows / 4], SharedMatrix<rows> b, bool adds,
                                 i32 begin = 0, i32 end = rows / product_depth) {
-  constexpr i32 most = 64;
+  constexpr i32 most = most_accumulators;
 #pragma unroll
   for (i32 step = begin; step < end; ++step) {
-    multiply_held<Element, true, least(count, most)>(d, &a[4 * step], b.row_band(step), adds || step > 0);
+    multiply_held<Element, Product::a_b, least(count, most)>(d, &a[4 * step], b.row_band(step), adds || step > 0);
     if constexpr (count > most) {
-      multiply_held<Element, true, count - most>(d + most, &a[4 * step], b.row_band(step, slabs_for(2 * most)),
-                                                 adds || step > 0);
+      multiply_held<Element, Product::a_b, count - most>(d + most, &a[4 * step], b.row_band(step, slabs_for(2 * most)),
+                                                         adds || step > 0);
     }
   }
 }

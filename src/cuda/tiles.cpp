@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-
 #include <span>
 
 #include "core/fail.hpp"
@@ -49,6 +48,8 @@ constexpr Tiles decode_table[] = {
 constexpr Tiles backward_table[] = {
     {hopper,   8,    128, 128,    2,     64},
     {hopper,   8,    128, 64,     2,     128},
+    {hopper,   8,    64,  64,     2,     192},
+    {hopper,   8,    64,  64,     2,     256},
     {portable, 8,    128, 128,    1,     64},
     {portable, 8,    128, 64,     1,     128},
     {portable, 8,    64,  64,     1,     256},
@@ -84,11 +85,12 @@ int hopper_forward_bytes(const Tiles& tiles, const Formats& formats) {
 }
 
 int hopper_backward_bytes(const Tiles& tiles) {
+  // Wide dims leave room for one tile of K and V, and their weights pass through shared memory too.
+  const bool is_wide = tiles.widest > 128;
+  const int keys = (is_wide ? 2 : 4) * slab_bytes(tiles.rows, tiles.widest);
+  const int pairs = (is_wide ? 4 : 2) * slab_bytes(tiles.rows, tiles.columns);
   const int step = 2 * slab_bytes(tiles.columns, tiles.widest) + 2 * tiles.columns * 4;
-  return abi::round_up(4 * slab_bytes(tiles.rows, tiles.widest) + tiles.stages * step +
-                           2 * slab_bytes(tiles.rows, tiles.columns) + stream_bytes / 2,
-                       1024) +
-         1024;
+  return abi::round_up(keys + tiles.stages * step + pairs + stream_bytes / 2, 1024) + 1024;
 }
 
 int shared_bytes_of(Pass pass, const Tiles& tiles, const Formats& formats) {

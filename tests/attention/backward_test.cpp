@@ -11,13 +11,16 @@ namespace {
 
 const Source causal_source{.mask = "causal"};
 
+/// Above dim 128, Hopper has another kernel.
+constexpr int wide = 256;
+
 /// A mask with tables and empty rows, and a score that is not linear, with a parameter of each kind.
 const Source learned{
     .mask = "doc[q] == doc[kv] && q > kv",
     .score = "softcap(score, cap) * gain[h] + bias[h, clamp(q - kv, 0, 40) - 8] + edge[count(doc, 1, kv)]"};
 
-Inputs learned_inputs(Arena& arena, DType dtype = DType::bf16) {
-  Inputs in = arena.inputs({.q_len = 400, .batch = 2, .heads = 4, .kv_heads = 2, .dim = 64, .dtype = dtype});
+Inputs learned_inputs(Arena& arena, DType dtype = DType::bf16, int dim = 64) {
+  Inputs in = arena.inputs({.q_len = 400, .batch = 2, .heads = 4, .kv_heads = 2, .dim = dim, .dtype = dtype});
   // bias is read from its end, and both it and edge are read out of range.
   in.params = {{"doc", arena.documents({1, 70, 300, 29})},
                {"cap", 2.0F},
@@ -32,7 +35,8 @@ const std::vector<std::string> learned_names{"gain", "bias", "edge", "cap"};
 }  // namespace
 
 TEST_CASE("causal gradients are accurate in each dtype and dim, at lengths around a tile's edge", "[backward]") {
-  const auto [dtype, dim] = GENERATE(std::pair{DType::bf16, 128}, std::pair{DType::f16, 64}, std::pair{DType::f32, 40});
+  const auto [dtype, dim] = GENERATE(std::pair{DType::bf16, 128}, std::pair{DType::bf16, wide},
+                                     std::pair{DType::f16, 64}, std::pair{DType::f32, 40});
 
   const Attention causal = compile(causal_source);
   for (const std::int64_t length : {1, 127, 129, 257, 1025}) {
@@ -44,13 +48,14 @@ TEST_CASE("causal gradients are accurate in each dtype and dim, at lengths aroun
 }
 
 TEST_CASE("unequal lengths, few queries and empty rows have gradients, under either alignment", "[backward]") {
+  const int dim = GENERATE(128, wide);
   const Attention causal = compile(causal_source);
   for (const auto& [q_len, kv_len] :
        {std::pair{1, 300}, {5, 129}, {16, 700}, {17, 40}, {100, 300}, {400, 130}, {70, 1}}) {
     for (const Offset& offset : {Offset(0), Offset(align_end)}) {
-      CAPTURE(q_len, kv_len, offset == Offset(0));
+      CAPTURE(dim, q_len, kv_len, offset == Offset(0));
       Arena arena;
-      Inputs in = arena.inputs({.q_len = q_len, .kv_len = kv_len, .batch = 2, .heads = 1});
+      Inputs in = arena.inputs({.q_len = q_len, .kv_len = kv_len, .batch = 2, .heads = 1, .dim = dim});
       in.q_offset = offset;
       CHECK(training_fault(arena, causal, in) == no_fault);
     }
@@ -96,10 +101,12 @@ TEST_CASE("gradients go to a packed QKV tensor in place, from a token-major d_ou
 }
 
 TEST_CASE("a packed batch has gradients, and tokens outside every sequence get zeros", "[backward]") {
+  const int dim = GENERATE(128, wide);
+  CAPTURE(dim);
   Arena arena;
-  Inputs in{.q = arena.normal(DType::bf16, {480, 4, 128}),
-            .k = arena.normal(DType::bf16, {700, 2, 128}),
-            .v = arena.normal(DType::bf16, {700, 2, 128}),
+  Inputs in{.q = arena.normal(DType::bf16, {480, 4, dim}),
+            .k = arena.normal(DType::bf16, {700, 2, dim}),
+            .v = arena.normal(DType::bf16, {700, 2, dim}),
             .q_offset = align_end,
             .cu_seqlens_q = arena.list({0, 130, 130, 133, 400, 450}),
             .cu_seqlens_kv = arena.list({0, 130, 190, 390, 647, 647})};
@@ -117,7 +124,7 @@ TEST_CASE("a packed batch has gradients, and tokens outside every sequence get z
 TEST_CASE("rows past a used length get zeros, and what they hold reaches nothing", "[backward]") {
   Arena arena;
   const Sizes q_lens{200, 3, 0, 129}, kv_lens{131, 260, 50, 0};
-  Inputs in = arena.inputs({.q_len = 200, .kv_len = 260, .batch = 4});
+  Inputs in = arena.inputs({.q_len = 200, .kv_len = 260, .batch = 4, .dim = GENERATE(128, wide)});
   in.q_lens = arena.list(q_lens);
   in.kv_lens = arena.list(kv_lens);
   in.q_offset = align_end;
@@ -151,7 +158,11 @@ TEST_CASE("the score's parameters have gradients", "[backward]") {
 TEST_CASE("the deterministic mode is bitwise repeatable, with any number of threads", "[backward]") {
   Arena arena;
   const bool has_parameters = GENERATE(false, true);
-  const Inputs in = has_parameters ? learned_inputs(arena) : arena.inputs({.q_len = 900, .heads = 4, .kv_heads = 1});
+  const bool is_wide = on_gpu() && GENERATE(false, true);
+  CAPTURE(has_parameters, is_wide);
+  const Inputs in = has_parameters
+                        ? learned_inputs(arena, DType::bf16, is_wide ? 192 : 64)
+                        : arena.inputs({.q_len = 900, .heads = 4, .kv_heads = 1, .dim = is_wide ? wide : 128});
   const std::vector<std::string> names = has_parameters ? learned_names : std::vector<std::string>();
   const Attention attention = compile(has_parameters ? learned : causal_source);
   const Gradients first = poisoned_gradients(arena, in, names);
@@ -170,7 +181,7 @@ TEST_CASE("partial tiles that outnumber a plan's room for bits give the same bit
   Arena arena;
   const Attention sieve = compile({.mask = "(q + kv + shift[b]) % 3 != 0"});
   constexpr std::int64_t batch = 72;
-  Inputs all = arena.inputs({.q_len = 2040, .batch = batch, .heads = 1});
+  Inputs all = arena.inputs({.q_len = 2040, .batch = batch, .heads = 1, .dim = GENERATE(128, 136)});
   const Tensor shifts = arena.uniform(DType::i32, {batch}, 0, 2);
   all.params = {{"shift", shifts}};
   const Gradients together = poisoned_gradients(arena, all);
@@ -258,11 +269,12 @@ TEST_CASE("backward refuses what has no gradient, and a plan or outputs that wer
 }
 
 TEST_CASE("dropout drops the reference's pairs in forward and backward, and leaves the LSE alone", "[dropout]") {
+  const int dim = GENERATE(64, 160);
   const Attention causal = compile(causal_source);
   for (const auto& [q_len, kv_len] : {std::pair{257, 257}, {3, 400}, {130, 300}}) {
-    CAPTURE(q_len, kv_len);
+    CAPTURE(dim, q_len, kv_len);
     Arena arena;
-    Inputs in = arena.inputs({.q_len = q_len, .kv_len = kv_len, .batch = 2, .heads = 4, .kv_heads = 2, .dim = 64});
+    Inputs in = arena.inputs({.q_len = q_len, .kv_len = kv_len, .batch = 2, .heads = 4, .kv_heads = 2, .dim = dim});
     in.kv_offset = arena.list({0, -1000});
     in.q_offset = align_end;
     in.dropout = 0.3F;

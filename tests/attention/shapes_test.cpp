@@ -56,6 +56,7 @@ TEST_CASE("narrow heads are accurate", "[dims]") {
 TEST_CASE("wide heads are accurate", "[dims]") {
   for (const Dims dims : {Dims{DType::bf16, 192, 128},
                           {DType::f16, 168},
+                          {DType::bf16, 64, 200},
                           {DType::f16, 256},
                           {DType::bf16, 264},
                           {DType::f16, 512},

@@ -40,8 +40,7 @@ TEST_CASE("Hopper's own kernels run on sm_90a alone, for narrow floats and the d
   };
   for (int dim = 1; dim <= 256; ++dim) CHECK(family(Pass::forward, hopper, DType::bf16, dim, dim) == Family::hopper);
   CHECK(family(Pass::forward, hopper, DType::f16, 192, 128) == Family::hopper);
-  CHECK(family(Pass::backward, hopper, DType::f16, 96, 128) == Family::hopper);
-  CHECK(family(Pass::backward, hopper, DType::f16, 192, 128) == Family::portable);
+  for (int dim = 1; dim <= 256; ++dim) CHECK(family(Pass::backward, hopper, DType::bf16, dim, 64) == Family::hopper);
   CHECK(family(Pass::forward, hopper, DType::f16, 512, 512) == Family::portable);
   CHECK(family(Pass::forward, hopper, DType::f32, 64, 64) == Family::portable);
   CHECK(family(Pass::forward, Target::named("sm_100"), DType::f16, 64, 64) == Family::portable);

@@ -63,7 +63,7 @@ __device__ void square(u32* data, bool fences, bool waits) {
   float sums[32] = {};
   const SharedMatrix<64> matrix(shared_address(tile));
   begin_products();
-  multiply<BF16, false>(sums, matrix.columns(0), matrix.columns(0), false);
+  multiply<BF16, Product::a_bt, 32>(sums, matrix.columns(0), matrix.columns(0), false);
   commit_products();
   if (waits) wait_for_products<0>();
   __syncthreads();

@@ -1,8 +1,9 @@
 // The backward kernel for sm_90a, over the transposed plan. Its warps have the roles that the forward kernel's have.
 #pragma once
 
-#include "hopper/backward/consumer.cuh"
 #include "hopper/backward/loader.cuh"
+#include "hopper/backward/narrow_consumer.cuh"
+#include "hopper/backward/wide_consumer.cuh"
 #include "hopper/scheduler.cuh"
 
 namespace maskl::device {
@@ -31,10 +32,14 @@ MASKL_INLINE void backward_kernel(const BackwardArguments& args, const typename 
     if (warp == 0)
       Scheduler<decltype(shared.stream), Shared::step_queries, true>(args.plan, args.work, shared.stream).run();
     if (warp == 1) BackwardLoader<Config>(args, shared).run();
-    if (warp == 2) run_fencer(shared);
+    if (warp == 2 && !Shared::is_wide) run_fencer(shared);
   } else {
     grow_registers<232>();
-    BackwardConsumer<Config, Mask, Score>(args, mask, score, shared, warp - warpgroup_warps).run();
+    if constexpr (Shared::is_wide) {
+      WideConsumer<Config, Mask, Score>(args, mask, score, shared, warp - warpgroup_warps).run();
+    } else {
+      NarrowConsumer<Config, Mask, Score>(args, mask, score, shared, warp - warpgroup_warps).run();
+    }
   }
 }
 

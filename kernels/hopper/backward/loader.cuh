@@ -23,8 +23,10 @@ class BackwardLoader {
         if (elected()) filled.arrive();
         return;
       }
-      if (tile.is(Tile::first)) load_keys(tile.item);
+      // A single buffer of keys is freed by the previous step, which queries need not wait for.
+      if (tile.is(Tile::first) && Shared::key_stages > 1) load_keys(tile.item);
       load_queries(tile, number);
+      if (tile.is(Tile::first) && Shared::key_stages == 1) load_keys(tile.item);
       __syncwarp();
       shared_.stream.described.release(number);
     }
@@ -35,9 +37,9 @@ class BackwardLoader {
     const Item& item = shared_.stream.item(number);
     const Extent& keys = item.sequence.q;
     const Corner at = corner_of(args_.batch.kv, keys, item.b, item.kv_head, item.first_row);
-    load_pair<tile_keys>(shared_.k[number % 2], args_.k_map, shared_.v[number % 2], args_.v_map, at,
-                         has_neighbours(args_.batch.kv) ? keys.len - item.first_row : tile_keys,
-                         shared_.keys_loaded.acquire(number));
+    load_pair<Shared::keys>(shared_.k[number % Shared::key_stages], args_.k_map, shared_.v[number % Shared::key_stages],
+                            args_.v_map, at, has_neighbours(args_.batch.kv) ? keys.len - item.first_row : Shared::keys,
+                            shared_.keys_loaded.acquire(number));
   }
 
   MASKL_INLINE void load_queries(const Tile& tile, u32 number) {
@@ -56,7 +58,7 @@ class BackwardLoader {
     }
     __syncwarp();
     // Consumers read these themselves. Fetching Q and dO early too was slower.
-    constexpr u32 bit_words = tile_keys * words_per_query;
+    constexpr u32 bit_words = Shared::keys * words_per_query;
     if (tile.is(Tile::has_bits) && elected())
       prefetch_bytes(args_.plan.bits + static_cast<i64>(tile.slot) * bit_words, bit_words * sizeof(u32));
     __syncwarp();

@@ -139,9 +139,9 @@ class Consumer {
 #pragma unroll
     for (i32 step = 0; step < depth_steps; ++step) {
       if constexpr (Config::q_in_registers) {
-        multiply_held<Element, false, keys / 2>(scores_, &queries_[4 * step], k.columns(step), step > 0);
+        multiply_held<Element, Product::a_bt, keys / 2>(scores_, &queries_[4 * step], k.columns(step), step > 0);
       } else {
-        multiply<Element, false>(scores_, queries.columns(step), k.columns(step), step > 0);
+        multiply<Element, Product::a_bt, keys / 2>(scores_, queries.columns(step), k.columns(step), step > 0);
       }
     }
     commit_products();

@@ -35,12 +35,12 @@ class TileWeights {
   /// - score(begin, end) comes before those accumulators are used. With `scores_early` it need not wait for the old
   ///   products, which takes more registers.
   /// - midway() must branch, or ptxas would wait for all the old products at the start.
-  /// - `always` is true. If the compiler cannot tell, it cannot put off the first half's packing, which saves
-  /// registers.
+  /// - `always` is true. A compiler that cannot tell cannot put off the first half's packing, which saves registers.
   template <bool scores_early, class Score, class Midway>
   MASKL_INLINE bool try_replacing(Scores& scores, float to_log2, bool always, Score score, Midway midway) {
     constexpr i32 half = chunks / 2;
-    const float shifts[2] = {-softmax.reference[0] * to_log2, -softmax.reference[1] * to_log2};
+    float shifts[2];
+    softmax.settled_shifts(to_log2, shifts);
     float sums[2] = {-0.0F, -0.0F};
     if (scores_early) score(0, half * chunk_scores);
     wait_for_products<chunks - half>();
@@ -66,8 +66,8 @@ class TileWeights {
   MASKL_INLINE Outcome replace(Scores& scores, PairBits bits, bool is_first, bool searches, float to_log2,
                                float (&factors)[2]) {
     const u32 live = __reduce_or_sync(all_lanes, bits.rows[0] | bits.rows[1]);
-    float shifts[2] = {-softmax.reference[0] * to_log2, -softmax.reference[1] * to_log2};
-    float sums[2];
+    float shifts[2], sums[2];
+    softmax.settled_shifts(to_log2, shifts);
     Outcome outcome{false, true};
 
 #pragma unroll 1
@@ -80,8 +80,7 @@ class TileWeights {
         } else {
           outcome.moved = softmax.follow(maxima, to_log2, factors);
         }
-        shifts[0] = -softmax.reference[0] * to_log2;
-        shifts[1] = -softmax.reference[1] * to_log2;
+        softmax.settled_shifts(to_log2, shifts);
         outcome.is_settled = softmax.is_settled(to_log2);
         if (!outcome.is_settled) {
           softmax.update_is_far(to_log2);
@@ -143,9 +142,8 @@ class TileWeights {
       drop_masked(scores, bits, chunk * chunk_scores, (chunk + 1) * chunk_scores);
       exponentiate(scores, chunk, chunk + 1, to_log2, shifts, sums);
     } else {
-      // This gives zeros. ptxas would lift plain ones above the wait and then run the products one at a time. And with
-      // no
-// use of the old weights here, it would put off try_replacing()'s packing until after its last exponential.
+      // This gives zeros. ptxas would lift plain ones above the wait and then run the products one at a time. And
+      // with no use of the old weights here, it would put off try_replacing()'s packing until its last exponential.
 #pragma unroll
       for (i32 i = chunk * chunk_scores / 2; i < (chunk + 1) * chunk_scores / 2; ++i) {
         asm volatile("shl.b32 %0, %0, %1;" : "+r"(packed[i]) : "r"(live | 32) : "memory");

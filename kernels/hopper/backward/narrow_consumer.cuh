@@ -1,30 +1,28 @@
-// A warpgroup that owns 64 keys of an item. Scores are computed transposed, keys by queries, so that the weights and
-// their gradients feed dV and dK from registers. dQ needs both warpgroups' score gradients, so it runs one step late:
-// that lets the two drift apart, and one's arithmetic fall under the other's products.
+// For dims up to 128: a warpgroup that owns 64 keys of an item. Scores are computed transposed, keys by queries, so
+// that the weights and their gradients feed dV and dK from registers. dQ needs both warpgroups' score gradients, so it
+// runs one step late: that lets the two drift apart, and one's arithmetic fall under the other's products.
 #pragma once
 
-#include "backward/dq_sums.cuh"
-#include "hopper/backward/storage.cuh"
+#include "hopper/backward/steps.cuh"
 #include "hopper/tiles.cuh"
-#include "plan/transposed.cuh"
 
 namespace maskl::device {
 
 template <class Config, class Mask, class Score>
-class BackwardConsumer {
+class NarrowConsumer {
   using Shared = BackwardStorage<Config>;
   using Element = typename Config::Element;
   static constexpr i32 queries = Shared::step_queries;
   static constexpr i32 thread_pairs = queries / 2;  ///< That one thread holds.
   /// Where registers allow, statistics are read well before they are needed.
-  static constexpr i32 early_columns = queries == 64 && Score::is_identity && !Config::dropout ? queries : 0;
+  static constexpr i32 held_columns = queries == 64 && Score::is_identity && !Config::dropout ? queries : 0;
   /// With the larger step, writing first beats writing under the products, but dropout leaves it too few registers.
   static constexpr bool shares_first = queries > 64 && !Config::dropout;
 
  public:
-  MASKL_INLINE BackwardConsumer(const BackwardArguments& args, const typename Mask::Data& mask,
-                                const typename Score::Data& score, Shared& shared, i32 warp)
-      : args_(args), mask_(mask), score_(score), shared_(shared), warp_(warp) {}
+  MASKL_INLINE NarrowConsumer(const BackwardArguments& args, const typename Mask::Data& mask,
+                              const typename Score::Data& score, Shared& shared, i32 warp)
+      : args_(args), score_(score), shared_(shared), warp_(warp), steps_(args, mask, shared, warp) {}
 
   /// The first round's dQ, and all else in the last round, are products of stale data whose results are dropped.
   MASKL_INLINE void run() {
@@ -44,9 +42,9 @@ class BackwardConsumer {
       if ((flags & (Tile::last | Tile::before_masked)) != 0)
         bits = open_step(number, __reduce_or_sync(all_lanes, arriving));
       const Statistics<queries>& statistics = shared_.statistics[number % Config::stages];
-      const ColumnValues<early_columns> shifts(statistics.shift);
+      const ColumnValues<held_columns> shifts(statistics.shift);
 
-      multiply_scores(number);
+      steps_.multiply_scores(item_, number, scores_, d_weights_);
       flags = __reduce_or_sync(all_lanes, arriving);
       const bool stops = (flags & Tile::stop) != 0;
       const bool is_masked = (flags & (Tile::masked | Tile::stop)) != 0;
@@ -71,69 +69,17 @@ class BackwardConsumer {
 
  private:
   MASKL_INLINE i32 warpgroup() const { return warp_ / warpgroup_warps; }
-  MASKL_INLINE i32 first_key(const Item& item) const { return item.first_row + warp_ * warp_rows; }
-
-  /// In the plan's terms, where rows are keys.
-  MASKL_INLINE Context context_for(const Item& item, const Tile& tile) const {
-    return context_of(args_.batch, item.b, item.first_head + tile.head_in_item(), item.sequence);
-  }
 
   /// Does what must come before a step's products, and starts to read its stored bits.
   MASKL_INLINE PairBits open_step(u32 number, u32 flags) {
     // The last round keeps no pair, so that it adds to no parameter's gradient.
     if ((flags & Tile::stop) != 0) return {};
     if ((flags & Tile::first) != 0) shared_.keys_loaded.wait(++item_);
-    const Tile& tile = shared_.stream.tile(number);
-    const PairBits bits = mask_bits(tile, flags);
-    return (flags & Tile::ragged) != 0 ? existing_bits(tile, bits) : bits;
-  }
-
-  MASKL_INLINE PairBits mask_bits(const Tile& tile, u32 flags) const {
-    if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
-      const Item& item = shared_.stream.item(item_);
-      const Extent &keys = item.sequence.q, &columns = item.sequence.kv;
-      return evaluate_pairs<Transposed<Mask>, 1, queries>(
-          mask_, context_for(item, tile), {keys.offset + first_key(item), keys.offset + keys.len - 1},
-          {columns.offset + tile.first_column, columns.offset + columns.len - 1});
-    }
-    if ((flags & Tile::has_bits) == 0) return {all_lanes, all_lanes};
-    const u32* mine = args_.plan.bits +
-                      (static_cast<i64>(tile.slot) * tile_keys + warp_ * warp_rows) * words_per_query + lane_index();
-    return {__ldg(mine), __ldg(mine + warp_size)};
-  }
-
-  MASKL_INLINE PairBits existing_bits(const Tile& tile, PairBits bits) const {
-    const Item& item = shared_.stream.item(item_);
-    const u32 existing = bits_below(item.sequence.kv.len - tile.first_column);
-    bits = {bits.rows[0] & existing, bits.rows[1] & existing};
-    bits.keep_rows(item.sequence.q.len - first_key(item));
-    return bits;
-  }
-
-  MASKL_INLINE void multiply_scores(u32 number) {
-    const u32 my_rows = warpgroup() * warpgroup_rows * slab_row_bytes;
-    const SharedMatrix<tile_keys> k(shared_address(shared_.k[item_ % 2]) + my_rows);
-    const SharedMatrix<tile_keys> v(shared_address(shared_.v[item_ % 2]) + my_rows);
-    const SharedMatrix<queries> q(shared_address(shared_.q[number % Config::stages]));
-    const SharedMatrix<queries> d_out(shared_address(shared_.d_out[number % Config::stages]));
-    begin_products();
-#pragma unroll
-    for (i32 step = 0; step < steps_for(Config::head_dim); ++step) {
-      multiply<Element, false>(scores_, k.columns(step), q.columns(step), step > 0);
-    }
-    commit_products();
-#pragma unroll
-    for (i32 step = 0; step < steps_for(Config::value_dim); ++step) {
-      multiply<Element, false>(d_weights_, v.columns(step), d_out.columns(step), step > 0);
-    }
-    commit_products();
+    return steps_.kept_bits(item_, number, flags);
   }
 
   /// Turns scores into weights, and the weights' gradients into the scores'.
-  MASKL_INLINE void differentiate(u32 number, const PairsOfWarpWith<early_columns>& pairs) {
-    const Item& item = shared_.stream.item(item_);
-    const Tile& tile = shared_.stream.tile(number);
-
+  MASKL_INLINE void differentiate(u32 number, const PairsOfWarpWith<held_columns>& pairs) {
     const auto take = [&](i32 i, float2 weights, float2 d_scores) {
       weights_[i / 2] = pack<Element>(weights.x, weights.y);
       d_scores_[i / 2] = pack<Element>(d_scores.x, d_scores.y);
@@ -147,9 +93,8 @@ class BackwardConsumer {
     };
     wait_for_products<1>();
     pin(scores_);
-    differentiate_pairs<Config, Score>(args_, score_,
-                                       {transposed(context_for(item, tile)), first_key(item), tile.first_column}, pairs,
-                                       scores_, d_weights_, take, await_gradients);
+    differentiate_pairs<Config, Score>(args_, score_, steps_.place_of(item_, number), pairs, scores_, d_weights_, take,
+                                       await_gradients);
   }
 
   MASKL_INLINE void share_score_gradients(u32 number) {
@@ -172,7 +117,8 @@ class BackwardConsumer {
     begin_products();
 #pragma unroll
     for (i32 step = 0; step < tile_keys / product_depth; ++step) {
-      multiply<Element, true>(dq_, d_scores.row_band(step), k.row_band(step), step > 0);
+      multiply<Element, Product::at_b, accumulators_for(slab_columns)>(dq_, d_scores.row_band(step), k.row_band(step),
+                                                                       step > 0);
     }
     commit_products();
     multiply_down<Element>(dv_, weights_, d_out, adds);
@@ -187,20 +133,7 @@ class BackwardConsumer {
 
   MASKL_INLINE void finish_step(u32 number, float* sums, u32 item, bool ended_item) {
     shared_.scores_shared.release(number);
-    const Tile& tile = shared_.stream.tile(number);
-    const auto turn = [&] { return Turn(args_, shared_.stream.item(item), warp_); };
-    const auto place = [&] {
-      return Turn::place_of(args_, tile.first_column, tile.head_in_item(), args_.plan.grid.heads > 1);
-    };
-    if (args_.work.keeps_order && sums != nullptr) turn().wait(place());
-    if (sums != nullptr) add_dq(sums);
-    if (args_.work.keeps_order) {
-      if (ended_item) {
-        turn().finish();
-      } else {
-        turn().pass(place());
-      }
-    }
+    steps_.add_in_turn(item, number, sums, ended_item, [&] { add_dq(sums); });
     if (!ended_item) return;
     wait_for_store_sources();
     __syncwarp();
@@ -214,20 +147,18 @@ class BackwardConsumer {
 #pragma unroll
       for (float& sum : dk_) sum = 0;
     }
-    const Item& item = shared_.stream.item(item_);
-    const Corner at = corner_of(args_.batch.kv, item.sequence.q, item.b, item.kv_head, first_key(item));
-    const i32 count = item.sequence.q.len - first_key(item);
     const char* staging = shared_.v[item_ % 2] + warp_ * warp_rows * slab_row_bytes;
-    store_rows<Element, tile_keys>(dv_, {1, 1}, staging, args_.dv_map, {args_.dv, at, count, 0, Config::value_dim});
+    store_rows<Element, tile_keys>(dv_, {1, 1}, staging, args_.dv_map,
+                                   steps_.rows_of(item_, args_.dv, Config::value_dim));
     store_rows<Element, tile_keys>(dk_, {args_.scale, args_.scale}, staging, args_.dk_map,
-                                   {args_.dk, at, count, 0, Config::head_dim});
+                                   steps_.rows_of(item_, args_.dk, Config::head_dim));
   }
 
   const BackwardArguments& args_;
-  const typename Mask::Data& mask_;
   const typename Score::Data& score_;
   Shared& shared_;
   const i32 warp_;
+  const WarpSteps<Config, Mask> steps_;
 
   u32 item_ = ~0U;
   float scores_[thread_pairs];
