@@ -164,12 +164,23 @@ TEST_CASE("with batch_invariant, a sequence's bits do not depend on its batch", 
 TEST_CASE("paged keys give the result of contiguous ones, at any page size", "[paged]") {
   const Attention causal = compile({.mask = "causal"});
   const std::int64_t q_len = GENERATE(1, 150);
-  for (const std::int64_t page_size : {16, 1, 5, 256}) {
+  for (const std::int64_t page_size : {16, 1, 5, 32, 64, 256}) {
     CAPTURE(q_len, page_size);
     Arena arena;
     const Inputs plain =
         padded(arena, {.q_len = q_len, .kv_len = 400, .batch = 3, .heads = 4, .kv_heads = 2}, {400, 0, 161});
     CHECK(fault_in(run(arena, causal, paged(arena, plain, page_size)), causal, plain) == no_fault);
+  }
+}
+
+TEST_CASE("pages fill the tiles of every dim", "[paged][dims]") {
+  const Attention window = compile({.mask = "window(150)"});
+  const std::int64_t dim = GENERATE(64, 192, 256);
+  for (const std::int64_t page_size : {1, 16, 32, 48}) {
+    CAPTURE(dim, page_size);
+    Arena arena;
+    const Inputs plain = padded(arena, {.q_len = 40, .kv_len = 250, .batch = 2, .heads = 1, .dim = dim}, {250, 97});
+    CHECK(fault_in(run(arena, window, paged(arena, plain, page_size)), window, plain) == no_fault);
   }
 }
 

@@ -29,10 +29,13 @@ MASKL_INLINE void backward_kernel(const BackwardArguments& args, const typename 
   const i32 warp = warp_index();
   if (warp < warpgroup_warps) {
     shrink_registers<40>();
-    if (warp == 0)
+    if (warp == 0) {
       Scheduler<decltype(shared.stream), Shared::step_queries, true>(args.plan, args.work, shared.stream).run();
-    if (warp == 1) BackwardLoader<Config>(args, shared).run();
-    if (warp == 2 && !Shared::is_wide) run_fencer(shared);
+    } else if (warp == 1) {
+      BackwardLoader<Config>(args, shared).run();
+    } else if (warp == 2 && !Shared::is_wide) {
+      run_fencer(shared);
+    }
   } else {
     grow_registers<232>();
     if constexpr (Shared::is_wide) {

@@ -21,16 +21,22 @@ MASKL_INLINE void forward_kernel(const ForwardArguments& args, const typename Ma
   const i32 warp = warp_index();
   if (warp < warpgroup_warps) {
     shrink_registers<producer_registers>();
-    if (warp == 0)
-      Scheduler<decltype(shared.stream), Config::tile_columns, false>(args.plan, args.work, shared.stream).run();
+    // One chain, or ptxas would take the scheduler's divergence for the others' too, and give them slower code.
     Loader<Config> loader(args, shared);
-    if constexpr (Storage<Config>::is_fp8) {
-      if (warp == 1) loader.run_all();
-      if (warp >= 2) run_widener(shared, warp == 2);
+    if (warp == 0) {
+      Scheduler<decltype(shared.stream), Config::tile_columns, false>(args.plan, args.work, shared.stream).run();
+    } else if constexpr (Storage<Config>::is_fp8) {
+      if (warp == 1) {
+        loader.run_all();
+      } else {
+        run_widener(shared, warp == 2);
+      }
+    } else if (warp == 1) {
+      loader.run_keys();
+    } else if (warp == 2) {
+      loader.run_values();
     } else {
-      if (warp == 1) loader.run_keys();
-      if (warp == 2) loader.run_values();
-      if (warp == 3) loader.run_queries();
+      loader.run_queries();
     }
   } else {
     grow_registers<consumer_registers>();

@@ -120,7 +120,7 @@ class Loader {
     if (elected()) filled.arrive();
   }
 
-  /// Pages cut a tile into boxes, which the lanes share out.
+  /// Pages cut a tile into boxes, which the lanes look up.
   MASKL_INLINE i32 my_first_row() const { return Config::paged ? lane_index() * args_.box_keys : 0; }
 
   /// A box that holds no key of the sequence is aimed outside the tensor, as a page out of range is.
@@ -140,6 +140,42 @@ class Loader {
     }
   }
 
+  /// Calls load(row, box) in one lane, for each box that the lanes find. Starting a copy is a chain of slow
+  /// instructions, and those chains overlap only between branches, so boxes go in batches.
+  template <class Load>
+  MASKL_INLINE void for_each_box(const Tile& tile, Corner mine, Load load) const {
+    constexpr i32 batch = keys == tile_keys && Shared::warpgroups == 2 ? 8 : 4;  // As registers allow.
+    mine.head = uniform(mine.head);
+#pragma unroll 1
+    for (i32 box = 0; box * args_.box_keys < keys;) {
+      if (box > 0 && box % warp_size == 0) mine = box_of(tile, box * args_.box_keys + my_first_row());
+      const auto has = [&](i32 boxes) { return (box + boxes) * args_.box_keys <= keys; };
+      if (has(batch)) {
+        box += load_batch<batch>(box, mine, load);
+      } else if (has(batch / 2)) {
+        box += load_batch<batch / 2>(box, mine, load);
+      } else {
+        box += load_batch<1>(box, mine, load);
+      }
+    }
+  }
+
+  /// Returns `count`.
+  template <i32 count, class Load>
+  MASKL_INLINE i32 load_batch(i32 first, Corner mine, Load load) const {
+    Corner boxes[count];
+#pragma unroll
+    for (i32 i = 0; i < count; ++i) {
+      boxes[i] = {0, __shfl_sync(all_lanes, mine.row, first + i), mine.head,
+                  __shfl_sync(all_lanes, mine.outer, first + i)};
+    }
+    if (elected()) {
+#pragma unroll
+      for (i32 i = 0; i < count; ++i) load((first + i) * args_.box_keys, boxes[i]);
+    }
+    return count;
+  }
+
   /// The first box is found before the wait for the buffer, which hides the read of the page table.
   template <i32 slabs>
   MASKL_INLINE void load_tile(const Tile& tile, Corner at, const TensorMap& map, char* buffer, Barrier& done) const {
@@ -147,14 +183,9 @@ class Loader {
     constexpr i32 element_bytes = sizeof(typename Config::Stored);
     const u32 to = shared_address(buffer) + (slabs - landing) * slab_bytes;
     if constexpr (Config::paged) {
-      __syncwarp();
-#pragma unroll 1
-      for (i32 row = my_first_row(); row < keys;) {
-        load_slabs<keys, landing, element_bytes>(to + row * slab_row_bytes, map, at, done, Eviction::last);
-        row += warp_size * args_.box_keys;
-        if (row < keys) at = box_of(tile, row);
-      }
-      __syncwarp();
+      for_each_box(tile, at, [&](i32 row, Corner box) {
+        load_slabs<keys, landing, element_bytes>(to + row * slab_row_bytes, map, box, done, Eviction::last);
+      });
     } else if (elected()) {
       load_slabs<keys, landing, element_bytes>(to, map, at, done, Eviction::last);
     }
