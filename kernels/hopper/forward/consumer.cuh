@@ -19,7 +19,9 @@ class Consumer {
   /// See TileWeights::try_replacing. Beside a long score or dropout it would save little.
   static constexpr bool has_shortcut = !Score::is_long && !Config::dropout;
   /// Whether the shortcut needs help to stay within its registers.
-  static constexpr bool is_tight = Config::head_dim > 128 || (Shared::warpgroups > 2 && !Score::is_identity);
+  static constexpr bool is_tight = Config::head_dim > 128 ||
+                                   (Config::q_in_registers && Config::value_dim > 64 && Config::value_dim <= 96) ||
+                                   (Shared::warpgroups > 2 && !Score::is_identity);
   /// Added to a tile's flags when this warp must not take the shortcut, and when it took it in vain.
   static constexpr u32 unsettled = 1U << Tile::flag_bits;
   static constexpr u32 retried = 2 * unsettled;
