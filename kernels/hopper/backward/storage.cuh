@@ -49,7 +49,9 @@ struct alignas(1024) BackwardStorage {
 
   /// With one slab a warpgroup has half the queries of a step's dQ. With more it has the first dims or the last.
   static MASKL_INLINE i32 first_dq_row(i32 warp) { return (slabs > 1 ? warp % warpgroup_warps : warp) * warp_rows; }
-  static MASKL_INLINE i32 first_dq_column(i32 warp) { return warp / warpgroup_warps * (slabs / 2) * slab_columns; }
+  static MASKL_INLINE constexpr i32 first_dq_column(i32 warp) {
+    return warp / warpgroup_warps * (slabs / 2) * slab_columns;
+  }
 
   MASKL_INLINE void init() {
     stream.described.init(1);

@@ -1,6 +1,6 @@
 // For dims above 128, where one warpgroup's registers cannot hold both dV and dK. The two share an item's 64 keys. Each
 // differentiates half a step's queries, and they meet in shared memory. Then the first adds to dV and the second to
-// dK, and each multiplies half the dims of dQ.
+// dK, and each multiplies half the dims of dQ. What limits it is the rate at which L2 adds to dQ, not when that starts.
 #pragma once
 
 #include "hopper/backward/steps.cuh"
@@ -17,6 +17,8 @@ class WideConsumer {
   static constexpr i32 dq_columns = 2 * slab_columns;
   static constexpr i32 dq_accumulators = accumulators_for(dq_columns);
   static constexpr i32 accumulators = accumulators_for(Shared::wider_dim);
+  /// Where registers allow, statistics are read before the products crowd shared memory.
+  static constexpr i32 held_columns = Score::is_identity && !Config::dropout ? Shared::warp_queries : 0;
 
  public:
   MASKL_INLINE WideConsumer(const BackwardArguments& args, const typename Mask::Data& mask,
@@ -55,8 +57,8 @@ class WideConsumer {
   MASKL_INLINE void differentiate(u32 number, u32 flags) {
     const Statistics<Shared::step_queries>& statistics = shared_.statistics[number % Config::stages];
     const i32 first_query = Shared::first_query(warp_);
-    const PairsOfWarp pairs{statistics.shift + first_query, statistics.delta + first_query,
-                            steps_.kept_bits(item_, number, flags), (flags & Tile::masked) != 0};
+    const PairsOfWarpWith<held_columns> pairs{statistics.shift + first_query, statistics.delta + first_query,
+                                              steps_.kept_bits(item_, number, flags), (flags & Tile::masked) != 0};
     float scores[thread_pairs], d_weights[thread_pairs];
     steps_.multiply_scores(item_, number, scores, d_weights);
 
@@ -112,12 +114,15 @@ class WideConsumer {
     commit_products();
   }
 
-  /// With three slabs, both warpgroups have the middle one, and the first adds it.
+  /// With three slabs both warpgroups have the middle one, and they halve it.
   MASKL_INLINE void add_dq(float* sums) const {
-    const i32 first = Shared::first_dq_column(warp_);
-    const bool is_whole = Config::head_dim == 2 * dq_columns;
-    add_to_sums(sums, dq_, is_whole || !sums_dk() ? 0 : dq_columns - first,
-                is_whole ? dq_columns : Config::head_dim - first);
+    constexpr i32 second_first = Shared::first_dq_column(warpgroup_warps);
+    constexpr i32 middle = (dq_columns + second_first) / 2;
+    if (Config::head_dim == 2 * dq_columns || !sums_dk()) {
+      add_to_sums(sums, dq_, 0, least(middle, Config::head_dim));
+    } else {
+      add_to_sums(sums, dq_, middle - second_first, Config::head_dim - second_first);
+    }
   }
 
   MASKL_INLINE void store_item(bool is_blank) {
