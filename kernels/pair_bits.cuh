@@ -44,16 +44,17 @@ MASKL_INLINE u32 bits_below(i32 columns) {
 }
 
 /// Evaluates the block whose corner is (queries.first, keys.first). Pairs beyond the intervals repeat the last ones
-/// inside, so the block keeps or drops something exactly when its part inside does.
+/// inside, so the block keeps or drops something exactly when its part inside does. Bits not `wanted` are 0.
 template <class Mask, i32 unroll, i32 columns = tile_keys>
-MASKL_INLINE PairBits evaluate_pairs(const typename Mask::Data& data, const Context& c, Interval queries,
-                                     Interval keys) {
+MASKL_INLINE PairBits evaluate_pairs(const typename Mask::Data& data, const Context& c, Interval queries, Interval keys,
+                                     u32 wanted = all_lanes) {
   const auto head = Mask::head(data, c);
   const auto upper = Mask::query(data, c, head, min(queries.first + row_in_warp(0), queries.last));
   const auto lower = Mask::query(data, c, head, min(queries.first + row_in_warp(1), queries.last));
   PairBits bits{};
 #pragma unroll unroll
   for (i32 bit = 0; bit < columns / words_per_query; ++bit) {
+    if (wanted != all_lanes && (wanted >> bit & 1) == 0) continue;
     const auto key = Mask::key(data, c, head, min(keys.first + column_of_bit(bit), keys.last));
     if (Mask::pair(data, c, head, upper, key)) bits.rows[0] |= 1U << bit;
     if (Mask::pair(data, c, head, lower, key)) bits.rows[1] |= 1U << bit;

@@ -1,15 +1,9 @@
 // Decides tiles by proof: spans first, then the tiles of each span that is left open.
 #pragma once
 
-#include "plan/tiling.cuh"
+#include "plan/summaries.cuh"
 
 namespace maskl::device {
-
-template <class Summary>
-MASKL_INLINE Summary summary_at(const void* summaries, i64 index) {
-  if constexpr (Summary::is_empty) return {};
-  return static_cast<const Summary*>(summaries)[index];
-}
 
 /// Gives the warp's undecided tiles their slots, and lists those that fit for the settling kernel.
 MASKL_INLINE void reserve_slots(const Plan& plan, TileWord& word, i32 row, i32 span) {
@@ -29,34 +23,31 @@ MASKL_INLINE void reserve_slots(const Plan& plan, TileWord& word, i32 row, i32 s
 /// A warp fills in the words of one row, and returns how many tiles the row may keep.
 template <class Mask>
 MASKL_INLINE i32 classify_row(const Plan& plan, const typename Mask::Data& data, const Context& c, TileRow& row) {
-  using KeySummary = typename Mask::KeySummary;
   const Grid& grid = plan.grid;
   const Extent& kv = c.sequence.kv;
   const i32 lane = lane_index();
-  const i32 index = row.first_query / grid.rows.size;
-  const i64 first_query_span = c.h * grid.query_spans.slots + first_slot(grid.batch.q, grid.query_spans, c.b);
-  const i64 first_key_span = c.h * grid.key_spans.slots + first_slot(grid.batch.kv, grid.key_spans, c.b);
-  const Interval queries = interval_of(c.sequence.q, grid.rows.size, index);
-  const auto of_queries =
-      summary_at<typename Mask::QuerySummary>(plan.query_summaries, first_query_span * span_tiles + index);
+  const Interval queries = interval_of(c.sequence.q, grid.rows.size, row.first_query / grid.rows.size);
+  const RowSummaries<Mask> summaries(plan, c, row);
   const i32 tiles = ceil_div(kv.len, grid.tile_columns);
+  // A lane takes 32 times as long over a span's box as over a tile's, which pays only if most lanes have a span.
+  const bool tries_spans = !Mask::reads_boxes || tiles > warp_size / 2 * span_tiles;
 
   i32 weight = 0;
   for (i32 base = 0; base < grid.key_spans.per_sequence; base += warp_size) {
     const i32 span = base + lane;
     TileWord word{};
-    bool is_open = false;
-    if (span * span_tiles < tiles) {
-      const auto proof = Mask::bounds(data, c, queries, of_queries, interval_of(kv, grid.key_spans.size, span),
-                                      summary_at<KeySummary>(plan.span_summaries, first_key_span + span));
+    bool is_open = span * span_tiles < tiles;
+    if (is_open && tries_spans) {
+      const auto proof = Mask::bounds(data, c, queries, summaries.of_queries(),
+                                      interval_of(kv, grid.key_spans.size, span), summaries.of_span(span));
       if (proof.must_keep) word.kept = low_bits(tiles - span * span_tiles);
       is_open = proof.may_keep && !proof.must_keep;
     }
     for (u32 open = __ballot_sync(all_lanes, is_open); open != 0; open &= open - 1) {
       const i32 owner = __ffs(static_cast<i32>(open)) - 1;
       const i32 tile = min((base + owner) * span_tiles + lane, tiles - 1);
-      const auto proof = Mask::bounds(data, c, queries, of_queries, interval_of(kv, grid.tile_columns, tile),
-                                      summary_at<KeySummary>(plan.key_summaries, first_key_span * span_tiles + tile));
+      const auto proof = Mask::bounds(data, c, queries, summaries.of_queries(),
+                                      interval_of(kv, grid.tile_columns, tile), summaries.of_tile(tile));
       const u32 inside = low_bits(tiles - (base + owner) * span_tiles);
       const u32 full = __ballot_sync(all_lanes, proof.must_keep) & inside;
       const u32 possible = __ballot_sync(all_lanes, proof.may_keep) & inside;

@@ -2,12 +2,29 @@
 #pragma once
 
 #include "pair_bits.cuh"
-#include "plan/tiling.cuh"
+#include "plan/summaries.cuh"
 
 namespace maskl::device {
 
 MASKL_INLINE TileWord* word_of(const Plan& plan, TileIndex tile) {
   return plan.words + static_cast<i64>(tile.row) * plan.grid.key_spans.per_sequence + tile.column / span_tiles;
+}
+
+/// Like evaluate_pairs(), but it tries bounds first on each 8 columns, which are two bits in every lane. That pays when
+/// each pair would search a list. A tile's summaries hold for its parts.
+template <class Mask>
+MASKL_INLINE PairBits prove_or_evaluate_pairs(const typename Mask::Data& data, const Context& c,
+                                              const RowSummaries<Mask>& summaries, i32 tile, Interval queries,
+                                              Interval keys) {
+  constexpr i32 part_keys = 8;
+  const i32 first_key = min(keys.first + lane_index() / 2 * part_keys, keys.last);
+  const Proof proof =
+      Mask::bounds(data, c, {queries.first, min(queries.first + warp_rows - 1, queries.last)}, summaries.of_queries(),
+                   {first_key, min(first_key + part_keys - 1, keys.last)}, summaries.of_tile(tile));
+  const u32 full = __ballot_sync(all_lanes, proof.must_keep);
+  const u32 open = __ballot_sync(all_lanes, proof.may_keep) & ~full;
+  const PairBits tried = open != 0 ? evaluate_pairs<Mask, 1>(data, c, queries, keys, open) : PairBits{};
+  return {full | tried.rows[0], full | tried.rows[1]};
 }
 
 /// A warp tries one strip of 16 queries across a tile. `bits` is the tile's, or null.
@@ -25,7 +42,12 @@ MASKL_INLINE void settle_strip(const Plan& plan, const typename Mask::Data& data
   bool dropped = false;
   Interval keys = interval_of(c.sequence.kv, grid.tile_columns, tile.column);
   for (; keys.first <= keys.last && !(kept && dropped); keys.first += tile_keys) {
-    const PairBits pairs = evaluate_pairs<Mask, (Mask::is_large ? 1 : 8)>(data, c, queries, keys);
+    PairBits pairs;
+    if constexpr (Mask::searches_lists && !Mask::is_large) {
+      pairs = prove_or_evaluate_pairs<Mask>(data, c, {plan, c, row}, tile.column, queries, keys);
+    } else {
+      pairs = evaluate_pairs<Mask, (Mask::is_large ? 1 : 8)>(data, c, queries, keys);
+    }
     kept |= __any_sync(all_lanes, (pairs.rows[0] | pairs.rows[1]) != 0) != 0;
     dropped |= __any_sync(all_lanes, (pairs.rows[0] & pairs.rows[1]) != all_lanes) != 0;
     if (bits != nullptr) {

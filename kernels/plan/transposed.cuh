@@ -35,6 +35,8 @@ struct Transposed {
 template <class Mask>
 struct TransposedForPlanning : Transposed<Mask> {
   using Data = typename Mask::Data;
+  static constexpr bool searches_lists = Mask::searches_lists;
+  static constexpr bool reads_boxes = Mask::reads_boxes;
 
   template <class Original>
   struct Summary : Original {

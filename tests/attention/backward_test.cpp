@@ -76,6 +76,14 @@ TEST_CASE("without queries or without keys, every gradient is 0", "[backward]") 
   }
 }
 
+TEST_CASE("a mask that searches lists has gradients", "[backward]") {
+  Arena arena;
+  Inputs in = arena.inputs({.q_len = 300, .heads = 2});
+  in.params = {{"top", arena.uniform(DType::i32, {2, 13, 3}, 0, 6)}, {"doc", arena.documents({170, 130})}};
+  const Attention listed = compile({.mask = "causal && doc[q] == doc[kv] && kv // 44 in top[h, q // 24]"});
+  CHECK(training_fault(arena, listed, in) == no_fault);
+}
+
 TEST_CASE("a key head's gradients sum over its query heads", "[backward]") {
   const Attention causal = compile(causal_source);
   for (const auto& [heads, kv_heads] : {std::pair{8, 2}, {3, 1}}) {
@@ -160,8 +168,9 @@ TEST_CASE("the deterministic mode is bitwise repeatable, with any number of thre
   const bool has_parameters = GENERATE(false, true);
   const bool is_wide = on_gpu() && GENERATE(false, true);
   CAPTURE(has_parameters, is_wide);
+  // The gradient of cap is one sum, so it can be judged only on data where that does not nearly cancel.
   const Inputs in = has_parameters
-                        ? learned_inputs(arena, DType::bf16, is_wide ? 192 : 64)
+                        ? learned_inputs(arena, DType::bf16, is_wide ? 136 : 64)
                         : arena.inputs({.q_len = 900, .heads = 4, .kv_heads = 1, .dim = is_wide ? wide : 128});
   const std::vector<std::string> names = has_parameters ? learned_names : std::vector<std::string>();
   const Attention attention = compile(has_parameters ? learned : causal_source);

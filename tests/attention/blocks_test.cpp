@@ -1,5 +1,6 @@
 // Block masks, against oracles that are written in C++ and try every pair.
 #include <algorithm>
+#include <cmath>
 
 #include "attention/harness/judge.hpp"
 #include "support/catch.hpp"
@@ -53,6 +54,18 @@ TEST_CASE("blocks are exact where no proof decides them", "[blocks]") {
   Arena arena;
   check_block_sizes(arena, "(q * q + kv * (b + 1)) % 1009 < 900 * h", shapes(2, 3, 140, 150), {140, 140}, {150, 150},
                     [](Index b, Index h, Index i, Index j) { return (i * i + j * (b + 1)) % 1009 < 900 * h; });
+}
+
+TEST_CASE("blocks are exact for lists of blocks whose edges fall anywhere in a tile", "[blocks]") {
+  Arena arena;
+  const Tensor top = arena.uniform(DType::i32, {14, 3}, 0, 9);
+  Inputs in = shapes(1, 1, 333, 420);
+  in.params = {{"top", top}, {"doc", arena.documents({200, 220})}};
+  check_block_sizes(arena, "doc[q] == doc[kv] && kv // 44 in top[q // 24]", in, {333}, {420},
+                    [&](Index, Index, Index i, Index j) {
+                      const auto lists = [&](Index place) { return std::lround(get(top, {i / 24, place})) == j / 44; };
+                      return (i < 200) == (j < 200) && (lists(0) || lists(1) || lists(2));
+                    });
 }
 
 TEST_CASE("blocks past the end of a packed sequence are empty", "[blocks][packed]") {

@@ -115,6 +115,9 @@ class ProgramWriter {
     if (is_score) {
       const bool is_long = per_tile > costliest_unrolled_score * (data_.derivatives() != nullptr ? 2 : 1);
       text += fmt::format("static constexpr bool is_long = {};\n", is_long);
+    } else if (parts_.tables) {
+      const auto searches = [&](Id id) { return graph_[id].op == ir::Op::In && stage_of(graph_[id]) == pair_stage; };
+      text += fmt::format("static constexpr bool searches_lists = {};\n", std::ranges::any_of(order, searches));
     }
     for (const Stage stage : {head_stage, query_stage, key_stage}) text += "\n" + early_stage(stage, inlined);
     return text + "\n" + pair_function(is_score, inlined);
@@ -266,7 +269,13 @@ class ProgramWriter {
     Body body(dialect_);
     const std::array roots{data_.bounds()->may_keep, data_.bounds()->must_keep};
     const std::vector<std::string> results = body.compute(roots);
-    return function("Proof", "bounds",
+    const auto reads_box = [&](Id id) {
+      const ir::Op op = graph_[id].op;
+      return op == ir::Op::BoxMin || op == ir::Op::BoxMax || op == ir::Op::AnyIn || op == ir::Op::AllIn;
+    };
+    return fmt::format("static constexpr bool reads_boxes = {};\n",
+                       std::ranges::any_of(graph_.post_order(roots), reads_box)) +
+           function("Proof", "bounds",
                     ", Interval queries, const QuerySummary& of_queries, Interval keys, const KeySummary& of_keys",
                     fmt::format("{}return {{{}}};\n", body.statements(), fmt::join(results, ", ")), is_inlined(roots));
   }
