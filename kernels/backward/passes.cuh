@@ -45,7 +45,7 @@ MASKL_INLINE constexpr i32 chunks_in(i32 columns) {
 }
 
 /// Writes a block's statistics, and clears its sums.
-template <class Config, class Score>
+template <class Config>
 MASKL_INLINE void statistics_kernel(const BackwardArguments& args) {
   using Element = typename Config::Element;
   constexpr i32 queries = Config::tile_columns;
@@ -87,7 +87,7 @@ MASKL_INLINE void statistics_kernel(const BackwardArguments& args) {
   const bool has_weight = lse != -infinity();
   if (has_weight && args.d_lse.data != nullptr) delta -= *row_of<float>(args.d_lse, block.at, row);
   float* statistics = args.statistics + block.number * 2 * queries;
-  statistics[row] = has_weight ? -lse * (Score::is_identity ? log2_e : 1) : -infinity();
+  statistics[row] = has_weight ? -lse * (Config::has_score ? 1 : log2_e) : -infinity();
   statistics[queries + row] = has_weight ? delta : 0;
 }
 

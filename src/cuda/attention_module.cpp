@@ -5,7 +5,6 @@
 
 #include "cuda/emit/program.hpp"
 #include "cuda/planner.hpp"
-#include "cuda/staging.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -55,7 +54,7 @@ Demands demands_of(const Formats& formats, const ProgramData& mask, const Progra
     const ir::Node& node = mask.graph()[id];
     return (node.op == ir::Op::Load || node.op == ir::Op::In) && is_of_pairs(node);
   };
-  return {.has_pair_code = formats.dropout || score.graph()[score.program().value].op != ir::Op::Var,
+  return {.has_pair_code = formats.dropout || !score.is_identity(),
           .has_layout = std::ranges::any_of(mask.graph().post_order(mask.roots()), is_layout),
           .has_short_rows = cuts_both_ends(mask)};
 }
@@ -66,17 +65,18 @@ KernelConfig KernelConfig::choose(Pass pass, const Formats& formats, const Targe
 
 std::string attention_source(const KernelConfig& config, AttentionModule module, const ProgramData& mask,
                              const ProgramData& score) {
-  const std::string table_entries = module.has_call_passes ? TableKernels::entries(score, "Score") : "";
+  const std::string table_entries = module.fills_score_tables ? TableKernels::entries(score, "Score") : "";
   module.includes.emplace_back(table_entries.empty() ? "language/reads.cuh" : "plan/tables.cuh");
-  if (module.has_call_passes) {
-    module.includes.emplace_back("staging.cuh");
-    module.entries += Staging::entry();
-  }
   const ProgramParts score_parts{
       .name = "Score", .tables = !table_entries.empty(), .coarse_tanh = config.formats.dtype == DType::bf16};
-  return emit_file(module.includes, fmt::format("struct Config {{\n{}{}}};\n\n{}\n{}{}{}", declaration_of(config),
-                                                module.config, emit_program(mask, {.name = "Mask"}),
-                                                emit_program(score, score_parts), table_entries, module.entries));
+  module.entries = fmt::format("{}\n{}{}{}", emit_program(mask, {.name = "Mask"}), emit_program(score, score_parts),
+                               table_entries, module.entries);
+  return plain_source(config, module);
+}
+
+std::string plain_source(const KernelConfig& config, const AttentionModule& module) {
+  return emit_file(module.includes, fmt::format("struct Config {{\n{}{}}};\n\n{}", declaration_of(config),
+                                                module.config, module.entries));
 }
 
 std::string attention_entry(const char* name, const char* arguments, const Tiles& tiles) {

@@ -31,11 +31,14 @@ struct AttentionModule {
   std::vector<std::string_view> includes;
   std::string config{};  ///< The members of Config that this kernel alone has.
   std::string entries;
-  bool has_call_passes = false;  ///< Those that fill the score's tables and stage tensors.
+  bool fills_score_tables = false;
 };
 
 std::string attention_source(const KernelConfig& config, AttentionModule module, const ProgramData& mask,
                              const ProgramData& score);
+
+/// For kernels that need Config, but neither the mask nor the score.
+std::string plain_source(const KernelConfig& config, const AttentionModule& module);
 
 /// maskl_NAME(arguments, mask, score), which calls NAME_kernel<Config, Mask, Score>.
 std::string attention_entry(const char* name, const char* arguments, const Tiles& tiles);

@@ -6,6 +6,7 @@
 #include "cuda/emit/program.hpp"
 #include "cuda/operands.hpp"
 #include "cuda/parameter_sums.hpp"
+#include "cuda/staging.hpp"
 #include "cuda/tensor_map.hpp"
 
 namespace maskl::cuda {
@@ -22,24 +23,29 @@ std::int64_t cached_queries(const KernelConfig& config, const abi::Batch& batch)
   return cached_columns(config.target, bytes * (batch.heads / batch.kv_heads));
 }
 
-std::string pass_entry(const char* name, const char* instance, int threads) {
+std::string pass_entry(const char* name, int threads) {
   return emit_entry(fmt::format("maskl_{}", name), threads, std::array<std::string, 1>{"BackwardArguments args"},
-                    fmt::format("{}_kernel{}(args)", name, instance));
+                    fmt::format("{}_kernel<Config>(args)", name));
 }
 
 }  // namespace
 
 std::string Backward::source(const KernelConfig& config, const ProgramData& mask, const ProgramData& score) {
-  return attention_source(
+  return attention_source(config,
+                          {.includes = {config.is_hopper() ? "hopper/backward/kernel.cuh" : "portable/backward.cuh"},
+                           .entries = attention_entry("backward", "BackwardArguments", config.tiles),
+                           .fills_score_tables = true},
+                          mask, score);
+}
+
+std::string Backward::passes_source(const KernelConfig& config, const ProgramData& score) {
+  return plain_source(
       config,
-      {.includes = {config.is_hopper() ? "hopper/backward/kernel.cuh" : "portable/backward.cuh", "backward/passes.cuh"},
-       .entries = pass_entry("statistics", "<Config, Score>", abi::backward_pass_threads) +
-                  attention_entry("backward", "BackwardArguments", config.tiles) +
-                  pass_entry("finish_dq", "<Config>", abi::backward_pass_threads) + ParameterSums::entry() +
-                  pass_entry("sink_gradients", "<Config>", sink_threads) +
-                  pass_entry("clear_unused", "<Config>", abi::backward_pass_threads),
-       .has_call_passes = true},
-      mask, score);
+      {.includes = {"backward/passes.cuh", "exact_sums.cuh", "staging.cuh"},
+       .config = fmt::format("static constexpr bool has_score = {};\n", !score.is_identity()),
+       .entries = pass_entry("statistics", abi::backward_pass_threads) +
+                  pass_entry("finish_dq", abi::backward_pass_threads) + pass_entry("sink_gradients", sink_threads) +
+                  pass_entry("clear_unused", abi::backward_pass_threads) + ParameterSums::entry() + Staging::entry()});
 }
 
 abi::Plan Backward::lay_out(const KernelConfig& config, const abi::Batch& batch, const MaskTraits& mask,
@@ -77,15 +83,16 @@ abi::BackwardArguments Backward::lay_out_workspace(const KernelConfig& config, c
   return arguments;
 }
 
-Backward::Backward(const KernelConfig& config, const Module& module, const ProgramData& score, const Gpu& gpu)
+Backward::Backward(const KernelConfig& config, const Module& module, const Module& passes, const ProgramData& score,
+                   const Gpu& gpu)
     : config_(config),
       gpu_(gpu),
       score_tables_(module, score),
-      statistics_(module.kernel("maskl_statistics")),
+      statistics_(passes.kernel("maskl_statistics")),
       backward_(module.kernel("maskl_backward", config.tiles.shared_bytes)),
-      finish_dq_(module.kernel("maskl_finish_dq")),
-      sink_gradients_(module.kernel("maskl_sink_gradients")),
-      clear_unused_(module.kernel("maskl_clear_unused")) {}
+      finish_dq_(passes.kernel("maskl_finish_dq")),
+      sink_gradients_(passes.kernel("maskl_sink_gradients")),
+      clear_unused_(passes.kernel("maskl_clear_unused")) {}
 
 void Backward::launch(abi::BackwardArguments& arguments, const abi::Plan* plan, const runtime::Operands& operands,
                       const runtime::GradientOperands& gradients, const Bindings& bindings,

@@ -13,6 +13,8 @@ class Backward {
  public:
   /// `score` has derivatives.
   static std::string source(const KernelConfig& config, const ProgramData& mask, const ProgramData& score);
+  /// The linear passes around it. They compile beside it, and all masks share them.
+  static std::string passes_source(const KernelConfig& config, const ProgramData& score);
 
   /// Its part of a plan, which a transposed Planner fills.
   static abi::Plan lay_out(const KernelConfig& config, const abi::Batch& batch, const MaskTraits& mask, Carver& memory);
@@ -20,7 +22,8 @@ class Backward {
   static abi::BackwardArguments lay_out_workspace(const KernelConfig& config, const abi::Batch& batch,
                                                   bool deterministic, Carver& workspace);
 
-  Backward(const KernelConfig& config, const Module& module, const ProgramData& score, const Gpu& gpu);
+  Backward(const KernelConfig& config, const Module& module, const Module& passes, const ProgramData& score,
+           const Gpu& gpu);
 
   /// Without a plan there is no query, and every gradient is zero.
   void launch(abi::BackwardArguments& arguments, const abi::Plan* plan, const runtime::Operands& operands,

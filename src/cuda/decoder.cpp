@@ -7,6 +7,7 @@
 
 #include "cuda/emit/program.hpp"
 #include "cuda/operands.hpp"
+#include "cuda/staging.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -41,10 +42,13 @@ std::string Decoder::source(const KernelConfig& config, const ProgramData& mask,
                  "list_kernel(plan, list)") +
       attention_entry("decode", "DecodeArguments", config.tiles) +
       emit_entry("maskl_combine", abi::combining_warps * abi::warp_size,
-                 std::array<std::string, 1>{"DecodeArguments args"}, "combine_kernel<Config>(args)");
-  return attention_source(
-      config, {.includes = {"decode/combine.cuh", "decode/decode.cuh"}, .entries = entries, .has_call_passes = true},
-      mask, score);
+                 std::array<std::string, 1>{"DecodeArguments args"}, "combine_kernel<Config>(args)") +
+      Staging::entry();
+  return attention_source(config,
+                          {.includes = {"decode/combine.cuh", "decode/decode.cuh", "staging.cuh"},
+                           .entries = entries,
+                           .fills_score_tables = true},
+                          mask, score);
 }
 
 abi::DecodeList Decoder::lay_out_list(const abi::Batch& batch, Carver& plan) {

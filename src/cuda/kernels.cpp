@@ -15,14 +15,17 @@ namespace {
 thread_local std::vector<std::uint64_t> mask_words;
 thread_local std::vector<std::uint64_t> score_words;
 
-std::vector<std::string> forward_sources(const DeviceProgram& program) {
-  return {Forward::source(program.forward, program.mask, program.score),
-          Decoder::source(program.decode, program.mask, program.score), Planner::source(program.mask)};
+std::vector<std::string> forward_sources(const DeviceProgram& program, bool plans_backward) {
+  std::vector<std::string> sources{Forward::source(program.forward, program.mask, program.score),
+                                   Decoder::source(program.decode, program.mask, program.score),
+                                   Planner::source(program.mask)};
+  if (plans_backward) sources.push_back(Planner::source(program.mask, true));
+  return sources;
 }
 
 std::vector<std::string> backward_sources(const DeviceProgram& program) {
   return {Backward::source(program.backward(), program.mask, program.derived_score.value()),
-          Planner::source(program.mask, true)};
+          Backward::passes_source(program.backward(), program.score), Planner::source(program.mask, true)};
 }
 
 /// Compiles side by side. Loading stays on the calling thread, whose context is current.
@@ -69,7 +72,7 @@ class DeviceKernels final : public runtime::Kernels {
 
   void plan(const runtime::Problem& problem, void* plan, const runtime::Queue& queue) const override {
     const ContextScope scope(gpu_);
-    const ForwardKernels& kernels = forward_kernels();
+    const ForwardKernels& kernels = forward_kernels(problem.for_backward);
     CUstream stream = stream_of(queue.stream);
     const PlanParts parts(program_, problem, plan, mask_words);
     if (parts.prefill) kernels.planner.launch(*parts.prefill, mask_words.data(), stream);
@@ -146,9 +149,10 @@ class DeviceKernels final : public runtime::Kernels {
     Kernel restride, round_sums;
   };
 
-  const ForwardKernels& forward_kernels() const {
+  /// With `plans_backward`, a first call compiles the transposed planner along with them.
+  const ForwardKernels& forward_kernels(bool plans_backward = false) const {
     return forward_.get([&] {
-      const std::vector<Module> modules = load_all(forward_sources(program_), gpu_);
+      const std::vector<Module> modules = load_all(forward_sources(program_, plans_backward), gpu_);
       return std::make_unique<ForwardKernels>(ForwardKernels{{program_.forward, modules[0], gpu_},
                                                              {program_.decode, modules[1]},
                                                              {modules[1], program_.score},
@@ -166,9 +170,9 @@ class DeviceKernels final : public runtime::Kernels {
       const std::vector<Module> modules = load_all(backward_sources(program_), gpu_);
       transposed_planner();
       return std::make_unique<BackwardKernels>(
-          BackwardKernels{{program_.backward(), modules[0], program_.derived_score.value(), gpu_},
-                          Staging::kernel_in(modules[0]),
-                          ParameterSums::kernel_in(modules[0])});
+          BackwardKernels{{program_.backward(), modules[0], modules[1], program_.derived_score.value(), gpu_},
+                          Staging::kernel_in(modules[1]),
+                          ParameterSums::kernel_in(modules[1])});
     });
   }
 
@@ -189,10 +193,7 @@ std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const 
 std::vector<std::string> module_sources(const passes::Optimised& program, const Signature& signature,
                                         const std::string& arch) {
   const DeviceProgram device_program(program, signature, Target::of(arch, signature.device));
-  if (program.derivatives) return backward_sources(device_program);
-  std::vector<std::string> sources = forward_sources(device_program);
-  if (signature.backward) sources.push_back(Planner::source(device_program.mask, true));
-  return sources;
+  return program.derivatives ? backward_sources(device_program) : forward_sources(device_program, signature.backward);
 }
 
 }  // namespace maskl::cuda

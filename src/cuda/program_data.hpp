@@ -38,6 +38,8 @@ class ProgramData {
   /// The parameters that have gradients.
   const std::vector<std::size_t>& differentiated() const { return differentiated_; }
   bool has_tables() const { return !program_.counts.empty() || !program_.tokens.empty(); }
+  /// Whether it is a score that changes nothing.
+  bool is_identity() const { return graph_[program_.value].op == ir::Op::Var; }
   /// What is computed for each pair: the value, then any derivatives.
   const std::vector<ir::Id>& roots() const { return roots_; }
   /// The expressions that fill the tables, and for a mask the bounds and their summaries.

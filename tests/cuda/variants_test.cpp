@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <stdexcept>
 
 #include "cuda/backend.hpp"
 #include "cuda/platform/nvrtc.hpp"
@@ -12,7 +13,7 @@ namespace maskl::cuda {
 namespace {
 
 constexpr std::array portable_archs{"sm_75", "sm_80", "sm_86", "sm_89", "sm_100", "sm_120"};
-constexpr std::array attention_kernels{"forward", "decode", "backward"};
+constexpr std::array attention_kernels{"forward", "decode", "backward", "statistics"};
 
 constexpr const char* documents = "q >= kv && doc[q] == doc[kv]";
 constexpr const char* softcap = "softcap(score, 50)";
@@ -30,13 +31,17 @@ struct Variant {
   const char* mask = documents;
 };
 
+/// Of the module that has the kernel.
 std::string source_of(const Variant& variant) {
   const ir::Program program = lang::Parsed({variant.mask, variant.score}).lower({}, lang::Purpose::Inspect).program;
   passes::PipelineOptions options;
-  if (variant.kernel == "backward") options.backward.emplace();
-  experimental::EmitOptions request{.signature = variant.signature, .kernel = variant.kernel, .arch = variant.arch};
-  if (request.signature.value_dim == 0) request.signature.value_dim = request.signature.head_dim;
-  return emit(passes::optimise(program, options), request);
+  if (variant.kernel == "backward" || variant.kernel == "statistics") options.backward.emplace();
+  Signature signature = variant.signature;
+  if (signature.value_dim == 0) signature.value_dim = signature.head_dim;
+  for (const std::string& source : module_sources(passes::optimise(program, options), signature, variant.arch)) {
+    if (source.find("maskl_" + variant.kernel + "(") != std::string::npos) return source;
+  }
+  throw std::invalid_argument("no module has the kernel " + variant.kernel);
 }
 
 /// The lines of ptxas's log that mean slow code: spills, products that it had to serialise, and any warning.
@@ -70,10 +75,12 @@ TEST_CASE("Hopper's kernels compile without spills") {
     check({"sm_90a", kernel});
     check({"sm_90a", kernel, {.dtype = DType::f16, .head_dim = 64}, relative_bias});
   }
-  check({"sm_90a", "plan"});
+  check({"sm_90a", "settle"});
+  check({"sm_90a", "settle", {}, "", "causal && kv // 64 in top[q // 64]"});
   for (const char* mask : other_tiles) check({"sm_90a", "forward", {.head_dim = 64}, "", mask});
   check({"sm_90a", "forward", {.head_dim = 96, .kv_dtype = DType::e4m3, .paged = true}});
   check({"sm_90a", "forward", {.head_dim = 192, .value_dim = 128}});
+  check({"sm_90a", "forward", {.head_dim = 80}, "", "causal"});
   check({"sm_90a", "forward", {.head_dim = 256}, alibi});
   check({"sm_90a", "backward", {}, softcap});
   check({"sm_90a", "backward", {.head_dim = 256}, softcap});
@@ -94,7 +101,7 @@ TEST_CASE("the mask's form picks Hopper's forward tile for narrow heads") {
 TEST_CASE("the portable kernels compile without spills for every architecture") {
   for (const char* arch : portable_archs) {
     for (const char* kernel : attention_kernels) check({arch, kernel, {.dtype = DType::f16}});
-    check({arch, "plan"});
+    check({arch, "settle"});
   }
 }
 
@@ -119,7 +126,7 @@ TEST_CASE("every common variant compiles without spills", "[.][every_variant]") 
       check({arch, kernel, {.dtype = dtype, .head_dim = dim}, dim == 64 ? alibi : softcap});
       check({arch, kernel, {.dtype = dtype, .head_dim = dim, .dropout = true}});
     }
-    if (kernel == "backward") continue;
+    if (kernel == "backward" || kernel == "statistics") continue;
     check({arch, kernel, {.dtype = dtype, .head_dim = 512}});
     check({arch, kernel, {.dtype = dtype, .paged = true}});
     check({arch, kernel, {.dtype = dtype, .kv_dtype = DType::e4m3, .paged = true}});
