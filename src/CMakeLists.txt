@@ -1,6 +1,10 @@
-# Each layer knows only those before it.
-foreach(layer core ir lang passes runtime cache cuda cpu api python)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${layer}/CMakeLists.txt)
-    add_subdirectory(${layer})
-  endif()
+# A folder may include only those before it. Those joined by "|" stand side by side, and cannot include each other.
+maskl_order_layers(
+  kernels/abi kernels/ptx kernels/language kernels/plan kernels/attention kernels/auxiliary
+  "kernels/hopper|kernels/portable" kernels/decode
+  src/core src/compiler/ir "src/compiler/lang|src/compiler/passes" src/compiler/schedule src/runtime
+  "src/backends/cpu|src/backends/cuda" src/api)
+
+foreach(layer core compiler/ir compiler/lang compiler/passes runtime runtime/cache backends/cuda backends/cpu api python)
+  add_subdirectory(${layer})
 endforeach()

@@ -2,8 +2,8 @@
 // a warp has all of its loads in flight at once, and waits for no other warp.
 #pragma once
 
+#include "attention/softmax.cuh"
 #include "decode/partials.cuh"
-#include "softmax.cuh"
 
 namespace maskl::device {
 

@@ -1,9 +1,9 @@
 // How the decoding kernel finds keys and values, and copies them to shared memory.
 #pragma once
 
-#include "hopper/async.cuh"
-#include "portable/mma.cuh"
 #include "portable/tile.cuh"
+#include "ptx/async.cuh"
+#include "ptx/mma.cuh"
 
 namespace maskl::device {
 

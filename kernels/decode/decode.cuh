@@ -2,9 +2,9 @@
 // copies in flight, reads each key once for all the rows of its head, and never reads a key that no row keeps.
 #pragma once
 
+#include "attention/dropout_pattern.cuh"
 #include "decode/partials.cuh"
 #include "decode/products.cuh"
-#include "dropout_pattern.cuh"
 
 namespace maskl::device {
 

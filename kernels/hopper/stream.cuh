@@ -1,8 +1,8 @@
 // The stream of tiles that a block's warps follow.
 #pragma once
 
-#include "hopper/async.cuh"
-#include "items.cuh"
+#include "attention/items.cuh"
+#include "ptx/async.cuh"
 
 namespace maskl::device {
 

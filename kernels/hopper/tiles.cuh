@@ -1,8 +1,8 @@
 // Whole tiles between global memory, shared memory and accumulators.
 #pragma once
 
-#include "hopper/async.cuh"
-#include "store.cuh"
+#include "attention/store.cuh"
+#include "ptx/async.cuh"
 
 namespace maskl::device {
 

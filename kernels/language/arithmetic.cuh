@@ -2,7 +2,7 @@
 // they agree.
 #pragma once
 
-#include "common.cuh"
+#include "ptx/common.cuh"
 
 namespace maskl::device {
 

@@ -1,7 +1,7 @@
 // Sums the gradients of a score's parameters.
 #pragma once
 
-#include "exact_sums.cuh"
+#include "language/exact_sums.cuh"
 #include "language/reads.cuh"
 
 namespace maskl::device {

@@ -1,7 +1,7 @@
 // Finishes a plan: tries the pairs of undecided tiles, keeps their bits while there is room, and orders the rows.
 #pragma once
 
-#include "pair_bits.cuh"
+#include "plan/pair_bits.cuh"
 #include "plan/summaries.cuh"
 
 namespace maskl::device {

@@ -1,7 +1,7 @@
 // Between a Tiling's slots and the pieces of sequences that they stand for.
 #pragma once
 
-#include "common.cuh"
+#include "ptx/common.cuh"
 
 namespace maskl::device {
 

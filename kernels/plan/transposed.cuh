@@ -1,7 +1,7 @@
 // A mask with its queries and keys swapped. Planning it gives the backward pass its rows of key tiles.
 #pragma once
 
-#include "common.cuh"
+#include "ptx/common.cuh"
 
 namespace maskl::device {
 

@@ -3,12 +3,12 @@
 // so that the warps can cut up each product in the way that suits its shape.
 #pragma once
 
-#include "backward/differentiate.cuh"
-#include "backward/dq_sums.cuh"
+#include "attention/backward/differentiate.cuh"
+#include "attention/backward/dq_sums.cuh"
+#include "attention/store.cuh"
 #include "plan/transposed.cuh"
 #include "portable/products.cuh"
 #include "portable/tile_queue.cuh"
-#include "store.cuh"
 
 namespace maskl::device {
 

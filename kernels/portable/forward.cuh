@@ -2,10 +2,10 @@
 // V have one buffer each: V is copied while the scores are multiplied, and the next K while the values are.
 #pragma once
 
-#include "forward_rows.cuh"
+#include "attention/forward_rows.cuh"
+#include "attention/store.cuh"
 #include "portable/products.cuh"
 #include "portable/tile_queue.cuh"
-#include "store.cuh"
 
 namespace maskl::device {
 

@@ -2,9 +2,9 @@
 // plain multiply-adds into the same accumulators, so that everything around a product is shared.
 #pragma once
 
-#include "portable/mma.cuh"
+#include "attention/softmax.cuh"
 #include "portable/tile.cuh"
-#include "softmax.cuh"
+#include "ptx/mma.cuh"
 
 namespace maskl::device {
 

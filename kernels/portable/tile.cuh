@@ -1,7 +1,7 @@
 // Tiles in shared memory, and the copies that fill them.
 #pragma once
 
-#include "shared_memory.cuh"
+#include "ptx/shared_memory.cuh"
 
 namespace maskl::device {
 

@@ -2,8 +2,8 @@
 // time, so that the others spend no registers on it.
 #pragma once
 
-#include "items.cuh"
-#include "pair_bits.cuh"
+#include "attention/items.cuh"
+#include "plan/pair_bits.cuh"
 
 namespace maskl::device {
 

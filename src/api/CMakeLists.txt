@@ -6,6 +6,7 @@ add_library(maskl SHARED $<TARGET_OBJECTS:maskl_api> $<TARGET_OBJECTS:maskl_core
                          $<TARGET_OBJECTS:maskl_cuda>)
 add_library(maskl::maskl ALIAS maskl)
 target_link_libraries(maskl PRIVATE maskl_api)
+add_dependencies(maskl maskl_layers)
 target_include_directories(maskl PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(maskl PUBLIC cxx_std_20)
 # The library is never unloaded, because its worker threads and GPU modules outlive every call.

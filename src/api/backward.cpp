@@ -1,5 +1,5 @@
-#include "api/layout.hpp"
-#include "api/overlap.hpp"
+#include "api/arguments/layout.hpp"
+#include "api/arguments/overlap.hpp"
 #include "api/state.hpp"
 #include "core/fail.hpp"
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "api/checks.hpp"
-#include "api/layout.hpp"
+#include "api/arguments/checks.hpp"
+#include "api/arguments/layout.hpp"
 #include "api/memory.hpp"
 #include "core/out_of_memory.hpp"
 #include "runtime/host.hpp"

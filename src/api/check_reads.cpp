@@ -3,11 +3,11 @@
 #include <deque>
 #include <vector>
 
+#include "api/arguments/checks.hpp"
+#include "api/arguments/layout.hpp"
 #include "api/call.hpp"
-#include "api/checks.hpp"
-#include "api/layout.hpp"
+#include "backends/cuda/backend.hpp"
 #include "core/fail.hpp"
-#include "cuda/backend.hpp"
 #include "runtime/host.hpp"
 
 namespace maskl::api {

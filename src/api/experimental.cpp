@@ -2,14 +2,14 @@
 
 #include <array>
 
-#include "api/layout.hpp"
+#include "api/arguments/layout.hpp"
 #include "api/state.hpp"
+#include "backends/cpu/backend.hpp"
+#include "compiler/ir/print.hpp"
+#include "compiler/passes/simplify.hpp"
 #include "core/counters.hpp"
 #include "core/fail.hpp"
 #include "core/floats.hpp"
-#include "cpu/backend.hpp"
-#include "ir/print.hpp"
-#include "passes/simplify.hpp"
 
 namespace maskl::experimental {
 namespace {

@@ -4,9 +4,9 @@
 #include <cstdlib>
 #include <utility>
 
-#include "api/checks.hpp"
+#include "api/arguments/checks.hpp"
+#include "backends/cuda/backend.hpp"
 #include "core/fail.hpp"
-#include "cuda/backend.hpp"
 
 namespace maskl::api {
 namespace {

@@ -1,9 +1,9 @@
-#include "cuda/merge.hpp"
+#include "backends/cuda/auxiliary/merge.hpp"
 
 #include <algorithm>
 #include <limits>
 
-#include "api/checks.hpp"
+#include "api/arguments/checks.hpp"
 #include "core/fail.hpp"
 #include "core/floats.hpp"
 

@@ -2,9 +2,9 @@
 #include <bit>
 #include <tuple>
 
-#include "api/checks.hpp"
-#include "api/layout.hpp"
-#include "api/overlap.hpp"
+#include "api/arguments/checks.hpp"
+#include "api/arguments/layout.hpp"
+#include "api/arguments/overlap.hpp"
 #include "api/state.hpp"
 #include "core/fail.hpp"
 

@@ -7,7 +7,7 @@
 
 #include "api/call.hpp"
 #include "api/memory.hpp"
-#include "cuda/backend.hpp"
+#include "backends/cuda/backend.hpp"
 
 namespace maskl::detail {
 

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "api/layout.hpp"
-#include "cache/cache.hpp"
+#include "api/arguments/layout.hpp"
+#include "backends/cpu/backend.hpp"
+#include "backends/cuda/backend.hpp"
+#include "compiler/ir/print.hpp"
 #include "core/fail.hpp"
-#include "cpu/backend.hpp"
-#include "cuda/backend.hpp"
-#include "ir/print.hpp"
+#include "runtime/cache/cache.hpp"
 
 namespace maskl::api {
 namespace {

@@ -12,10 +12,10 @@
 #include <unordered_map>
 #include <vector>
 
-#include "api/bundled.hpp"
+#include "api/bundle/bundled.hpp"
+#include "compiler/lang/lang.hpp"
+#include "compiler/passes/pipeline.hpp"
 #include "core/lazy.hpp"
-#include "lang/lang.hpp"
-#include "passes/pipeline.hpp"
 #include "runtime/backend.hpp"
 
 namespace maskl::api {

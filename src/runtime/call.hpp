@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <span>
 
-#include "batch.h"
-#include "dropout.h"
-#include "ir/graph.hpp"
+#include "abi/batch.h"
+#include "abi/dropout.h"
+#include "compiler/ir/graph.hpp"
 #include "maskl/maskl.hpp"
 
 namespace maskl::runtime {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <utility>
 
-#include "ir/interpreter.hpp"
+#include "compiler/ir/interpreter.hpp"
 #include "runtime/call.hpp"
 
 namespace maskl::runtime {

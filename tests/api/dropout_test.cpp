@@ -1,5 +1,5 @@
 // Statistics of dropout's pattern. Each is a sum of many terms that should be independent, in standard deviations.
-#include "dropout.h"
+#include "abi/dropout.h"
 
 #include <bitset>
 #include <cmath>

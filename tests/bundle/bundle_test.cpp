@@ -8,7 +8,7 @@
 #include <sstream>
 
 #include "attention/harness/gradients.hpp"
-#include "cache/hash.hpp"
+#include "runtime/cache/hash.hpp"
 #include "support/catch.hpp"
 
 namespace maskl::test {

@@ -1,4 +1,4 @@
-#include "cache/cache.hpp"
+#include "runtime/cache/cache.hpp"
 
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -12,9 +12,9 @@
 #include <future>
 #include <thread>
 
-#include "cache/disk.hpp"
+#include "backends/cuda/driver/nvrtc.hpp"
 #include "core/counters.hpp"
-#include "cuda/platform/nvrtc.hpp"
+#include "runtime/cache/disk.hpp"
 #include "support/catch.hpp"
 
 namespace maskl::test {

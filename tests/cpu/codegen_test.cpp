@@ -2,9 +2,9 @@
 #include <cmath>
 #include <limits>
 
-#include "cpu/backend.hpp"
-#include "cpu/code.hpp"
-#include "ir/print.hpp"
+#include "backends/cpu/backend.hpp"
+#include "backends/cpu/code.hpp"
+#include "compiler/ir/print.hpp"
 #include "runtime/host.hpp"
 #include "support/catch.hpp"
 #include "support/random_program.hpp"

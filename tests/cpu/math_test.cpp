@@ -3,8 +3,8 @@
 #include <random>
 
 #define MASKL_VECTOR_FLOATS 16
-#include "cpu/math/kernels.hpp"
-#include "ir/arithmetic.hpp"
+#include "backends/cpu/math/kernels.hpp"
+#include "compiler/ir/arithmetic.hpp"
 #include "support/catch.hpp"
 
 namespace maskl::test {

@@ -1,4 +1,4 @@
-#include "cpu/threads.hpp"
+#include "backends/cpu/threads.hpp"
 
 #include <sys/wait.h>
 #include <unistd.h>

@@ -1,5 +1,5 @@
 // The choice of kernel family and tile sizes.
-#include "cuda/tiles.hpp"
+#include "backends/cuda/families/tiles.hpp"
 
 #include "support/catch.hpp"
 

@@ -4,9 +4,9 @@
 #include <array>
 #include <stdexcept>
 
-#include "cuda/backend.hpp"
-#include "cuda/platform/nvrtc.hpp"
-#include "lang/lang.hpp"
+#include "backends/cuda/backend.hpp"
+#include "backends/cuda/driver/nvrtc.hpp"
+#include "compiler/lang/lang.hpp"
 #include "support/catch.hpp"
 
 namespace maskl::cuda {

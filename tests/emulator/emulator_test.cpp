@@ -5,7 +5,7 @@
 #include <sstream>
 #include <vector>
 
-#include "cuda/platform/module.hpp"
+#include "backends/cuda/driver/module.hpp"
 #include "maskl/experimental.hpp"
 #include "support/catch.hpp"
 

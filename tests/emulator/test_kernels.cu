@@ -1,6 +1,6 @@
 // Kernels for emulator_test.cpp. Each takes 1,024 words and a flag, with which most of them make one mistake.
-#include "hopper/async.cuh"
-#include "hopper/wgmma.cuh"
+#include "ptx/async.cuh"
+#include "ptx/wgmma.cuh"
 
 using namespace maskl::device;
 

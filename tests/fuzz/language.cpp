@@ -2,10 +2,10 @@
 // keep what the plain interpreter makes of it.
 #include <limits>
 
-#include "cuda/backend.hpp"
+#include "backends/cuda/backend.hpp"
+#include "compiler/ir/print.hpp"
+#include "compiler/passes/simplify.hpp"
 #include "fuzz.hpp"
-#include "ir/print.hpp"
-#include "passes/simplify.hpp"
 #include "passes/tile_machine.hpp"
 #include "support/random_program.hpp"
 

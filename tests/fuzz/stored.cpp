@@ -6,11 +6,11 @@
 #include <fstream>
 #include <string>
 
-#include "api/bundle_format.hpp"
-#include "cache/disk.hpp"
-#include "cache/hash.hpp"
+#include "api/bundle/format.hpp"
 #include "fuzz.hpp"
 #include "maskl/experimental.hpp"
+#include "runtime/cache/disk.hpp"
+#include "runtime/cache/hash.hpp"
 
 namespace maskl::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "bindings.hpp"
-#include "ir/reads.hpp"
+#include "compiler/ir/reads.hpp"
 #include "support/catch.hpp"
 
 namespace maskl::test {

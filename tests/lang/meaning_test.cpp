@@ -3,7 +3,7 @@
 #include <string>
 
 #include "bindings.hpp"
-#include "ir/print.hpp"
+#include "compiler/ir/print.hpp"
 #include "support/catch.hpp"
 #include "support/random_program.hpp"
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/print.hpp"
+#include "compiler/ir/print.hpp"
 #include "support/catch.hpp"
 #include "support/random_program.hpp"
 #include "tile_machine.hpp"

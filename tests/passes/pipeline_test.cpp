@@ -1,12 +1,12 @@
 // What the passes make of particular programs.
-#include "passes/pipeline.hpp"
+#include "compiler/passes/pipeline.hpp"
 
 #include <algorithm>
 #include <string>
 
-#include "passes/hoist.hpp"
-#include "passes/prover/summaries.hpp"
-#include "passes/ranges.hpp"
+#include "compiler/passes/hoist.hpp"
+#include "compiler/passes/prover/summaries.hpp"
+#include "compiler/passes/ranges.hpp"
 #include "support/catch.hpp"
 #include "tile_machine.hpp"
 

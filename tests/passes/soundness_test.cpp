@@ -2,8 +2,8 @@
 #include <cmath>
 #include <random>
 
-#include "batch.h"
-#include "passes/ranges.hpp"
+#include "abi/batch.h"
+#include "compiler/passes/ranges.hpp"
 #include "support/catch.hpp"
 #include "support/random_program.hpp"
 #include "tile_machine.hpp"

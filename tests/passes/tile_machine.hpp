@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "ir/interpreter.hpp"
-#include "passes/pipeline.hpp"
+#include "compiler/ir/interpreter.hpp"
+#include "compiler/passes/pipeline.hpp"
 #include "support/written.hpp"
 
 namespace maskl::test {

@@ -3,9 +3,9 @@
 #include <set>
 #include <string>
 
-#include "ir/print.hpp"
-#include "passes/rules/matcher.hpp"
-#include "passes/simplify.hpp"
+#include "compiler/ir/print.hpp"
+#include "compiler/passes/rules/matcher.hpp"
+#include "compiler/passes/simplify.hpp"
 #include "support/catch.hpp"
 #include "support/written.hpp"
 

@@ -1,8 +1,8 @@
-#include "passes/simplify.hpp"
+#include "compiler/passes/simplify.hpp"
 
 #include <string>
 
-#include "ir/print.hpp"
+#include "compiler/ir/print.hpp"
 #include "support/catch.hpp"
 #include "support/random_program.hpp"
 #include "support/written.hpp"

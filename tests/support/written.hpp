@@ -11,9 +11,9 @@
 #include <utility>
 #include <vector>
 
-#include "batch.h"
-#include "ir/interpreter.hpp"
-#include "lang/lang.hpp"
+#include "abi/batch.h"
+#include "compiler/ir/interpreter.hpp"
+#include "compiler/lang/lang.hpp"
 
 namespace maskl::test {
 

@@ -1,7 +1,7 @@
 // The warp that starts the backward kernel's copies: K and V for each item, then Q, dO and statistics for each step.
 #pragma once
 
-#include "backward/dq_sums.cuh"
+#include "attention/backward/dq_sums.cuh"
 #include "hopper/backward/storage.cuh"
 #include "hopper/tiles.cuh"
 

@@ -1,10 +1,10 @@
 // What both backward consumers do for a warp's part of a step: its place, its bits, its scores, and its turn at dQ.
 #pragma once
 
-#include "backward/dq_sums.cuh"
+#include "attention/backward/dq_sums.cuh"
+#include "attention/store.cuh"
 #include "hopper/backward/storage.cuh"
 #include "plan/transposed.cuh"
-#include "store.cuh"
 
 namespace maskl::device {
 

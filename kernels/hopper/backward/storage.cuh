@@ -2,9 +2,9 @@
 // a step, for each block of queries that keeps some of them, in each of that key head's query heads.
 #pragma once
 
-#include "backward/differentiate.cuh"
+#include "attention/backward/differentiate.cuh"
 #include "hopper/stream.cuh"
-#include "hopper/wgmma.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace maskl::device {
 

@@ -2,7 +2,7 @@
 // tile are multiplied together with the values of the tile before, even when that one ended another item.
 #pragma once
 
-#include "forward_rows.cuh"
+#include "attention/forward_rows.cuh"
 #include "hopper/forward/storage.cuh"
 #include "hopper/forward/weights.cuh"
 #include "hopper/tiles.cuh"

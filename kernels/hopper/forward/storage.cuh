@@ -2,8 +2,8 @@
 #pragma once
 
 #include "hopper/stream.cuh"
-#include "hopper/wgmma.cuh"
-#include "pair_bits.cuh"
+#include "plan/pair_bits.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace maskl::device {
 

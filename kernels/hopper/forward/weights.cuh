@@ -3,8 +3,8 @@
 // tiles skip the search for maxima: they keep the old references, and start again if a sum shows that one was too low.
 #pragma once
 
-#include "hopper/wgmma.cuh"
-#include "softmax.cuh"
+#include "attention/softmax.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace maskl::device {
 

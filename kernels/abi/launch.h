@@ -1,0 +1,259 @@
+// The plan's format and the kernels' arguments. Host and device code share this file.
+#pragma once
+
+#include "abi/batch.h"
+#include "abi/dropout.h"
+
+namespace maskl::abi {
+
+constexpr i32 warp_size = 32;
+/// The rows of one warp's accumulators, and the depth of one matrix instruction.
+constexpr i32 warp_rows = 16;
+constexpr i32 product_depth = 16;
+/// The most columns in a tile of any attention kernel.
+constexpr i32 tile_keys = 128;
+/// A span is the tiles that one TileWord describes. Bounds are tried on a whole span before its tiles.
+constexpr i32 span_tiles = 32;
+
+MASKL_SHARED constexpr i32 round_up(i32 count, i32 multiple) { return (count + multiple - 1) / multiple * multiple; }
+
+/// The columns that a row of a portable kernel's tile is filled to with zeros.
+MASKL_SHARED constexpr i32 padded_columns(i32 columns, i32 element_bytes) {
+  return round_up(columns, element_bytes == 1 ? 2 * product_depth : product_depth);
+}
+
+/// Cuts one axis of every planned sequence into pieces, and gives each piece a slot. A packed batch needs no prefix sum
+/// for that: sequence b starts at slot start / size + b, which leaves at most one slot a sequence unused.
+struct Tiling {
+  i32 size;
+  i32 per_sequence;
+  i32 slots;
+};
+
+/// What is planned. A mask that is the same for all sequences, or all heads, has one of them here.
+struct Grid {
+  Batch batch;
+  i32 sequences;
+  i32 heads;
+  Tiling rows;
+  i32 tile_columns;
+  Tiling query_spans;
+  Tiling key_spans;
+};
+
+/// One bit for each tile of a span. A tile is empty without `kept`, full without `dropped`, and partial with both.
+struct alignas(16) TileWord {
+  u32 kept;
+  u32 dropped;
+  u32 tried;       ///< No proof decided these, so their pairs were tried.
+  u32 first_slot;  ///< The tried tiles have consecutive slots from here. Slots past the capacity do not exist.
+};
+
+/// A row of tiles.
+struct alignas(16) TileRow {
+  Sequence sequence;
+  i32 b;
+  i32 first_query;  ///< Negative for an unused slot.
+  i32 id;           ///< head * rows.slots + slot
+  i32 first_word;   ///< Words outside [first_word, end_word) keep nothing.
+  i32 end_word;
+  i32 end_tile;  ///< Nor do the tiles from this one on.
+};
+
+struct TileIndex {
+  i32 row;  ///< A TileRow's id.
+  i32 column;
+};
+
+/// A query's pairs in a tile take four words of bits, in the order of an mma accumulator: bit 2 * i + j of word w is
+/// column 8 * i + 2 * w + j.
+constexpr i32 words_per_query = tile_keys / 32;
+
+struct Plan {
+  Grid grid;
+  void* query_summaries;  ///< [heads][query span][tile]
+  void* key_summaries;    ///< [heads][key span][tile]
+  void* span_summaries;   ///< [heads][key span]
+  TileWord* words;        ///< [row id][key_spans.per_sequence]
+  TileRow* rows;          ///< [row id]
+  i32* weights;           ///< [row id]: how many tiles the row may keep, or -1 for an unused slot.
+  TileRow* schedule;      ///< The rows again, heaviest first within each section. Null when nothing will run.
+  u64* tried_count;
+  TileIndex* tried;  ///< [capacity]
+  u32* bits;         ///< [capacity][rows.size][words_per_query], or null.
+  i32 capacity;
+  i32 section_rows;
+  bool sorts_sections;  ///< By their heaviest rows, instead of leaving them in place.
+  i32 min_queries;      ///< Sequences with fewer queries, or more than the most, belong to another kernel.
+  i32 max_queries;
+};
+
+/// Per-token values or running counts that a program reads.
+template <class T>
+struct Table {
+  T* data;
+  i64 sequence_stride;
+  i64 head_stride;
+  i64 len;
+};
+
+struct ParamAxis {
+  i64 size;
+  i64 stride;  ///< In elements.
+};
+
+template <class Element, int rank>
+struct TensorParam {
+  const Element* data;
+  ParamAxis axes[rank];
+};
+
+/// A tensor indexed [outer, head, row], whose rows are contiguous. Strides count elements.
+struct Strided {
+  void* data;
+  i64 outer_stride;
+  i64 head_stride;
+  i64 row_stride;
+};
+
+/// A float for each head: data[head * stride], or `value` when data is null.
+struct PerHead {
+  const float* data;
+  i64 stride;
+  float value;
+};
+
+/// Null data means that keys are not paged.
+struct Pages {
+  const i32* data;
+  i64 sequence_stride;
+  i64 page_stride;
+  i32 page_size;
+  i32 page_count;
+};
+
+/// What any attention kernel needs to turn accumulators into results.
+struct Results {
+  Strided out;
+  Strided lse;  ///< Null data when it is not wanted.
+  PerHead sinks;
+};
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+/// Streams that get a ticket counter inside the forward kernel's module, and so need no workspace.
+constexpr i32 stream_counters = 1024;
+
+/// How a plan's rows become the items that blocks claim.
+struct Work {
+  i32 heads_per_item;  ///< Query heads, all of one key head.
+  u32 copies;          ///< Items for each row of the plan: its groups of heads, in each sequence that shares it.
+  u32 copies_per_run;  ///< How many of them run together, so that what they stream stays in L2.
+  u32 last_run;  ///< The first copy of the launch's last run, which is longer if that lets all blocks end together.
+  u32 items;
+  bool keeps_order;   ///< All items take their tiles in one order, as the deterministic backward pass needs.
+  i32 counter_index;  ///< Which of the module's ticket counters to use, if `counter` is null.
+  u32* counter;       ///< Zero on entry and on exit.
+};
+
+/// What the forward and the decoding kernel both take.
+struct ForwardOperands {
+  Strided q, k, v;
+  Results results;
+  Pages pages;
+  PerHead k_scale, v_scale;
+  Dropout dropout;
+  float scale;
+};
+
+struct ForwardArguments : ForwardOperands {
+  TensorMap q_map, k_map, v_map, out_map;  ///< For the Hopper kernel.
+  Plan plan;
+  Work work;
+  i32 box_keys;  ///< Keys that one copy moves: a tile, or less if pages cut it.
+};
+
+constexpr i32 most_backward_warps = 8;
+constexpr i32 backward_pass_threads = 256;
+
+/// See exact_sums.cuh. Null digits mean that sums are plain floats.
+constexpr i32 exact_digits = 9;
+struct ExactSums {
+  float* floats;
+  u64* digits;  ///< [float][exact_digits]
+};
+
+struct RoundingArguments {
+  ExactSums sums;
+  i64 first;
+  i64 count;
+  float* rounded;
+};
+
+struct BackwardArguments {
+  TensorMap q_map, k_map, v_map, d_out_map, dk_map, dv_map;  ///< For the Hopper kernel.
+  Plan plan;                                                 ///< Of the transposed batch.
+  Work work;
+  Batch batch;
+  Tiling query_blocks;
+  Results results;  ///< Of the forward pass.
+  Strided q, k, v, d_out, d_lse, dq, dk, dv;
+  i32 query_rows, key_rows;  ///< That the tensors have for each sequence, or when packed in all.
+  float* d_sinks;
+  ExactSums parameter_sums;
+  float* statistics;  ///< [head][query block][2][query]
+  float* dq_sums;     ///< [head][query block][query][dim], in the order of backward/dq_sums.cuh
+  u32* progress;      ///< [item][warp], zero on entry, in the deterministic mode; else null.
+  Dropout dropout;
+  float scale;
+};
+
+struct alignas(8) DecodeTile {
+  i32 b;
+  i32 key_and_full;  ///< The tile's first key, plus 1 if every row keeps all its keys.
+};
+
+/// The kept tiles of the sequences that are decoded.
+struct DecodeList {
+  DecodeTile* tiles;
+  i32* tiles_before;  ///< [sequences + 1]
+};
+
+constexpr i32 combining_warps = 4;
+/// The partial results that a lane of the combining kernel reads at once.
+constexpr i32 partials_in_flight = 5;
+
+/// The sum of a partial result's weights, which are relative to the logit `top`.
+struct alignas(8) PartialWeight {
+  float top;
+  float total;
+};
+
+struct DecodeArguments : ForwardOperands {
+  Batch batch;
+  DecodeList list;
+  i32 parts;  ///< Of the list, or with batch_invariant of each sequence.
+  bool batch_invariant;
+  i32 most_passing_tiles;          ///< A list of no more tiles is read without displacing what L2 holds.
+  i32 row_lanes;                   ///< That combine a row's columns, four each. A power of two.
+  i32 partials_per_segment;        ///< For each key head.
+  PartialWeight* partial_weights;  ///< [partial], in the order of decode/partials.cuh
+  float* partial_values;           ///< [partial][dim]
+};
+
+struct RestrideArguments {
+  struct Side {
+    Strided rows;
+    i64 dim_stride;
+    i32 dim;
+  };
+  Side from, to;
+  i64 all_rows;
+  i32 heads;
+  i32 rows;
+  i32 element_bytes;
+};
+
+}  // namespace maskl::abi

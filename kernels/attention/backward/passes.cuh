@@ -1,0 +1,176 @@
+// The linear passes before and after the backward kernel.
+#pragma once
+
+#include "attention/backward/dq_sums.cuh"
+#include "plan/tiling.cuh"
+#include "ptx/shared_memory.cuh"
+
+namespace maskl::device {
+
+/// The block of queries that this thread block works on. Neighbours take the heads of the same tokens.
+struct QueryBlock {
+  Corner at;
+  i32 rows;  ///< That exist, or more; not positive for an unused slot.
+  i64 number;
+
+  MASKL_INLINE explicit QueryBlock(const BackwardArguments& args) {
+    const Batch& batch = args.batch;
+    const i32 head = static_cast<i32>(blockIdx.x) % batch.heads;
+    const i32 slot = static_cast<i32>(blockIdx.x) / batch.heads;
+    const Piece piece = piece_at(batch.sequences, batch.q, args.query_blocks, slot);
+    const Extent queries = sequence_of(batch, piece.b).q;
+    const i32 first = piece.index * args.query_blocks.size;
+    at = corner_of(batch.q, queries, piece.b, head, first);
+    rows = first >= 0 ? queries.len - first : 0;
+    number = static_cast<i64>(head) * args.query_blocks.slots + slot;
+  }
+};
+
+template <class Element>
+MASKL_INLINE float add_dot(uint4 a, uint4 b, float sum) {
+  const auto add = [&](u32 x, u32 y) {
+    if constexpr (is_same<Element, float>) {
+      sum = fmaf(__uint_as_float(x), __uint_as_float(y), sum);
+    } else {
+      sum = fmaf(unpack<Element>(x).x, unpack<Element>(y).x, fmaf(unpack<Element>(x).y, unpack<Element>(y).y, sum));
+    }
+  };
+  add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w);
+  return sum;
+}
+
+template <class Element>
+MASKL_INLINE constexpr i32 chunks_in(i32 columns) {
+  return columns * sizeof(Element) / chunk_bytes;
+}
+
+/// Writes a block's statistics, and clears its sums.
+template <class Config>
+MASKL_INLINE void statistics_kernel(const BackwardArguments& args) {
+  using Element = typename Config::Element;
+  constexpr i32 queries = Config::tile_columns;
+  constexpr i32 row_lanes = 8;
+  constexpr i32 rows_at_once = backward_pass_threads / row_lanes;
+  constexpr i32 rounds = round_up(queries, rows_at_once) / rows_at_once;
+  const QueryBlock block(args);
+  if (block.rows <= 0) return;
+  const i32 lane = static_cast<i32>(threadIdx.x % row_lanes);
+  const auto row_in = [](i32 round) { return round * rows_at_once + static_cast<i32>(threadIdx.x / row_lanes); };
+
+  float deltas[rounds] = {};
+#pragma unroll
+  for (i32 round = 0; round < rounds; ++round) {
+#pragma unroll
+    for (i32 first = 0; first < chunks_in<Element>(Config::value_dim); first += row_lanes) {
+      const auto load = [&](const Strided& tensor) {
+        const Element* row = row_of<Element>(tensor, block.at, min(row_in(round), block.rows - 1));
+        return __ldg(reinterpret_cast<const uint4*>(row) + first + lane);
+      };
+      if (first + lane >= chunks_in<Element>(Config::value_dim)) continue;
+      deltas[round] = add_dot<Element>(load(args.results.out), load(args.d_out), deltas[round]);
+    }
+  }
+  float4* sums = reinterpret_cast<float4*>(sums_at<Config>(args, block.number, 0, 0));
+  for (i32 i = threadIdx.x; i < queries * Config::head_dim / 4; i += backward_pass_threads) sums[i] = float4{};
+
+  // Lane i of those that share a row finishes the row of round i.
+  float delta = 0;
+#pragma unroll
+  for (i32 round = 0; round < rounds; ++round) {
+#pragma unroll
+    for (i32 step = 1; step < row_lanes; step *= 2) deltas[round] += __shfl_xor_sync(all_lanes, deltas[round], step);
+    if (lane == round) delta = deltas[round];
+  }
+  const i32 row = row_in(lane);
+  if (row >= queries) return;
+  const float lse = row < block.rows ? *row_of<float>(args.results.lse, block.at, row) : -infinity();
+  const bool has_weight = lse != -infinity();
+  if (has_weight && args.d_lse.data != nullptr) delta -= *row_of<float>(args.d_lse, block.at, row);
+  float* statistics = args.statistics + block.number * 2 * queries;
+  statistics[row] = has_weight ? -lse * (Config::has_score ? 1 : log2_e) : -infinity();
+  statistics[queries + row] = has_weight ? delta : 0;
+}
+
+/// Turns a block's sums into dQ. A thread takes two rows of a unit at a time.
+template <class Config>
+MASKL_INLINE void finish_dq_kernel(const BackwardArguments& args) {
+  using Element = typename Config::Element;
+  constexpr i32 row_units = Config::head_dim / unit_columns;
+  const QueryBlock block(args);
+  if (block.rows <= 0) return;
+#pragma unroll 2
+  for (i32 task = threadIdx.x; task < Config::tile_columns / 2 * row_units; task += backward_pass_threads) {
+    const i32 column = task % row_units * unit_columns;
+    const i32 row_in_unit = task / row_units % 8;
+    const i32 first_row = task / row_units / 8 * warp_rows;
+    float sums[2][unit_columns];
+    read_sums(sums_at<Config>(args, block.number, first_row, column), row_in_unit, sums);
+#pragma unroll
+    for (i32 which = 0; which < 2; ++which) {
+      struct alignas(chunk_bytes) {
+        Element at[unit_columns];
+      } eight;
+#pragma unroll
+      for (i32 i = 0; i < unit_columns; i += 2) {
+        store_two(&eight.at[i], {sums[which][i] * args.scale, sums[which][i + 1] * args.scale});
+      }
+      const i32 row = first_row + row_in_unit + 8 * which;
+      if (row < block.rows)
+        *reinterpret_cast<decltype(eight)*>(row_of<Element>(args.dq, block.at, row) + column) = eight;
+    }
+  }
+}
+
+/// One block for each head, which always sums in the same order.
+template <class Config>
+MASKL_INLINE void sink_gradients_kernel(const BackwardArguments& args) {
+  const Batch& batch = args.batch;
+  const i32 h = static_cast<i32>(blockIdx.x);
+  constexpr i32 size = Config::tile_columns;
+  const float sink = value_for(args.results.sinks, h);
+  float sum = 0;
+  for (i32 b = 0; b < batch.sequences && sink != -infinity(); ++b) {
+    const Extent queries = sequence_of(batch, b).q;
+    for (i32 row = static_cast<i32>(threadIdx.x); row < queries.len; row += full_block_threads) {
+      const Corner at = corner_of(batch.q, queries, b, h, row);
+      const float delta = args.statistics[(query_block<size>(args, b, h, queries, row) * 2 + 1) * size + row % size];
+      sum -= __expf(sink - *row_of<float>(args.results.lse, at, 0)) * delta;
+    }
+  }
+  __shared__ float of_warps[warp_size];
+  sum = warp_sum(sum);
+  if (lane_index() == 0) of_warps[threadIdx.x / warp_size] = sum;
+  __syncthreads();
+  sum = warp_sum(of_warps[lane_index()]);
+  if (threadIdx.x == 0) args.d_sinks[h] = sum;
+}
+
+/// A warp for each token zeroes its gradients if it belongs to no sequence, or nothing runs. Blocks with y = 1 take the
+/// keys.
+template <class Config>
+MASKL_INLINE void clear_unused_kernel(const BackwardArguments& args) {
+  const Batch& batch = args.batch;
+  const bool of_keys = blockIdx.y == 1;
+  const Axis& axis = of_keys ? batch.kv : batch.q;
+  const bool is_packed = axis.starts != nullptr;
+  const i64 token = static_cast<i64>(blockIdx.x) * (backward_pass_threads / warp_size) + warp_index();
+  const i32 rows = of_keys ? args.key_rows : args.query_rows;
+  if (token >= static_cast<i64>(is_packed ? 1 : batch.sequences) * rows) return;
+  const i32 row = static_cast<i32>(token % rows);
+  const i32 b = is_packed ? last_reached(batch.sequences, [&](i32 other) { return start_of(axis, other) <= row; })
+                          : static_cast<i32>(token / rows);
+  const Extent extent = args.work.items > 0 ? extent_of(axis, b, 0) : Extent{};
+  if (row >= extent.start && row < extent.start + extent.len) return;
+
+  using Element = typename Config::Element;
+  const auto clear = [&](const Strided& tensor, i32 heads, i32 row_chunks) {
+    for (i32 i = lane_index(); i < heads * row_chunks; i += warp_size) {
+      reinterpret_cast<uint4*>(row_of<Element>(tensor, is_packed ? 0 : b, i / row_chunks, row))[i % row_chunks] =
+          uint4{};
+    }
+  };
+  clear(of_keys ? args.dk : args.dq, of_keys ? batch.kv_heads : batch.heads, chunks_in<Element>(Config::head_dim));
+  if (of_keys) clear(args.dv, batch.kv_heads, chunks_in<Element>(Config::value_dim));
+}
+
+}  // namespace maskl::device

@@ -1,0 +1,122 @@
+// What both families' forward kernels do for a warp's 16 queries of one head, besides the products and the softmax.
+// `first_row` and `first_column` count from the start of the sequence.
+#pragma once
+
+#include "attention/dropout_pattern.cuh"
+#include "attention/softmax.cuh"
+
+namespace maskl::device {
+
+/// What of the score depends on the rows alone.
+template <class Score>
+class RowScores {
+ public:
+  MASKL_INLINE void open(const typename Score::Data& data, const Context& c, i32 first_row) {
+    head_ = Score::head(data, c);
+#pragma unroll
+    for (i32 row = 0; row < 2; ++row) {
+      queries_[row] = Score::query(data, c, head_, c.sequence.q.offset + first_row + row_in_warp(row));
+    }
+  }
+
+  /// Turns the products in [begin, end) into scores, in the unit of unit_of_scores(). A long score, or none, takes all.
+  template <i32 count>
+  MASKL_INLINE void apply(const typename Score::Data& data, const Context& c, i32 first_row, i32 first_column,
+                          float scale, float (&scores)[count], i32 begin = 0, i32 end = count) const {
+    if constexpr (Score::is_identity) {
+      if (!(scale > 0)) scale_rows(scores, {scale, scale});
+    } else {
+      const Positions positions(c.sequence.q.offset + first_row, c.sequence.kv.offset + first_column);
+      const auto apply_to = [&](i32 bit, i32 held_as) {
+        const auto key = Score::key(data, c, head_, positions.of_bit(bit));
+#pragma unroll
+        for (i32 row = 0; row < 2; ++row) {
+          float& score = scores[accumulator_of(row, held_as)];
+          score = Score::pair(data, c, head_, queries_[row], key, positions.distance(row, bit), score * scale);
+        }
+      };
+      if constexpr (Score::is_long) {
+        constexpr i32 group_bits = 4;
+#pragma unroll 1
+        for (i32 first = 0; first < count / 2; first += group_bits) {
+#pragma unroll
+          for (i32 bit = 0; bit < group_bits; ++bit) apply_to(first + bit, bit);
+          rotate<2 * group_bits>(scores);
+        }
+      } else {
+#pragma unroll
+        for (i32 bit = begin / 2; bit < end / 2; ++bit) apply_to(bit, bit);
+      }
+    }
+  }
+
+ private:
+  typename Score::Head head_;
+  typename Score::Query queries_[2];
+};
+
+/// Calls drop(i) for each accumulator whose weight is dropped. Scaling the others is left to finish_rows().
+template <i32 count, class Drop>
+MASKL_INLINE void for_each_dropped(const Dropout& dropout, const Context& c, i32 first_row, i32 first_column,
+                                   Drop drop) {
+  const DropoutPattern<true> pattern(dropout, c);
+  const Positions positions(c.sequence.q.offset + first_row, c.sequence.kv.offset + first_column);
+  const u32 query_words[2] = {pattern.query(positions.of_row(0)), pattern.query(positions.of_row(1))};
+#pragma unroll
+  for (i32 i = 0; i < count; ++i) {
+    const u32 key_word = pattern.key(positions.of_bit(bit_of_accumulator(i)));
+    if (!pattern.keeps(query_words[row_of_accumulator(i)], key_word)) drop(i);
+  }
+}
+
+template <i32 count>
+MASKL_INLINE void apply_dropout(const Dropout& dropout, const Context& c, i32 first_row, i32 first_column,
+                                float (&weights)[count]) {
+  for_each_dropped<count>(dropout, c, first_row, first_column, [&](i32 i) { weights[i] = 0; });
+}
+
+/// What products of queries and keys are multiplied by.
+template <class Config>
+MASKL_INLINE float scale_for(const ForwardArguments& args, i32 kv_head) {
+  return is_same<typename Config::Stored, E4M3> ? args.scale * value_for(args.k_scale, kv_head) : args.scale;
+}
+
+struct FinishedRows {
+  float factors[2];  ///< Turn accumulated values into outputs.
+  float lse[2];
+
+  /// Of the four lanes that share two rows, the first two write one each. Only the first `rows` exist.
+  MASKL_INLINE void store_lse(const Strided& tensor, Corner at, i32 rows) const {
+    const i32 which = lane_index() % 4;
+    if (tensor.data != nullptr && which < 2 && row_in_warp(which) < rows) {
+      *row_of<float>(tensor, at, row_in_warp(which)) = which == 0 ? lse[0] : lse[1];
+    }
+  }
+};
+
+template <class Config, class Score>
+MASKL_INLINE FinishedRows finish_rows(const ForwardArguments& args, i32 head, i32 kv_head,
+                                      const OnlineSoftmax& softmax) {
+  const float sink = value_for(args.results.sinks, head);
+  const float unit = unit_of_scores<Score>(scale_for<Config>(args, kv_head));
+  RowResult results[2];
+#pragma unroll
+  for (i32 row = 0; row < 2; ++row)
+    results[row] = finish_row(softmax.reference[row] * unit, sum_over_row(softmax.sums[row]));
+  if (sink != -infinity()) {
+    results[0] = with_sink(results[0], sink);
+    results[1] = with_sink(results[1], sink);
+  }
+  FinishedRows finished;
+#pragma unroll
+  for (i32 row = 0; row < 2; ++row) {
+    RowResult& result = results[row];
+    if constexpr (is_same<typename Config::Stored, E4M3>) result.factor *= value_for(args.v_scale, kv_head);
+    if constexpr (Config::dropout) result.factor *= args.dropout.kept_scale;
+    finished.factors[row] = result.factor;
+    finished.lse[row] = result.lse;
+  }
+  return finished;
+}
+
+}  // namespace maskl::device

@@ -1,0 +1,124 @@
+#include "backends/cpu/backend.hpp"
+
+#include <algorithm>
+
+#include "backends/cpu/backward.hpp"
+#include "backends/cpu/forward.hpp"
+#include "backends/cpu/threads.hpp"
+#include "core/lazy.hpp"
+#include "core/out_of_memory.hpp"
+
+namespace maskl::cpu {
+namespace {
+
+using runtime::Problem;
+using runtime::Queue;
+
+class Kernels final : public runtime::Kernels {
+ public:
+  Kernels(passes::Optimised program, Signature signature)
+      : program_(std::move(program)), signature_(std::move(signature)) {}
+
+  void prepare() const override { code(); }
+  bool is_prepared() const override { return code_.is_made(); }
+
+  std::size_t plan_bytes(const Problem& problem) const override { return TilePlan(program_, problem).bytes(); }
+  std::size_t workspace_bytes(const Problem& problem) const override { return score_tables(problem).bytes(); }
+
+  void plan(const Problem& problem, void* memory, const Queue& queue) const override {
+    TilePlan plan(program_, problem);
+    plan.place(memory, code());
+    reporting_out_of_memory("planning", [&] { plan.fill(code(), queue.threads); });
+  }
+
+  void forward(const Problem& problem, const void* plan, const runtime::Operands& operands, runtime::Scratch& scratch,
+               const Queue& queue) const override {
+    void* tables = scratch.take(workspace_bytes(problem));
+    run(problem, plan, tables, operands, queue, [&](const Pass& call) { run_forward(call, queue.threads); });
+  }
+
+  void prepare_backward() const override { code(); }
+
+  std::size_t backward_workspace_bytes(const Problem& problem, bool /*deterministic*/) const override {
+    return workspace_bytes(problem) + ParameterSums(program_, signature_, problem).bytes();
+  }
+
+  void backward(const Problem& problem, const void* plan, const runtime::Operands& operands,
+                const runtime::GradientOperands& gradients, runtime::Scratch& scratch,
+                const Queue& queue) const override {
+    auto* memory = static_cast<std::byte*>(scratch.take(backward_workspace_bytes(problem, gradients.deterministic)));
+    ParameterSums sums(program_, signature_, problem);
+    sums.start(memory);
+    run(problem, plan, memory + sums.bytes(), operands, queue,
+        [&](const Pass& call) { run_backward(call, gradients, sums, queue.threads); });
+  }
+
+ private:
+  void run(const Problem& problem, const void* plan_memory, void* table_memory, const runtime::Operands& operands,
+           const Queue& queue, const std::function<void(const Pass&)>& pass) const {
+    TilePlan plan(program_, problem);
+    Tables tables = score_tables(problem);
+    if (runtime::has_queries(problem.batch)) {
+      plan.place(plan_memory, code());
+      tables.place(table_memory, code());
+      tables.fill(code().score_tokens, queue.threads);
+    }
+    const Pass call{code(), *usable_maths().front(), signature_, problem.batch, plan, tables, operands};
+    reporting_out_of_memory("a pass over the tiles", [&] { pass(call); });
+  }
+
+  const Code& code() const {
+    return code_.get([&] { return std::make_unique<Code>(program_); });
+  }
+  Tables score_tables(const Problem& problem) const { return {program_.graph, program_.score, problem}; }
+
+  passes::Optimised program_;
+  Signature signature_;
+  Lazy<Code> code_;
+};
+
+class BlockMasker final : public runtime::BlockMasker {
+ public:
+  explicit BlockMasker(const ir::Program& mask) : program_(passes::optimise(mask)), code_(program_) {}
+
+  BlockMask block_mask(const Problem& problem, std::int64_t block_rows, std::int64_t block_columns,
+                       const Queue& queue) const override {
+    const ir::Uses uses = program_.graph[program_.mask.value].uses;
+    BlockMask mask = runtime::empty_block_mask(problem.batch, uses, block_rows, block_columns);
+    Tables tables(program_.graph, program_.mask, problem);
+    std::vector<Cell> memory(tables.bytes() / sizeof(Cell));
+    tables.place(memory.data(), code_);
+    tables.fill(code_.mask_tokens, queue.threads);
+
+    const auto store = [&](TileRow row, std::int64_t h, std::span<const Run> runs) {
+      Block* blocks = mask.blocks.data() + ((row.b * mask.heads + h) * mask.rows + row.row) * mask.columns;
+      for (const Run& run : runs) std::fill(blocks + run.first, blocks + run.end, run.block);
+    };
+    mask.evaluated =
+        classify_tiles(program_, code_, problem.batch, tables, {block_rows, block_columns, queue.threads}, store);
+    return mask;
+  }
+
+ private:
+  passes::Optimised program_;
+  Code code_;
+};
+
+}  // namespace
+
+std::unique_ptr<runtime::Kernels> make_kernels(const passes::Optimised& program, const Signature& signature) {
+  return std::make_unique<Kernels>(program, signature);
+}
+
+std::unique_ptr<runtime::BlockMasker> make_block_masker(const ir::Program& mask) {
+  return std::make_unique<BlockMasker>(mask);
+}
+
+std::string emit(const passes::Optimised& program) { return optimised_text(write_module(program).text); }
+
+experimental::Finding find_llvm() {
+  return {true, fmt::format("{}, with {} arithmetic on {} cores", compiler_name(), usable_maths().front()->name,
+                            usable_cores())};
+}
+
+}  // namespace maskl::cpu

@@ -1,0 +1,60 @@
+// Kernels move 16 bytes at a time. A tensor whose strides, address or dim do not allow that is copied to one that does.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "abi/launch.h"
+#include "backends/cuda/codegen/formats.hpp"
+#include "backends/cuda/driver/module.hpp"
+#include "runtime/backend.hpp"
+
+namespace maskl::cuda {
+
+/// For one call. It changes the operands that it is given to point at the copies.
+class Staging {
+ public:
+  /// The entry point of the kernel that copies, and that kernel in a module that has it.
+  static std::string entry();
+  static Kernel kernel_in(const Module& module) { return module.kernel("maskl_restride"); }
+
+  Staging(const Signature& signature, const Formats& formats, const abi::Batch& batch)
+      : signature_(signature), formats_(formats), batch_(batch) {}
+
+  void add_forward(runtime::Operands& operands);
+  void add_backward(runtime::Operands& operands, runtime::GradientOperands& gradients);
+
+  /// Both cost nothing when every tensor can be used as it is.
+  void copy_in(const Kernel& kernel, runtime::Scratch& scratch, CUstream stream);
+  void copy_back(const Kernel& kernel, CUstream stream) const;
+
+ private:
+  struct Form {
+    int heads;
+    int dim;
+    int kernel_dim;
+    DType dtype;
+  };
+  struct Use {
+    bool reads;
+    bool writes;
+  };
+  struct Copy {
+    runtime::Rows* operand;
+    abi::RestrideArguments inwards;
+    Use use;
+  };
+
+  Form keys(int heads, DType dtype) const { return {heads, signature_.head_dim, formats_.head_dim, dtype}; }
+  Form values(int heads, DType dtype) const { return {heads, signature_.value_dim, formats_.value_dim, dtype}; }
+  void add_inputs(runtime::Operands& operands);
+  void add(runtime::Rows& tensor, const Form& form, Use use);
+
+  const Signature& signature_;
+  const Formats& formats_;
+  const abi::Batch& batch_;
+  std::array<Copy, 8> copies_;
+  std::size_t count_ = 0;
+};
+
+}  // namespace maskl::cuda

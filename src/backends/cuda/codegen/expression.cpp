@@ -1,0 +1,296 @@
+#include "backends/cuda/codegen/expression.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "core/fail.hpp"
+
+namespace maskl::cuda {
+namespace {
+
+using ir::Id;
+using ir::Op;
+using ir::Type;
+using ir::Var;
+
+std::string_view spelling_of(Var var) {
+  switch (var) {
+    case Var::B: return "c.b";
+    case Var::H: return "c.h";
+    case Var::Q: return "q";
+    case Var::Kv: return "kv";
+    case Var::QOffset: return "c.sequence.q.offset";
+    case Var::KvOffset: return "c.sequence.kv.offset";
+    case Var::QStart: return "c.sequence.q.start";
+    case Var::KvStart: return "c.sequence.kv.start";
+    case Var::QLen: return "c.sequence.q.len";
+    case Var::KvLen: return "c.sequence.kv.len";
+    case Var::NumHeads: return "c.heads";
+    case Var::NumKvHeads: return "c.kv_heads";
+    case Var::Score: return "score";
+    case Var::QFirst: return "queries.first";
+    case Var::QLast: return "queries.last";
+    case Var::KvFirst: return "keys.first";
+    case Var::KvLast: return "keys.last";
+  }
+  return {};
+}
+
+/// C++'s operator of the same meaning, barring overflow and contraction; empty if there is none.
+std::string_view symbol_of(Op op) {
+  switch (op) {
+    case Op::Neg:
+    case Op::Sub: return "-";
+    case Op::Add: return "+";
+    case Op::Mul: return "*";
+    case Op::BitAnd: return "&";
+    case Op::BitOr: return "|";
+    case Op::BitXor: return "^";
+    case Op::BitNot: return "~";
+    case Op::Lt: return "<";
+    case Op::Le: return "<=";
+    case Op::Eq: return "==";
+    case Op::Ne: return "!=";
+    case Op::Not: return "!";
+    case Op::And: return "&&";
+    case Op::Or: return "||";
+    default: return {};
+  }
+}
+
+std::string infix(Op op, std::span<const std::string> x) {
+  return x.size() == 1 ? fmt::format("({}{})", symbol_of(op), x[0])
+                       : fmt::format("({} {} {})", x[0], symbol_of(op), x[1]);
+}
+
+/// Drops the parentheses around a whole expression, which spell() adds to every operator.
+std::string bare(const std::string& text) { return text.starts_with('(') ? text.substr(1, text.size() - 2) : text; }
+
+std::string call(std::string_view function, std::span<const std::string> arguments) {
+  std::vector<std::string> plain(arguments.size());
+  std::ranges::transform(arguments, plain.begin(), bare);
+  return fmt::format("{}({})", function, fmt::join(plain, ", "));
+}
+
+std::string cast(std::string_view type, const std::string& text) { return call(type, {&text, 1}); }
+
+std::string float_literal(float value) {
+  if (!std::isfinite(value)) return fmt::format("__uint_as_float({:#x})", std::bit_cast<std::uint32_t>(value));
+  std::string text = fmt::format("{}", value);
+  if (text.find_first_of(".e") == std::string::npos) text += ".0";
+  return std::signbit(value) ? fmt::format("({}F)", text) : text + "F";
+}
+
+}  // namespace
+
+std::string field_of(const Parameter& parameter) {
+  std::string field = "p_";
+  for (const unsigned char letter : parameter.type.name) {
+    const bool is_plain = (letter < 128 && std::isalnum(letter) != 0) || letter == '_';
+    field += is_plain ? std::string(1, static_cast<char>(letter)) : fmt::format("${:02x}", letter);
+  }
+  return field;
+}
+
+std::string_view Dialect::type_of(Id id) {
+  if (graph_[id].type == Type::Bool) return "bool";
+  if (graph_[id].type == Type::Float) return "float";
+  return ranges_[id].fits_32_bits() ? "i32" : "i64";
+}
+
+bool Dialect::is_free(Id id) const {
+  const ir::Node& node = graph_[id];
+  if (node.op == Op::Scalar) return !graph_.parameters()[node.imm].type.is_tensor;
+  return node.op == Op::Const || (node.op == Op::Var && (node.uses & (ir::uses_q | ir::uses_kv)) == 0);
+}
+
+std::string Dialect::as(std::string_view type, Id id, const std::string& text) {
+  return type_of(id) == type ? text : cast(type, text);
+}
+
+std::string Dialect::constant(Id id) {
+  const ir::Node& node = graph_[id];
+  if (node.type == Type::Bool) return node.imm != 0 ? "true" : "false";
+  if (node.type == Type::Float) return float_literal(ir::float_of(node));
+  // C++ reads the least value of a type as the negation of a wider literal.
+  if (node.imm == ir::least_int) return "least_int";
+  if (node.imm == std::numeric_limits<std::int32_t>::min()) return fmt::format("i32({})", node.imm);
+  const std::string text = fmt::format("{}{}", node.imm, type_of(id) == "i64" ? "LL" : "");
+  return node.imm < 0 ? fmt::format("({})", text) : text;
+}
+
+std::string Dialect::index(Id id, const std::string& text) {
+  return ranges_[id].fits_32_bits() && ranges_[id].low >= 0 ? cast("u32", text) : text;
+}
+
+std::string Dialect::spell_row(Id read, std::span<const std::string> operands) {
+  const ir::Node& node = graph_[read];
+  const Parameter& tensor = graph_.parameters()[node.imm];
+  std::vector<std::string> arguments{"d." + field_of(tensor)};
+  for (int axis = 0; axis + 1 < tensor.type.rank; ++axis) arguments.push_back(index(node.args[axis], operands[axis]));
+  return call("row", arguments);
+}
+
+std::string Dialect::spell_gradient(Id read, std::span<const std::string> indices) {
+  const std::string field = field_of(graph_.parameters()[graph_[read].imm]);
+  std::vector<std::string> arguments{"d.d" + field, "d." + field};
+  for (std::size_t axis = 0; axis < indices.size(); ++axis)
+    arguments.push_back(index(graph_[read].args[axis], indices[axis]));
+  return indices.empty() ? arguments[0] : call("gradient_of", arguments);
+}
+
+std::string Dialect::read(Id id, std::span<const std::string> operands) {
+  const ir::Node& node = graph_[id];
+  const Parameter& parameter = graph_.parameters()[node.imm];
+  const auto on_row = [&](std::string_view function, const std::string& last) {
+    return call(function, std::array{spell_row(id, operands), last});
+  };
+  const auto on_box = [&](std::string_view function) {
+    std::vector<std::string> bounds;
+    for (std::size_t i = 0; i < operands.size(); i += 2) {
+      bounds.push_back(fmt::format("{{{}, {}}}", bare(operands[i]), bare(operands[i + 1])));
+    }
+    return fmt::format("{}(d.{}, {{{}}})", function, field_of(parameter), fmt::join(bounds, ", "));
+  };
+  switch (node.op) {
+    case Op::Scalar:
+      return fmt::format(fmt::runtime(parameter.type.is_tensor ? "read(d.{})" : "d.{}"), field_of(parameter));
+    case Op::Load: return on_row("at", index(node.args.back(), operands.back()));
+    case Op::Len: return cast("i32", spell_row(id, operands) + ".len");
+    case Op::Segment: return on_row("segment", operands.back());
+    case Op::In: return on_row("contains", operands.back());
+    case Op::BoxMin: return cast(type_of(id), on_box("box_extreme<false>"));
+    case Op::BoxMax: return cast(type_of(id), on_box("box_extreme<true>"));
+    case Op::AnyIn: return on_box("any_in");
+    case Op::AllIn: return on_box("all_in");
+    default:
+      fail(ErrorCode::internal, "the CUDA emitter met {}, which passes should have removed", ir::name_of(node.op));
+  }
+}
+
+/// In 32 bits if the result and every operand fit them, and otherwise in 64.
+std::string Dialect::on_ints(Id id, std::span<const std::string> operands) {
+  const ir::Node& node = graph_[id];
+  const auto is_wide = [&](Id other) { return type_of(other) == "i64"; };
+  const bool wide = is_wide(id) || std::ranges::any_of(node.args, is_wide);
+  const std::string_view type = wide ? "i64" : "i32";
+  std::vector<std::string> x;
+  for (std::size_t i = 0; i < operands.size(); ++i) x.push_back(as(type, node.args[i], operands[i]));
+  const auto of_type = [&](std::string_view made, const std::string& text) {
+    return node.type == Type::Bool || type_of(id) == made ? text : cast(type_of(id), text);
+  };
+  switch (node.op) {
+    case Op::Neg:
+    case Op::Add:
+    case Op::Sub:
+    case Op::Mul:
+      return of_type(type, wide ? call(fmt::format("wrapping_{}", ir::name_of(node.op)), x) : infix(node.op, x));
+    case Op::Abs: return of_type(type, call(wide ? "wrapping_abs" : "abs", x));
+    case Op::Sign:
+    case Op::Min:
+    case Op::Max:
+    case Op::FloorDiv: return of_type(type, call(ir::name_of(node.op), x));
+    case Op::Mod: return of_type(type, call("floor_mod", x));
+    case Op::Shr: return of_type(type, call("shift_right", x));
+    case Op::Shl: return of_type("i64", call("shift_left", operands));
+    case Op::Mix: return of_type("i64", call("mix", operands));
+    case Op::ILog2: return of_type("i32", call("ilog2", operands));
+    default: return of_type(type, infix(node.op, x));
+  }
+}
+
+std::string Dialect::on_floats(Id id, std::span<const std::string> x) const {
+  const ir::Node& node = graph_[id];
+  const bool exact = exact_[ir::index_of(id)];
+  switch (node.op) {
+    case Op::Neg: return infix(node.op, x);
+    case Op::Add:
+    case Op::Sub:
+    case Op::Mul: return exact ? call(fmt::format("__f{}_rn", ir::name_of(node.op)), x) : infix(node.op, x);
+    case Op::Div: {
+      if (exact) return call("__fdiv_rn", x);
+      const ir::Node& divisor = graph_[node.args[1]];
+      const bool is_known = divisor.op == Op::Const;
+      return infix(Op::Mul, std::array{x[0], is_known ? float_literal(1 / ir::float_of(divisor))
+                                                      : cast("fast_reciprocal", x[1])});
+    }
+    case Op::Abs: return call("fabsf", x);
+    case Op::Sign: return call("sign", x);
+    case Op::Min: return call("nan_min", x);
+    case Op::Max: return call("nan_max", x);
+    case Op::Floor: return call("floorf", x);
+    case Op::Ceil: return call("ceilf", x);
+    case Op::Round: return call("rintf", x);
+    default:
+      if (node.op == Op::Tanh && coarse_tanh_ && !exact) return call("fast::coarse_tanh", x);
+      return call(fmt::format("{}::{}", exact ? "exact" : "fast", ir::name_of(node.op)), x);
+  }
+}
+
+std::string Dialect::spell(Id id, std::span<const std::string> operands) {
+  const ir::Node& node = graph_[id];
+  if (ir::reads_parameter(node.op)) return read(id, operands);
+  const bool of_queries = (node.uses & ir::uses_q) != 0;
+  switch (node.op) {
+    case Op::Const: return constant(id);
+    case Op::Var: return std::string(spelling_of(static_cast<Var>(node.imm)));
+    case Op::Prefix: return fmt::format("prefix(d.count{}, c, {})", node.imm, bare(operands[0]));
+    case Op::Token:
+      return cast(type_of(id),
+                  fmt::format("token(d.token{0}, c, c.sequence.{1}, {1})", node.imm, of_queries ? "q" : "kv"));
+    case Op::Summary: return cast(type_of(id), fmt::format("of_{}.s{}", of_queries ? "queries" : "keys", node.imm));
+    case Op::Select:
+      return fmt::format("({} ? {} : {})", operands[0], as(type_of(id), node.args[1], operands[1]),
+                         as(type_of(id), node.args[2], operands[2]));
+    case Op::ToFloat: return cast("float", operands[0]);
+    case Op::ToInt:
+      return cast(type_of(id), graph_[node.args[0]].type == Type::Float ? call("to_int", operands) : operands[0]);
+    default: break;
+  }
+  if (node.type == Type::Float) return on_floats(id, operands);
+  return graph_[node.args[0]].type == Type::Int ? on_ints(id, operands) : infix(node.op, operands);
+}
+
+std::vector<std::string> Body::compute(std::span<const Id> roots) {
+  return needs_tape(dialect_.graph(), roots) ? compute_by_tape(roots) : compute_inline(roots);
+}
+
+std::vector<std::string> Body::compute_inline(std::span<const Id> roots) {
+  constexpr std::size_t longest_inline = 60;
+  const ir::Graph& graph = dialect_.graph();
+  const std::vector<Id> order = graph.post_order(roots);
+  std::unordered_map<Id, int> readers;
+  for (const Id root : roots) ++readers[root];
+  for (auto id = order.rbegin(); id != order.rend(); ++id) {
+    if (!readers.contains(*id) || known_.contains(*id)) continue;
+    for (const Id operand : graph[*id].args) ++readers[operand];
+  }
+
+  const auto texts_of = [&](std::span<const Id> ids) {
+    std::vector<std::string> texts(ids.size());
+    std::ranges::transform(ids, texts.begin(), [&](Id id) { return known_.at(id); });
+    return texts;
+  };
+  for (const Id id : order) {
+    if (!readers.contains(id) || known_.contains(id)) continue;
+    const ir::Node& node = graph[id];
+    std::string text = dialect_.spell(id, texts_of(node.args));
+    // A read gets a statement of its own, so that && and ?: around it do not turn into branches.
+    const bool is_read = ir::reads_parameter(node.op) || ir::reads_table(node.op);
+    const bool is_atom = dialect_.is_free(id) || node.op == Op::Var || node.op == Op::Summary;
+    if (!is_atom && (is_read || readers[id] > 1 || text.size() > longest_inline)) {
+      const std::string name = fmt::format("t{}", locals_++);
+      statements_ += fmt::format("const {} {} = {};\n", dialect_.type_of(id), name, bare(text));
+      text = name;
+    }
+    known_.emplace(id, std::move(text));
+  }
+  std::vector<std::string> results = texts_of(roots);
+  std::ranges::transform(results, results.begin(), bare);
+  return results;
+}
+
+}  // namespace maskl::cuda

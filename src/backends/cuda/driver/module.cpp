@@ -1,0 +1,66 @@
+#include "backends/cuda/driver/module.hpp"
+
+#include <limits>
+#include <mutex>
+#include <unordered_map>
+
+#include "backends/cuda/driver/images.hpp"
+#include "core/fail.hpp"
+
+namespace maskl::cuda {
+namespace {
+
+CUlibrary load_once(const std::string& bytes) {
+  static std::mutex mutex;
+  static auto& loaded = *new std::unordered_map<std::string, CUlibrary>;
+  const std::scoped_lock lock(mutex);
+  auto& [image, library] = *loaded.try_emplace(bytes, nullptr).first;
+  if (library == nullptr) {
+    const RelaxedCapture relaxed;
+    check(driver().LibraryLoadData(&library, image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+          "load a kernel (is the driver as new as NVRTC's major version?)");
+  }
+  return library;
+}
+
+}  // namespace
+
+void Kernel::launch(const LaunchShape& shape, CUstream stream, std::initializer_list<const void*> arguments) const {
+  if (shape.blocks > std::numeric_limits<std::int32_t>::max()) {
+    fail(ErrorCode::limit, "a launch of {} blocks passes CUDA's limit", shape.blocks);
+  }
+  CUlaunchAttribute overlap{};
+  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  CUlaunchConfig config{};
+  config.gridDimX = static_cast<unsigned>(shape.blocks);
+  config.gridDimY = shape.blocks_y;
+  config.blockDimX = shape.threads;
+  config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
+  config.sharedMemBytes = shared_bytes_;
+  config.hStream = stream;
+  config.attrs = &overlap;
+  config.numAttrs = shape.overlaps_previous && can_overlap_ ? 1 : 0;
+  check(driver().LaunchKernelEx(&config, reinterpret_cast<CUfunction>(handle_), const_cast<void**>(arguments.begin()),
+                                nullptr),
+        "launch a kernel");
+}
+
+Module::Module(const std::string& source, const Gpu& gpu)
+    : gpu_(&gpu), library_(load_once(*image_of(source, gpu.arch()))) {}
+
+Kernel Module::kernel(const char* name, int shared_bytes) const {
+  const RelaxedCapture relaxed;
+  CUkernel handle = nullptr;
+  check(driver().LibraryGetKernel(&handle, library_, name), "find a kernel");
+  if (shared_bytes > 0) {
+    check(driver().KernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes, handle,
+                                      gpu_->handle),
+          "give a kernel its shared memory");
+  }
+  CUfunction in_context = nullptr;
+  check(driver().KernelGetFunction(&in_context, handle), "load a kernel");
+  return {handle, shared_bytes, gpu_->capability >= 90};
+}
+
+}  // namespace maskl::cuda

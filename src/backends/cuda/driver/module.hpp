@@ -1,0 +1,50 @@
+// Compiled kernels, loaded and ready to launch.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+
+#include "backends/cuda/driver/driver.hpp"
+
+namespace maskl::cuda {
+
+struct LaunchShape {
+  std::int64_t blocks = 1;
+  int threads = 1;
+  int blocks_y = 1;
+  /// From sm_90, the kernel may start before the one queued ahead of it ends, and calls wait_for_previous_kernel()
+  /// itself.
+  bool overlaps_previous = false;
+};
+
+class Kernel {
+ public:
+  Kernel() = default;
+  Kernel(CUkernel handle, int shared_bytes, bool can_overlap)
+      : handle_(handle), shared_bytes_(shared_bytes), can_overlap_(can_overlap) {}
+
+  /// Takes the address of each argument. A context of the kernel's GPU must be current.
+  void launch(const LaunchShape& shape, CUstream stream, std::initializer_list<const void*> arguments) const;
+
+ private:
+  CUkernel handle_ = nullptr;
+  int shared_bytes_ = 0;
+  bool can_overlap_ = false;
+};
+
+/// Never unloaded, since a captured graph may hold its kernels. Equal images are loaded once.
+class Module {
+ public:
+  /// Compiles, unless a bundle or the cache has it.
+  Module(const std::string& source, const Gpu& gpu);
+
+  /// Loads the kernel into the current context now, because loading at its first launch may synchronise.
+  Kernel kernel(const char* name, int shared_bytes = 0) const;
+
+ private:
+  const Gpu* gpu_;
+  CUlibrary library_;
+};
+
+}  // namespace maskl::cuda

@@ -1,0 +1,203 @@
+#include "compiler/ir/print.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <unordered_map>
+#include <utility>
+
+namespace maskl::ir {
+namespace {
+
+/// How tightly text binds, loosest first. The bitwise operators share a level, so mixing them prints parentheses.
+enum class Level : std::uint8_t { Choice, Or, And, Comparison, Bitwise, Shift, Sum, Product, Unary, Atom };
+
+constexpr int max_depth = 32;
+
+struct Text {
+  std::string text;
+  Level level = Level::Atom;
+};
+
+struct Infix {
+  const char* symbol;
+  Level level;
+  Level operands;  ///< What an operand needs to go without parentheses, unless it continues a run to the left.
+};
+
+std::optional<Infix> infix_of(Op op) {
+  switch (op) {
+    case Op::Or: return Infix{"||", Level::Or, Level::Comparison};
+    case Op::And: return Infix{"&&", Level::And, Level::Comparison};
+    case Op::Lt: return Infix{"<", Level::Comparison, Level::Shift};
+    case Op::Le: return Infix{"<=", Level::Comparison, Level::Shift};
+    case Op::Eq: return Infix{"==", Level::Comparison, Level::Shift};
+    case Op::Ne: return Infix{"!=", Level::Comparison, Level::Shift};
+    case Op::BitOr: return Infix{"|", Level::Bitwise, Level::Unary};
+    case Op::BitXor: return Infix{"^", Level::Bitwise, Level::Unary};
+    case Op::BitAnd: return Infix{"&", Level::Bitwise, Level::Unary};
+    case Op::Shl: return Infix{"<<", Level::Shift, Level::Unary};
+    case Op::Shr: return Infix{">>", Level::Shift, Level::Unary};
+    case Op::Add: return Infix{"+", Level::Sum, Level::Product};
+    case Op::Sub: return Infix{"-", Level::Sum, Level::Product};
+    case Op::Mul: return Infix{"*", Level::Product, Level::Unary};
+    case Op::Div: return Infix{"/", Level::Product, Level::Unary};
+    case Op::FloorDiv: return Infix{"//", Level::Product, Level::Unary};
+    case Op::Mod: return Infix{"%", Level::Product, Level::Unary};
+    default: return std::nullopt;
+  }
+}
+
+Text constant_text(const Node& node) {
+  if (node.type == Type::Bool) return {node.imm != 0 ? "true" : "false"};
+  if (node.type == Type::Float && std::isnan(float_of(node))) return {"inf - inf", Level::Sum};
+  std::string text = node.type == Type::Int ? std::to_string(node.imm) : fmt::format("{}", float_of(node));
+  if (node.type == Type::Float && text.find_first_of(".ei") == std::string::npos) text += ".0";
+  const Level level = text.front() == '-' ? Level::Unary : Level::Atom;
+  return {std::move(text), level};
+}
+
+class Printer {
+ public:
+  Printer(const Graph& graph, Id root, std::string_view separator) : graph_(graph) {
+    const std::vector<Id> order = graph.post_order(std::span(&root, 1));
+    for (const Id id : order) {
+      for (const Id arg : graph[id].args) ++printed_[arg].users;
+    }
+    for (const Id id : order) {
+      const Node& node = graph[id];
+      Printed& printed = printed_[id];
+      printed.text = text_of(node);
+      for (const Id arg : node.args) printed.depth = std::max(printed.depth, printed_[arg].depth + 1);
+      if (id == root || node.args.empty() || (printed.users == 1 && printed.depth < max_depth)) continue;
+      const std::string name = fresh_name();
+      result_ += fmt::format("let {} = {};{}", name, printed.text.text, separator);
+      printed = {.text = {name}};
+    }
+    result_ += printed_[root].text.text;
+  }
+
+  std::string take() { return std::move(result_); }
+
+ private:
+  struct Printed {
+    Text text{};
+    int users = 0;
+    int depth = 0;
+  };
+
+  std::string fresh_name() {
+    while (true) {
+      std::string name = fmt::format("t{}", names_++);
+      const auto has_name = [&](const Parameter& parameter) { return parameter.type.name == name; };
+      if (std::ranges::none_of(graph_.parameters(), has_name)) return name;
+    }
+  }
+
+  std::string operand(Id id, Level needed = Level::Choice) {
+    const Text& text = printed_[id].text;
+    return text.level >= needed ? text.text : "(" + text.text + ")";
+  }
+
+  std::string list(std::span<const Id> ids) {
+    std::string text;
+    for (const Id id : ids) text += (text.empty() ? "" : ", ") + operand(id);
+    return text;
+  }
+
+  /// In hexadecimal, a constant cannot be taken for an exponent.
+  std::string xor_operand(Id id) {
+    const Node& node = graph_[id];
+    return node.op == Op::Const && node.imm >= 0 ? fmt::format("{:#x}", node.imm) : operand(id, Level::Unary);
+  }
+
+  Text comparison_text(const Node& node, const Infix& infix) {
+    Id left = node.args[0];
+    Id right = node.args[1];
+    std::string symbol = infix.symbol;
+    if (graph_[left].op == Op::Const && graph_[right].op != Op::Const) {
+      std::swap(left, right);
+      std::ranges::replace(symbol, '<', '>');
+    }
+    const Level left_level = graph_[left].type == Type::Bool ? Level::Atom : infix.operands;
+    return {fmt::format("{} {} {}", operand(left, left_level), symbol, operand(right, infix.operands)), infix.level};
+  }
+
+  Text infix_text(const Node& node, Infix infix) {
+    if (infix.level == Level::Comparison) return comparison_text(node, infix);
+    const Id left = node.args[0];
+    const Id right = node.args[1];
+    const bool mixes = infix.level == Level::Sum || infix.level == Level::Product;
+    const bool continues = printed_[left].text.level == infix.level && (mixes || graph_[left].op == node.op);
+    std::string right_text = node.op == Op::BitXor ? xor_operand(right) : operand(right, infix.operands);
+    // The language refuses a literal zero divisor.
+    if ((node.op == Op::FloorDiv || node.op == Op::Mod) && right_text == "0") right_text = "int(0)";
+    const bool subtracts = node.op == Op::Add && graph_[right].op == Op::Const && right_text.starts_with('-');
+    if (subtracts && graph_[right].imm != least_int) {
+      right_text.erase(0, 1);
+      infix.symbol = "-";
+    }
+    return {fmt::format("{} {} {}", operand(left, continues ? infix.level : infix.operands), infix.symbol, right_text),
+            infix.level};
+  }
+
+  Text hash_text(const Node& node) {
+    const Node& state = graph_[node.args[0]];
+    const std::string& state_text = printed_[node.args[0]].text.text;
+    if (state.op == Op::Const && state.imm == 0) return {fmt::format("hash({})", operand(node.args[1]))};
+    if (state.op == Op::Mix && state_text.ends_with(')')) {
+      return {fmt::format("{}, {})", state_text.substr(0, state_text.size() - 1), operand(node.args[1]))};
+    }
+    // A step sees only the xor of its operands, and hash() starts from 0.
+    return {fmt::format("hash({} ^ {})", xor_operand(node.args[0]), xor_operand(node.args[1]))};
+  }
+
+  Text read_text(const Node& node) {
+    const ParamType& parameter = graph_.parameters()[node.imm].type;
+    if (node.op == Op::Scalar) return {parameter.name};
+    if (node.op == Op::Load) return {fmt::format("{}[{}]", parameter.name, list(node.args))};
+    if (node.op >= Op::BoxMin) return {fmt::format("{}({}, {})", name_of(node.op), parameter.name, list(node.args))};
+
+    const auto indices = std::span(node.args).first(parameter.rank - 1);
+    const auto rest = std::span(node.args).subspan(indices.size());
+    const std::string row = indices.empty() ? parameter.name : fmt::format("{}[{}]", parameter.name, list(indices));
+    if (node.op == Op::In) return {fmt::format("{} in {}", operand(rest[0], Level::Atom), row), Level::Comparison};
+    return {fmt::format("{}({}{}{})", name_of(node.op), row, rest.empty() ? "" : ", ", list(rest))};
+  }
+
+  Text text_of(const Node& node) {
+    if (const std::optional<Infix> infix = infix_of(node.op)) return infix_text(node, *infix);
+    if (reads_parameter(node.op)) return read_text(node);
+    if (reads_table(node.op)) return {fmt::format("{}_{}({})", name_of(node.op), node.imm, list(node.args))};
+    switch (node.op) {
+      case Op::Const: return constant_text(node);
+      case Op::Var: return {std::string(name_of(static_cast<Var>(node.imm)))};
+      case Op::Neg: return {"-" + operand(node.args[0], Level::Atom), Level::Unary};
+      case Op::BitNot: return {"~" + operand(node.args[0], Level::Atom), Level::Unary};
+      case Op::Not: return {"!" + operand(node.args[0], Level::Atom), Level::Unary};
+      case Op::Mix: return hash_text(node);
+      case Op::ToInt:
+      case Op::ToFloat: return {fmt::format("{}({})", name_of(node.type), list(node.args))};
+      case Op::Select:
+        return {fmt::format("{} ? {} : {}", operand(node.args[0], Level::Or), operand(node.args[1], Level::Or),
+                            operand(node.args[2], Level::Or)),
+                Level::Choice};
+      default: return {fmt::format("{}({})", name_of(node.op), list(node.args))};
+    }
+  }
+
+  const Graph& graph_;
+  std::unordered_map<Id, Printed> printed_;
+  std::string result_;
+  int names_ = 0;
+};
+
+}  // namespace
+
+std::string print(const Graph& graph, Id root, std::string_view separator) {
+  return Printer(graph, root, separator).take();
+}
+
+}  // namespace maskl::ir
