@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from support import raises
+from transformers.masking_utils import create_causal_mask
 
 maskl.hf.register()
 
@@ -23,6 +24,20 @@ MODELS = {
     "llama": {},
     "gemma2": {"sliding_window": 12, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 48},
     "gpt_oss": {"sliding_window": 12, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+LATENT = {"q_lora_rank": 32, "index_n_heads": 32, "index_head_dim": 32, "num_key_value_heads": 4}
+# These choose their keys, or compute on their mask.
+SPARSE = {
+    "deepseek_v32": LATENT
+    | {"kv_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 48, "v_head_dim": 64, "index_topk": 7},
+    "deepseek_v4": LATENT
+    | {"num_key_value_heads": 1, "o_lora_rank": 16, "o_groups": 2, "sliding_window": 9, "index_topk": 3}
+    | {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    | {"layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"]},
+    "minimax_m3_vl_text": {"rotary_dim": 16, "dense_intermediate_size": 32, "mlp_layer_types": ["dense"] * 2}
+    | {"layer_types": ["minimax_m3_sparse"] * 2, "index_n_heads": 2, "index_head_dim": 16}
+    | {"index_block_size": 3, "index_topk_blocks": 3, "bos_token_id": 1, "eos_token_id": 2},
+    "doge": {},
 }
 
 
@@ -97,7 +112,8 @@ def test_packed_rows_keep_their_documents_apart():
     tokens, positions = pair.tokens[:1], torch.cat([torch.arange(15), torch.arange(25)])[None]
     starts = torch.tensor([0, 15, 40], dtype=torch.int32)
     apart = pair.eager(tokens, position_ids=positions, use_cache=False).logits
-    for hints in ({"use_cache": False}, {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}):
+    offsets = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+    for hints in ({}, {"use_cache": False}, {"attention_mask": torch.ones_like(tokens)}, offsets):
         torch.testing.assert_close(pair.ours(tokens, position_ids=positions, **hints).logits, apart, atol=1e-4, rtol=0)
 
 
@@ -147,7 +163,147 @@ def test_dropout_applies_in_training_alone():
     assert not torch.equal(pair.ours(pair.tokens).logits, pair.ours(pair.tokens).logits)
 
 
-def test_attention_weights_are_refused():
+def test_what_cannot_be_honoured_is_refused():
     pair = Pair("llama")
     with raises("unsupported", "output_attentions"):
         pair.ours(pair.tokens, output_attentions=True)
+    with raises("unsupported", "key_gates="):
+        pair.ours(pair.tokens, key_gates=torch.ones(2, 40))
+    with raises("argument", "has the shape"):
+        pair.ours(pair.tokens, torch.ones(2, 1, 40, 41, dtype=torch.bool))
+    with raises("argument", "generate_batch"):
+        pair.ours.set_attn_implementation("paged|maskl")
+        pair.ours(pair.tokens)
+
+
+def test_sinks_apply_under_either_name():
+    attend = transformers.AttentionInterface()["maskl"]
+    q, k, v = torch.randn(3, 1, 2, 9, 16)
+    sinks = torch.tensor([0.5, 2.0])
+    for name in ("s_aux", "sinks"):
+        got, _ = attend(torch.nn.Module(), q, k, v, None, deterministic=True, **{name: sinks})
+        torch.testing.assert_close(got.transpose(1, 2), maskl.attention(q, k, v, "causal", sinks=sinks))
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_models_that_choose_their_keys_match_eager(name):
+    pair = Pair(name, **SMALL | SPARSE[name])
+    real = pair.real.flip(1)
+
+    def run(model):
+        cache = transformers.DynamicCache(config=model.config)
+        steps = [model(pair.tokens[:, a:b], real[:, :b], past_key_values=cache).logits for a, b in [(0, 39), (39, 40)]]
+        return torch.cat(steps, 1)[real]
+
+    pair.assert_same(run)
+
+
+def test_padding_inside_a_row_starts_no_document():
+    pair = Pair("llama")
+    real = pair.real.clone()
+    real[:, 25:28] = False
+    positions = (real.cumsum(1) - 1).masked_fill(~real, 0)
+
+    def run(model):
+        cache = transformers.DynamicCache(config=model.config)
+        steps = [
+            model(pair.tokens[:, a:b], real[:, :b], positions[:, a:b], cache).logits for a, b in [(0, 26), (26, 40)]
+        ]
+        return torch.cat(steps, 1)[real]
+
+    pair.assert_same(run)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_is_a_tensor_to_whoever_touches_it(mode):
+    pair = Pair("llama")
+
+    def run(model):
+        mask = create_causal_mask(model.config, torch.empty(2, 40, 0), pair.real, None)
+        mask[0][:, 10:, 3:7] = torch.finfo(torch.float32).min
+        return model(pair.tokens, mask.to("cpu")).logits[pair.real]
+
+    with mode():
+        pair.assert_same(run)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_the_layers_of_a_pass_share_one_plan(mode, monkeypatch):
+    pair, made, plan = Pair("llama"), [], maskl.Attention.plan
+    monkeypatch.setattr(maskl.Attention, "plan", lambda *args, **kwargs: made.append(1) or plan(*args, **kwargs))
+    with mode():
+        pair.ours(pair.tokens, pair.real)
+    assert len(made) == 1
+
+
+def test_a_mask_that_is_used_again_follows_the_positions():
+    pair = Pair("llama")
+    with torch.inference_mode():
+        tokens, positions = pair.tokens[:1], torch.arange(40)[None]
+        mask = create_causal_mask(pair.ours.config, torch.empty(1, 40, 0), None, None)
+        pair.ours(tokens, mask, positions)
+        positions %= 25
+        got = pair.ours(tokens, mask, positions).logits[:, 25:]
+        torch.testing.assert_close(got, pair.eager(tokens[:, 25:]).logits, atol=1e-4, rtol=0)
+
+
+def test_a_model_with_its_own_attention_code_says_so():
+    config = transformers.FalconConfig(vocab_size=10, hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
+    with pytest.warns(UserWarning, match="MaskL cannot run Falcon"):
+        model = transformers.AutoModel.from_config(config, attn_implementation="maskl")
+    assert model.config._attn_implementation == "sdpa"
+    with raises("unsupported", "no layer"):
+        maskl.hf.set_attention(model, "causal")
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_users_text_replaces_causality_and_counts_from_the_first_token(name, cache):
+    pair = Pair(name, **SMALL | MODELS[name] | ({"attn_logit_softcapping": None} if name == "gemma2" else {}))
+    text = "let near = window(w);  # a comment; with a semicolon\nkv < 3 || near || q < 6 && kv < 6;"
+    maskl.hf.set_attention(pair.ours, text, "score + alibi(slope[h])", params={"w": 5, "slope": torch.arange(4) / 8})
+    settings = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    got = pair.ours.generate(pair.tokens, attention_mask=pair.real, cache_implementation=cache, **settings)
+    for row, skipped in enumerate((0, 17)):
+        tokens = got.sequences[row : row + 1, skipped:-1]
+        q, kv = torch.arange(tokens.shape[1])[:, None], torch.arange(tokens.shape[1])
+        keep = (kv < 3) | ((kv <= q) & (q - kv < 5)) | ((q < 6) & (kv < 6))
+        bias = -(torch.arange(4) / 8)[None, :, None, None] * (q - kv).abs()
+        masks = {"full_attention": keep, "sliding_attention": keep & (q - kv < 12)}
+        masks = {kind: bias.masked_fill(~each, -torch.inf) for kind, each in masks.items()}
+        expected = pair.eager(tokens, masks if name == "gemma2" else masks["full_attention"]).logits[0, -3:]
+        torch.testing.assert_close(torch.stack(got.logits)[:, row], expected, atol=1e-4, rtol=0)
+
+
+def test_a_users_text_is_never_dropped():
+    pair = Pair("llama")
+    with raises("binding", "needs the params"):
+        maskl.hf.set_attention(pair.ours, "window(w)")
+    maskl.hf.set_attention(pair.ours, "window(4)")
+    pair.ours.set_attn_implementation("sdpa")
+    with raises("argument", "would ignore"):
+        pair.ours(pair.tokens)
+    maskl.hf.set_attention(pair.ours)
+    pair.assert_same(lambda model: model(pair.tokens).logits)
+
+
+@pytest.mark.parametrize("mask", [None, "causal && (kv % 7 == 0 || window(3))"])
+def test_continuous_batching_gives_the_tokens_of_generate(mask):
+    pytest.importorskip("psutil")
+    pair = Pair("gemma2")
+    pair.ours.get_input_embeddings().weight.data *= 0.1  # or it only repeats its last token
+    maskl.hf.set_attention(pair.ours, mask)
+    settings = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    prompts = [pair.tokens[0], pair.tokens[1, :9]]
+    expected = [pair.ours.generate(each[None], settings)[0, len(each) :].tolist() for each in prompts]
+    sizes = transformers.ContinuousBatchingConfig(num_blocks=16, block_size=16, max_batch_tokens=32)
+    pair.ours.set_attn_implementation("paged|maskl")
+    got = pair.ours.generate_batch([each.tolist() for each in prompts], settings, sizes, progress_bar=False)
+    assert [each.generated_tokens for each in got.values()] == expected
+
+
+def test_layers_that_are_compiled_one_by_one_take_the_mask():
+    pair = Pair("llama")
+    for layer in pair.ours.model.layers:
+        layer.compile(fullgraph=True, backend="eager")
+    pair.assert_same(lambda model: model(pair.tokens, pair.real, use_cache=False).logits[pair.real])

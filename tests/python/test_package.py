@@ -41,7 +41,9 @@ def test_the_package_carries_masklc():
     assert python(launch, "check", "q >=").returncode == 1
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/serving.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/serving.md", "docs/training.md", "docs/transformers.md"]
+)
 def test_the_examples_run(device, page, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: device == "cuda")
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
