@@ -12,5 +12,8 @@ say "ruff (mypy ran with the Python tests)"
 .deps/python/bin/ruff check .
 .deps/python/bin/ruff format --check .
 
+say "import-linter"
+PYTHONPATH=src/python .deps/python/bin/lint-imports --no-cache
+
 say "clang-tidy"
 sources 'c|cpp|cuh' | xargs -0 python3 tools/scripts/tidy.py "$build"

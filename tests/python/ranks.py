@@ -35,7 +35,7 @@ class Ranks:
     def __init__(self, size, folder):
         context = multiprocessing.get_context("forkserver")
         # Imports take longer than the tests, so ranks share them. With a GPU, they might start CUDA before the fork.
-        slow = ["pytest", "maskl.experimental.distributed", "torch._dynamo"]
+        slow = ["pytest", "maskl.experimental.distributed", "torch._dynamo", "torch.distributed.tensor"]
         context.set_forkserver_preload([] if torch.cuda.is_available() else slow)
         self.size = size
         self._broken = False

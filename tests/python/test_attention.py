@@ -1,7 +1,6 @@
 import copy
 import pickle
 import threading
-import warnings
 import zlib
 from types import MappingProxyType
 
@@ -9,7 +8,7 @@ import maskl
 import numpy as np
 import pytest
 import torch
-from support import assert_attention, causal, ints, no_new_kernels, on_gpu, qkv, raises, randn
+from support import assert_attention, causal, grid, ints, learned, no_new_kernels, on_gpu, qkv, raises, randn
 
 DOCUMENTS = "q >= kv && doc[q] == doc[kv]"
 
@@ -142,18 +141,18 @@ def test_plans_work_in_inference_mode(device):
         assert_attention(out, q, k, v, keep)
 
 
-def test_a_forgotten_offset_warns_once():
-    q, k, v = qkv("cpu", 1, 100)
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        maskl.attention(q, k, v, "kv <= q + 0", q_offset=0)
-        maskl.attention(q, k, v, "kv < 50")
-        maskl.attention(q, k, v, "t[q] < kv", params={"t": ints("cpu", [3])})
-        assert not seen
-        outs = [maskl.attention(q, k, v, "kv <= q + 0") for _ in range(2)]
-    assert [(each.category, each.filename) for each in seen] == [(maskl.OffsetWarning, __file__)]
-    assert 'q_offset="end"' in str(seen[0].message)
-    torch.testing.assert_close(outs[0], v[:, :, :1].repeat_interleave(2, 1))
+def test_max_scores_are_each_rows_largest_kept_score(device):
+    q, k, v = learned(*qkv(device))
+    score = "def cap(x) = softcap(x, 9); cap(score) + (kv > 3 ? 2 : 0);  # the last ; is optional"
+    sinks = torch.full((4,), 20.0, device=device)
+    out, lse, top = maskl.attention(q, k, v, "q > kv", score, sinks=sinks, return_lse=True, return_max_scores=True)
+    _, _, rows, columns = grid(device, 2, 4, 200, 200)
+    scores = q.double() @ k.double().repeat_interleave(2, 1).mT / 8
+    kept = (9 * torch.tanh(scores / 9) + 2 * (columns > 3)).masked_fill(rows <= columns, -torch.inf)
+    torch.testing.assert_close(top, kept.amax(-1).float(), atol=5e-3 if top.is_cuda else 1e-5, rtol=0)
+    assert out.requires_grad and (lse >= 20).all() and not top.requires_grad
+    _, top = maskl.attention(q, k, v, dropout=0.5, return_max_scores=True)
+    torch.testing.assert_close(top, scores.amax(-1).float(), atol=1e-5, rtol=0)
 
 
 def test_an_error_in_the_text_has_a_code_and_a_span_and_survives_pickling():

@@ -2,7 +2,10 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
+from itertools import product
 
 import maskl
 import numpy as np
@@ -24,6 +27,7 @@ from support import (
 )
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 WINDOW = maskl.compile("window(w)")
 
@@ -105,11 +109,59 @@ def test_what_has_no_gradient_says_so():
     with raises("unsupported", "paged keys and values are for inference"):
         out.sum().backward()
 
-    (dq,) = torch.autograd.grad(attention(q, k, v).square().sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        dq.sum().backward()
     with forward_ad.dual_level(), torch.no_grad(), pytest.raises(NotImplementedError, match="forward mode"):
         attention(forward_ad.make_dual(q, q), k, v)
+
+
+@pytest.mark.parametrize("recorder", [nullcontext, partial(FlopCounterMode, display=False)], ids=["eager", "operator"])
+@pytest.mark.parametrize("loss", [torch.sum, lambda out: out.square().sum()], ids=["linear", "square"])
+def test_every_way_to_a_second_derivative_is_refused(recorder, loss):
+    x, gain = learned(qkv("cpu", 8)[0], torch.ones(4))
+    with recorder():
+        out = x.square() + maskl.attention(x, x, x, score="score * gain[h]", params={"gain": gain})
+        first = torch.autograd.grad(loss(out), (x, gain), create_graph=True)
+        torch.testing.assert_close(first, torch.autograd.grad(loss(out), (x, gain), retain_graph=True))
+        for gradient, leaf in product(first, (x, gain)):
+            with raises("unsupported", "second derivatives"):
+                torch.autograd.grad(gradient.square().sum(), leaf, retain_graph=True)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_buffer_with_a_history_is_refused(trains):
+    inputs = [each.requires_grad_(trains) for each in qkv("cpu", 8)]
+    with raises("argument", "out requires grad"):
+        maskl.attention(*inputs, out=torch.ones_like(inputs[0], requires_grad=True) * 2)
+
+
+@pytest.mark.parametrize("form", ["numpy", "data", "checkpoint", "checkpoint and data"])
+def test_a_mask_that_changes_unseen_before_backward_never_gives_other_gradients(device, form):
+    inputs, w = learned(*qkv(device)), torch.tensor(30, device="cpu" if form == "numpy" else device)
+    if form == "checkpoint and data" and device == "cuda":
+        pytest.skip("seeing this would wait for the GPU")
+    attend = partial(WINDOW, params={"w": w.numpy() if form == "numpy" else w})
+    out = checkpoint(attend, *inputs, use_reentrant=False) if "checkpoint" in form else attend(*inputs)
+    (w.data if "data" in form else w).fill_(90)
+    if form == "data" and device == "cuda":
+        assert_gradients(out, inputs, windowed(30))
+    else:
+        with raises("argument", "w was changed between forward and backward"):
+            out.sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_hides_no_update_of_a_plan(device, reentrant):
+    inputs, params = learned(*qkv(device)), {"w": torch.tensor(30, device=device)}
+    plan = WINDOW.plan(*inputs, params=params)
+    step = partial(checkpoint, partial(WINDOW, params=params, plan=plan), *inputs, use_reentrant=reentrant)
+    plan.update()
+    step().sum().backward()
+    out = step()
+    params["w"].fill_(90)
+    plan.update()
+    with raises("argument", "updated between forward and backward"):
+        out.sum().backward()
+    with ThreadPoolExecutor() as other_thread:
+        other_thread.submit(lambda: step().sum().backward()).result()
 
 
 def test_prepare_covers_backward(device):

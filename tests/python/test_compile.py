@@ -34,6 +34,20 @@ def test_one_graph_serves_every_length_and_number(device, backend):
     assert backend.frame_count == 1
 
 
+def test_floats_that_change_compile_no_new_graph(device, backend):
+    @torch.compile(fullgraph=True, backend=backend)
+    def attend(q, k, v, gain, scale):
+        return maskl.attention(q, k, v, score="score * gain", params={"gain": gain}, scale=scale)
+
+    def exact(q, k, v):
+        return reference(q, k, v, None, lambda s, *_: s * gain, scale=gain / 10)
+
+    inputs = learned(*qkv(device, 40))
+    for gain in (0.5, 0.6, 0.7, 0.8):
+        assert_gradients(attend(*inputs, gain, gain / 10), inputs, exact)
+    assert backend.frame_count == 2
+
+
 def test_plans_pass_into_a_graph_and_are_checked_there(device, backend):
     q, k, v = qkv(device)
     attention = maskl.compile("window(w)")
@@ -165,7 +179,7 @@ def test_a_module_can_be_exported():
         assert_attention(out, q, k, v, causal)
 
     inputs = learned(q, k, v)
-    for out in torch.export.export(Layer(), tuple(inputs)).module()(*inputs):
+    for out in exported(*inputs):  # though no example required grad
         assert_gradients(out, inputs, lambda *x: reference(*x, causal))
 
 

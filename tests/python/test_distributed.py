@@ -10,6 +10,8 @@ import torch.distributed as dist
 from maskl.experimental import distributed
 from ranks import Ranks
 from support import BOUNDS, learned, no_new_kernels, qkv, raises, randn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
 DOCUMENTS = "causal && doc[b, q] == doc[b, kv]"
@@ -39,6 +41,33 @@ def with_gradients(attend, tensors, names, arriving):
     params = dict(zip(names, tensors[3:], strict=True))
     results = attend(*tensors[:3], sinks=params.pop("sinks", None), params=params, return_lse=True)
     return [each.detach().cpu() for each in (*results, *torch.autograd.grad(results, tensors, arriving))]
+
+
+def on_rank_with_dtensors(tensors, arriving, mesh_shape, axes):
+    mesh = init_device_mesh(tensors[0].device.type, mesh_shape)
+    placements = [Shard(axis) for axis in axes]
+
+    def attend(*qkv, **keywords):
+        sharded = [DTensor.from_local(each, mesh).redistribute(placements=placements) for each in qkv]
+        return [each.full_tensor() for each in attend_by_place(*sharded, **keywords)]
+
+    return with_gradients(attend, here(tensors), ["sinks", "gain"], here(arriving))
+
+
+def attend_by_place(q, k, v, **keywords):
+    lengths = torch.tensor([40, 25], dtype=torch.int32, device=q.device)
+    return maskl.attention(
+        q, k, v, "kv <= q + b", "score * gain[h] / num_heads", kv_lens=lengths, q_offset=0, **keywords
+    )
+
+
+def test_dtensors_see_the_whole_batch_and_all_heads(ranks):
+    tensors = [*qkv("cpu", 40), torch.rand(4), torch.rand(4)]
+    arriving = [randn("cpu", 2, 4, 40, 64), randn("cpu", 2, 4, 40)]
+    expected = with_gradients(attend_by_place, tensors, ["sinks", "gain"], arriving)
+    for layout in [((2,), [0]), ((2,), [1]), ((2,), [2])] if ranks.size == 2 else [((2, 2), [0, 1]), ((4,), [1])]:
+        for found in ranks.run(on_rank_with_dtensors, tensors, arriving, *layout):
+            torch.testing.assert_close(found, expected)
 
 
 def on_rank_attend(mask, mask_params, score, tensors, names, arriving):

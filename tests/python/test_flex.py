@@ -85,7 +85,7 @@ def test_calls_follow_changes_to_captured_tensors(device, mode):
 
 
 def test_layers_share_one_plan():
-    blocks = create_block_mask(documents(document_ids("cpu"), 150), 2, None, 200, 200, "cpu")
+    blocks = create_block_mask(causal, 2, None, 200, 200, "cpu")
     plans = []
     for _ in range(2):
         flex_attention(*qkv("cpu", heads=2), block_mask=blocks)

@@ -18,7 +18,7 @@ from maskl import _native, _nvrtc, experimental
 from maskl._attention import Attention, attention, compile
 from maskl._block_mask import BlockMask
 from maskl._bundles import export_bundle, load_bundle
-from maskl._error import Error, OffsetWarning, Span
+from maskl._error import Error, Span
 from maskl._merge import merge
 from maskl._plan import Plan
 from maskl._types import Options
@@ -27,7 +27,6 @@ __all__ = [
     "Attention",
     "BlockMask",
     "Error",
-    "OffsetWarning",
     "Options",
     "Plan",
     "Span",

@@ -1,8 +1,8 @@
 """What MaskL needs from the library that owns the tensors. This class serves NumPy, and _torch.py has torch's."""
 
 import math
-import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,12 +14,34 @@ SEEDS = 2**62
 
 
 class Arrays:
-    def is_concrete(self, q: Any) -> bool:
-        """Whether q has memory to compute with now, and nothing is recording the computation."""
+    event: Callable[[str], AbstractContextManager[Any]] = nullcontext
+    """Names a stretch of work for the library's profiler."""
+
+    def is_concrete(self, q: Any, *others: Any) -> bool:
+        """Whether the values have memory to compute with now, and nothing is recording the computation."""
+        return True
+
+    def is_direct(self, q: Any, *others: Any) -> bool:
+        """The values are concrete and want no gradients, so the library need not see the call."""
         return True
 
     def stream(self, q: Any) -> int:
         return 0
+
+    def is_capturing(self, q: Any) -> bool:
+        """Whether work on q's device now goes into a CUDA graph."""
+        return False
+
+    def keep_for_stream(self, memory: Any) -> None:
+        """Keeps the library from reusing the memory while the current stream may still read it."""
+
+    def with_defaults(self, q: Any, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The options, with what the library's own settings say where they are silent."""
+        return options
+
+    def native_call(self, qkv: QKV, params: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Any:
+        q, k, v = qkv
+        return q, k, v, params, self.with_defaults(q, options), self.stream(q)
 
     def allocate(self, q: Any, size: int) -> Any:
         """`size` bytes on q's device."""
@@ -74,6 +96,17 @@ class Arrays:
     def wants_gradients(self, qkv: QKV, params: Mapping[str, Any] | None, options: Mapping[str, Any]) -> bool:
         return False
 
+    def no_gradients(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def next_step(self) -> int | None:
+        """The number that autograd will give the next step that this thread records. None during backward."""
+        return None
+
+    def step_in_backward(self) -> int | None:
+        """The number of the step that autograd is differentiating now, if it is."""
+        return None
+
     def will_run_backward(self, qkv: QKV, params: Mapping[str, Any] | None, options: Mapping[str, Any]) -> bool:
         """Gradients are wanted, and there can be some. Forward alone works on a cache, whatever requires grad."""
         return self.wants_gradients(qkv, params, options) and not reads_a_cache(qkv, options)
@@ -85,24 +118,6 @@ def reads_a_cache(qkv: QKV, options: Mapping[str, Any]) -> bool:
 
 
 NUMPY = Arrays()
-
-
-def arrays_of(q: object) -> Arrays:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(q, torch.Tensor):
-        import maskl._op  # noqa: F401 (registers the operators, if torch was imported after maskl)
-        import maskl._torch as with_torch
-
-        return with_torch.TORCH
-    if isinstance(q, np.ndarray):
-        return NUMPY
-    raise Error(f"q must be a torch tensor or a NumPy array, not {type(q).__name__}")
-
-
-def is_compiling() -> bool:
-    """Whether torch.compile or torch.export is reading this code, which then cannot call the native module."""
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_compiling()
 
 
 def version_of(value: Any) -> int | None:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from maskl import _block_mask
-from maskl._arrays import QKV, Arrays, arrays_of, is_compiling
+from maskl import _block_mask, _max_scores, _passes
+from maskl._arrays import QKV, Arrays
 from maskl._block_mask import BlockMask
 from maskl._error import Error, as_mapping
+from maskl._libraries import arrays_of, is_compiling
 from maskl._plan import Plan
-from maskl._program import Program, load
+from maskl._program import Program, Source, load, open_bundle
 from maskl._types import Array, BlockSize, Options, Params, Tensor
 
 if TYPE_CHECKING:
@@ -26,23 +27,27 @@ class Attention:
     __module__ = "maskl"
 
     def __init__(self, mask: str | None, score: str | None, constants: Mapping[str, float] | None = None) -> None:
-        self._mask = mask
-        self._score = score
-        self._constants = dict(as_mapping("constants", constants))
+        self._source = Source(mask, score, dict(as_mapping("constants", constants)))
         if not is_compiling():
-            self._program = load(mask, score, self._constants)
+            self._program = load(self._source)
+
+    @staticmethod
+    def _from_bundle(bundle: bytes, allow_compiling: bool) -> Attention:
+        attention = object.__new__(Attention)
+        attention._source, attention._program = open_bundle(bundle, allow_compiling)
+        return attention
 
     @cached_property
     def _program(self) -> Program:
-        return load(self._mask, self._score, self._constants)
+        return load(self._source)
 
     @property
     def mask(self) -> str | None:
-        return self._mask
+        return self._source.mask
 
     @property
     def score(self) -> str | None:
-        return self._score
+        return self._source.score
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -79,6 +84,22 @@ class Attention:
         **options: Unpack[Options],
     ) -> tuple[Array, Array]: ...
 
+    @overload
+    def __call__(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        params: Params | None = ...,
+        plan: Plan | None = ...,
+        out: Array | None = ...,
+        return_lse: bool = ...,
+        return_max_scores: Literal[True],
+        workspace: Array | None = ...,
+        **options: Unpack[Options],
+    ) -> tuple[Array, ...]: ...
+
     def __call__(
         self,
         q: Any,
@@ -89,37 +110,21 @@ class Attention:
         plan: Plan | None = None,
         out: Any = None,
         return_lse: bool = False,
+        return_max_scores: bool = False,
         workspace: Any = None,
         **options: Unpack[Options],
     ) -> Any:
         """Attention on q's device and the current stream. Without a plan it plans first.
 
         The output is laid out like q. With `return_lse` the result is (output, log-sum-exp), the second in float32.
-        Both have gradients, which reach q, k, v, the sinks and the score's parameters.
+        Both have gradients, which reach q, k, v, the sinks and the score's parameters. `return_max_scores` appends
+        each row's largest score, in float32 and without a gradient, at the cost of a second pass.
         """
         arrays = arrays_of(q)
         qkv = arrays.autocast((q, k, v), options) if out is None else (q, k, v)
-        if plan is not None:
-            if not isinstance(plan, Plan):
-                raise Error(f"plan must come from Attention.plan, but is a {type(plan).__name__}")
-            if plan._options.get("batch_invariant"):
-                options["batch_invariant"] = True
-        if (dropout := options.get("dropout")) is not None:
-            if getattr(dropout, "ndim", 0):
-                raise Error("dropout must be one number, not an array of them")
-            if dropout and options.get("seed") is None:
-                options["seed"] = arrays.new_seed(q)
-
-        if not arrays.wants_gradients(qkv, params, options):
-            results = self._attend(arrays, qkv, params, options, plan, out, workspace, with_lse=return_lse)
-        elif arrays.is_concrete(q):
-            import maskl._autograd as autograd
-
-            results = autograd.attend(self, qkv, params, options, plan, out, workspace)
-        else:
-            import maskl._op as op
-
-            results = op.attend_with_gradients(self, qkv, params, options, plan, out, workspace)
+        results = self._attend(arrays, qkv, params, options, return_lse, plan, out, workspace)
+        if return_max_scores:
+            return *results[: 2 if return_lse else 1], self._max_scores(arrays, qkv, params, options)
         return results if return_lse else results[0]
 
     def _attend(
@@ -127,43 +132,41 @@ class Attention:
         arrays: Arrays,
         qkv: QKV,
         params: Params | None,
-        options: Mapping[str, Any],
-        plan: Plan | None,
-        out: Any,
-        workspace: Any,
-        *,
-        with_lse: bool,
-        trains: bool = False,
+        options: Any,
+        with_lse: bool = False,
+        plan: Plan | None = None,
+        out: Any = None,
+        workspace: Any = None,
     ) -> tuple[Any, Any]:
-        """The output and the log-sum-exp, without gradients."""
-        results = arrays.new_results(qkv, options, out, with_lse, trains)
-        if arrays.is_concrete(qkv[0]):
-            if out is not None:
-                arrays.mark_changed(out)
-            self._run(arrays, qkv, params, options, plan, (*results, workspace))
-        else:
-            import maskl._op as op
+        """The output, and the log-sum-exp if that is wanted, without autocast. It may add to the dict of options."""
+        if type(params) is not dict:
+            params = {} if params is None else dict(as_mapping("params", params))
+        if plan is not None:
+            if not isinstance(plan, Plan):
+                raise Error(f"plan must come from Attention.plan, but is a {type(plan).__name__}")
+            if plan._options.get("batch_invariant"):
+                options["batch_invariant"] = True
+            if plan._awaits_call and arrays.is_concrete(*qkv, *params.values(), *options.values()):
+                plan._build_copy(arrays, self._program, qkv, params, options)
+        if (dropout := options.get("dropout")) is not None:
+            if getattr(dropout, "ndim", 0):
+                raise Error("dropout must be one number, not an array of them")
+            if dropout and options.get("seed") is None:
+                options["seed"] = arrays.new_seed(qkv[0])
 
-            op.attend(self, qkv, params, options, plan, (*results, workspace))
-        return results
+        if arrays.is_direct(*qkv, out, workspace, *params.values(), *options.values()):
+            return _passes.attend(arrays, self._program, qkv, params, options, plan, out, workspace, with_lse)
+        import maskl._routing as routing
 
-    def _run(
-        self,
-        arrays: Arrays,
-        qkv: QKV,
-        params: Params | None,
-        options: Mapping[str, Any],
-        plan: Plan | None,
-        outputs: tuple[Any, ...],
-    ) -> None:
-        q, k, v = qkv
-        out, lse, workspace = outputs
-        program = self._program
-        stream = arrays.stream(q)
-        native_plan = None if plan is None else plan._for_running(stream)
-        program.native.forward((q, k, v, params, options, stream), native_plan, out, lse, workspace, arrays.allocate)
-        if native_plan is None:
-            program.check_offset(q, k, options)
+        return routing.attend(self._source, qkv, params, options, plan, out, workspace, with_lse)
+
+    def _max_scores(self, arrays: Arrays, qkv: QKV, params: Params | None, options: Mapping[str, Any]) -> Any:
+        if not self._source.allow_compiling:
+            raise Error("return_max_scores needs a kernel that no bundle holds, and compiling is not allowed")
+        sharpened = Attention(self.mask, _max_scores.sharpened(self.score), self._source.constants)
+        with arrays.no_gradients():
+            _, lse = sharpened._attend(arrays, qkv, params, _max_scores.options_of(options), True)
+            return _max_scores.from_lse(lse)
 
     def plan(
         self,
@@ -180,10 +183,10 @@ class Attention:
         A `workspace` of `plan_bytes` becomes the plan's home for its whole life. The plan also serves backward if
         something that it is given requires grad.
         """
-        plan = Plan(params, options)
-        if arrays_of(q).is_concrete(q):
-            plan._build(self._program, *_planned_call((q, k, v), params, options), workspace)
-            self._program.check_offset(q, k, options)
+        plan, arrays = Plan(params, options), arrays_of(q)
+        if arrays.is_concrete(q, k, v, *plan._params.values(), *options.values()):
+            qkv = arrays.autocast((q, k, v), options)
+            plan._build(arrays, self._program, qkv, arrays.will_run_backward((q, k, v), params, options), workspace)
         return plan
 
     def prepare(
@@ -231,7 +234,7 @@ class Attention:
     ) -> BlockMask:
         """The exact block mask, at any block size. Reads only the shapes of q and k, and waits for the stream."""
         size = _block_mask.rows_and_columns(block_size)
-        call = (q, k, k, params, options, arrays_of(q).stream(q))
+        call = arrays_of(q).native_call((q, k, k), params, options)
         return _block_mask.from_native(self._program.native.block_mask(call, *size), size)
 
     def picture(self, length: int = 2048, *, params: Params | None = None) -> BlockMask:
@@ -245,17 +248,19 @@ class Attention:
         return None if self._program.mask_names else self.picture()._repr_png_()
 
     def __repr__(self) -> str:
-        given = {"mask": self._mask, "score": self._score, "constants": self._constants}
+        given = {"mask": self.mask, "score": self.score, "constants": self._source.constants}
         return f"maskl.compile({', '.join(f'{name}={value!r}' for name, value in given.items() if value)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Attention, (self._mask, self._score, self._constants)
+        if self._source.bundle:
+            return Attention._from_bundle, (self._program.bundle, self._source.allow_compiling)
+        return Attention, (self.mask, self.score, self._source.constants)
 
 
 def _planned_call(qkv: QKV, params: Params | None, options: Mapping[str, Any]) -> tuple[Any, bool]:
     """The native arguments of a call that is yet to come, and whether backward will follow it."""
     arrays = arrays_of(qkv[0])
-    call = (*arrays.autocast(qkv, options), params, options, arrays.stream(qkv[0]))
+    call = arrays.native_call(arrays.autocast(qkv, options), params, options)
     return call, arrays.will_run_backward(qkv, params, options)
 
 
@@ -299,6 +304,33 @@ def attention(
 ) -> tuple[Array, Array]: ...
 
 
+@overload
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: str | None = ...,
+    score: str | None = ...,
+    *,
+    params: Params | None = ...,
+    out: Array | None = ...,
+    return_lse: bool = ...,
+    return_max_scores: Literal[True],
+    **options: Unpack[Options],
+) -> tuple[Array, ...]: ...
+
+
 def attention(q: Any, k: Any, v: Any, mask: str | None = None, score: str | None = None, **arguments: Any) -> Any:
     """Compiles, plans and runs in one call. Text that was seen before is not compiled again."""
-    return Attention(mask, score)(q, k, v, **arguments)
+    return attention_of(mask, score)(q, k, v, **arguments)
+
+
+def attention_of(mask: str | None, score: str | None = None) -> Attention:
+    """`compile` for callers that name the same text at every call."""
+    if is_compiling() or type(mask) not in _TEXT or type(score) not in _TEXT:
+        return Attention(mask, score)
+    return _shared(mask, score)
+
+
+_TEXT = (str, type(None))
+_shared = lru_cache(maxsize=1024)(Attention)

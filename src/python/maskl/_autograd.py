@@ -1,68 +1,20 @@
-"""Gradients of a call on torch tensors, and the autograd function that eager calls go through."""
+"""The autograd function that eager calls go through."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
-from torch.autograd.function import once_differentiable
 
-from maskl._attention import Attention
-from maskl._error import Error, unsupported
-from maskl._plan import Plan
+from maskl import _op, _passes
+from maskl._arrays import QKV, version_of
+from maskl._error import Error
+from maskl._gradients import Key, gradients, refuse_second_derivative
+from maskl._plan import UPDATED_TOO_SOON, Plan, planned_values
+from maskl._program import Source, load
 from maskl._torch import TORCH
 
-Key: TypeAlias = tuple[str, str]
-"""("params", name) or ("options", name)."""
-
-_ROW_ALIGNMENT = 16  # bytes
-
-
-def gradients(
-    attention: Attention,
-    qkv: Sequence[torch.Tensor],
-    params: Mapping[str, Any],
-    options: Mapping[str, Any],
-    plan: Plan | None,
-    results: Sequence[torch.Tensor],
-    d_out: torch.Tensor | None,
-    d_lse: torch.Tensor | None,
-    wanted: Sequence[Key] = (),
-) -> list[torch.Tensor]:
-    """dq, dk, dv and then one gradient for each of `wanted`, from a forward call's arguments and its (out, lse).
-
-    A plan that does not serve backward is passed over.
-    """
-    q, k, v = qkv
-    out, lse = results
-    program, stream = attention._program, TORCH.stream(q)
-    for group, name in wanted:
-        if group == "options" and name != "sinks":
-            raise unsupported(f"a gradient for {name}; detach it, or make it a parameter of the score")
-    values = [params[name] if group == "params" else options[name] for group, name in wanted]
-    sums = {
-        key: q.new_zeros(value.shape, dtype=torch.float32)  # what only the mask reads stays 0
-        for key, value in zip(wanted, values, strict=True)
-    }
-    d_params = {name: each for (group, name), each in sums.items() if group == "params" and name in program.score_names}
-    if options.get("deterministic") is None and torch.are_deterministic_algorithms_enabled():
-        options = {**options, "deterministic": True}
-
-    d_qkv = [TORCH.empty_output(each, each.shape[-1]) for each in qkv]
-    given = (_readable(d_out, out), d_lse, *d_qkv, d_params, sums.get(("options", "sinks")))
-    native_plan = plan._for_running(stream) if plan is not None and plan._serves_backward else None
-    program.native.backward((q, k, v, params, options, stream), native_plan, out, lse, given, TORCH.allocate)
-    return d_qkv + [each.to(value) for each, value in zip(sums.values(), values, strict=True)]
-
-
-def _readable(d_out: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:
-    """Autograd hands over any layout, such as one expanded number after sum(). The GPU reads whole aligned rows."""
-    if d_out is None:
-        return torch.zeros_like(out)
-    *outer, last = d_out.stride()
-    steps = [stride * d_out.element_size() for stride in outer]
-    if last == 1 and all(step > 0 and step % _ROW_ALIGNMENT == 0 for step in (d_out.data_ptr(), *steps)):
-        return d_out
-    return d_out.clone(memory_format=torch.contiguous_format)
+_SMALL_TABLE = 2**16  # elements
 
 
 class Sharing:
@@ -79,19 +31,19 @@ _UNSHARED = Sharing()
 
 
 def attend(
-    attention: Attention,
-    qkv: tuple[Any, Any, Any],
-    params: Mapping[str, Any] | None,
+    source: Source,
+    qkv: QKV,
+    params: Mapping[str, Any],
     options: Mapping[str, Any],
     plan: Plan | None,
     out: Any,
     workspace: Any,
     sharing: Sharing = _UNSHARED,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    groups = {"params": dict(params or {}), "options": dict(options)}
+    groups = {"params": dict(params), "options": dict(options)}
     keys = [(group, name) for group in groups for name, value in groups[group].items() if torch.is_tensor(value)]
     tensors = [groups[group].pop(name) for group, name in keys]
-    call = _Call(attention, groups, keys, plan, sharing)
+    call = _Call(source, groups, keys, plan, sharing)
     results: tuple[torch.Tensor, torch.Tensor] = _Attend.apply(call, (out, workspace), *qkv, *tensors)  # type: ignore[no-untyped-call]
     return results
 
@@ -100,60 +52,111 @@ class _Call:
     """A call without its tensors, which autograd must hold itself, or checkpointing could not drop them."""
 
     def __init__(
-        self,
-        attention: Attention,
-        others: dict[str, dict[str, Any]],
-        keys: list[Key],
-        plan: Plan | None,
-        sharing: Sharing,
+        self, source: Source, others: dict[str, dict[str, Any]], keys: list[Key], plan: Plan | None, sharing: Sharing
     ) -> None:
-        self.attention = attention
+        self.source = source
+        self.program = load(source)
         self.keys = keys
         self.plan = plan
         self.plan_updates = 0 if plan is None else plan._updates
         self.sharing = sharing
         self._others = others
+        self._snapshots: dict[Key, tuple[Any, int | None]] = {}
 
-    def params_and_options(self, tensors: Sequence[torch.Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def groups(self, tensors: Sequence[torch.Tensor]) -> dict[str, dict[str, Any]]:
+        """The params and the options."""
         groups = {group: dict(values) for group, values in self._others.items()}
         for (group, name), tensor in zip(self.keys, tensors, strict=True):
             groups[group][name] = tensor
-        return groups["params"], groups["options"]
+        return groups
+
+    def take_snapshots(self, groups: Mapping[str, Mapping[str, Any]], q: torch.Tensor) -> None:
+        """Copies what could change unseen before backward: torch counts no write through NumPy or `.data`.
+
+        A plan that serves backward notices a change by itself, and a table of pairs would cost too much to copy.
+        """
+        unplanned = self.plan is None or not self.plan._serves_backward
+        in_mask = planned_values(self.program, groups["params"], groups["options"]) if unplanned else []
+        largest = max(_SMALL_TABLE, q.numel() // 8)
+        small = {id(value): value for _, value in in_mask if torch.is_tensor(value) and value.numel() <= largest}
+        copies = {identity: value.clone() for identity, value in small.items()}
+        for group, values in groups.items():
+            for name, value in values.items():
+                if id(value) in copies:
+                    self._snapshots[group, name] = copies[id(value)], version_of(value)
+                elif isinstance(value, np.ndarray):
+                    self._snapshots[group, name] = value.copy(), None
+
+    def restore_snapshots(self, groups: Mapping[str, dict[str, Any]]) -> None:
+        """Fails on a change that shows without waiting for a GPU. Any other does no harm, as the copy is used."""
+        for (group, name), (copy, version) in self._snapshots.items():
+            now = groups[group][name]
+            if isinstance(now, np.ndarray):
+                changed = now.tobytes() != copy.tobytes()
+            else:
+                may_differ = now.is_cpu or version_of(now) != version
+                changed = may_differ and not torch.equal(now.nan_to_num(), copy.nan_to_num())
+                groups[group][name] = copy
+            if changed:
+                raise Error(f"{name} was changed between forward and backward; change it later, or pass a copy")
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, buffers: tuple[Any, Any], *inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
         q, k, v, *tensors = inputs
-        params, options = call.params_and_options(tensors)
-        k, v = call.sharing.fetch(k), call.sharing.fetch(v)
-        out, lse = call.attention._attend(
-            TORCH, (q, k, v), params, options, call.plan, *buffers, with_lse=True, trains=True
+        groups = call.groups(tensors)
+        qkv = q, call.sharing.fetch(k), call.sharing.fetch(v)
+        out, lse = _passes.attend(
+            TORCH, call.program, qkv, groups["params"], groups["options"], call.plan, *buffers, True, trains=True
         )
         if out is buffers[0]:
             out = out.detach()  # the caller's buffer stays out of the graph
+        call.take_snapshots(groups, q)
         ctx.call = call
         ctx.save_for_backward(out, lse, *inputs)
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_out: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         call: _Call = ctx.call
-        plan = call.plan
-        if plan is not None and plan._updates != call.plan_updates:
-            raise Error("the plan was updated between forward and backward; update it later, or make another plan")
-        out, lse, q, k, v, *tensors = ctx.saved_tensors
-        if plan is not None and not plan._was_made_from(tensors):
-            plan = None  # checkpointing or offloading has made the tensors again, elsewhere
+        if call.plan is not None and call.plan._updates != call.plan_updates:
+            raise Error(UPDATED_TOO_SOON)
+        saved = ctx.saved_tensors
         wanted = [key for key, needed in zip(call.keys, ctx.needs_input_grad[5:], strict=True) if needed]
-        params, options = call.params_and_options(tensors)
-        k, v = call.sharing.fetch(k), call.sharing.fetch(v)
-        dq, dk, dv, *rest = gradients(
-            call.attention, (q, k, v), params, options, plan, (out, lse), d_out, d_lse, wanted
-        )
-        del k, v
-        dk, dv = call.sharing.give_back(dk), call.sharing.give_back(dv)
-        by_key = dict(zip(wanted, rest, strict=True))
-        return None, None, dq, dk, dv, *[by_key.get(key) for key in call.keys]
+        if torch.is_grad_enabled():
+            found = _Final.apply(lambda: _differentiate(call, saved, d_out, d_lse, wanted), *saved, d_out, d_lse)  # type: ignore[no-untyped-call]
+        else:
+            found = _differentiate(call, saved, d_out, d_lse, wanted)
+        by_key = dict(zip(wanted, found[3:], strict=True))
+        return None, None, *found[:3], *[by_key.get(key) for key in call.keys]
+
+
+def _differentiate(
+    call: _Call, saved: Sequence[torch.Tensor], d_out: Any, d_lse: Any, wanted: list[Key]
+) -> tuple[torch.Tensor, ...]:
+    out, lse, q, k, v, *tensors = saved
+    plan = call.plan
+    if plan is not None and not plan._was_made_from(tensors):
+        plan = None  # checkpointing or offloading has made the tensors again, elsewhere
+    groups = call.groups(tensors)
+    call.restore_snapshots(groups)
+    qkv = q, call.sharing.fetch(k), call.sharing.fetch(v)
+    rest = groups["params"], groups["options"], plan, (out, lse), d_out, d_lse, wanted
+    if TORCH.is_concrete(q, d_out, d_lse):
+        dq, dk, dv, *others = gradients(call.program, qkv, *rest)
+    else:
+        dq, dk, dv, *others = _op.gradients(call.source, qkv, *rest)
+    del qkv
+    return dq, call.sharing.give_back(dk), call.sharing.give_back(dv), *others
+
+
+class _Final(torch.autograd.Function):
+    """Ties gradients to all that they came from, so that every way of differentiating them again meets the refusal."""
+
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], tuple[torch.Tensor, ...]], *_: Any) -> tuple[torch.Tensor, ...]:
+        return compute()
+
+    backward = staticmethod(refuse_second_derivative)

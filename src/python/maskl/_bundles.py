@@ -4,10 +4,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from maskl import _native
 from maskl._attention import Attention
 from maskl._error import Error
-from maskl._program import Program
 
 
 def export_bundle(
@@ -36,7 +34,4 @@ def load_bundle(bundle: str | os.PathLike[str] | bytes, *, allow_compiling: bool
     if not isinstance(bundle, bytes | bytearray | memoryview):
         with open(os.fspath(bundle), "rb") as file:
             bundle = file.read()
-    native, mask, score, constants = _native.load_bundle(bytes(bundle), allow_compiling)
-    attention = Attention(mask or None, score or None, constants)
-    attention._program = Program(native)
-    return attention
+    return Attention._from_bundle(bytes(bundle), allow_compiling)

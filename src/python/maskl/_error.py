@@ -1,4 +1,4 @@
-"""What MaskL raises and warns about."""
+"""What MaskL raises."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, get_args
@@ -37,12 +37,6 @@ class Error(RuntimeError):
         super().__init__(message)
         self.code = code
         self.span = span
-
-
-class OffsetWarning(UserWarning):
-    """A mask that reads positions got fewer queries than keys, and no q_offset."""
-
-    __module__ = "maskl"
 
 
 def from_native(message: str, code: int, span: tuple[bool, int, int] | None) -> Error:

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from maskl import _native
-from maskl._arrays import arrays_of
 from maskl._error import Error
+from maskl._libraries import arrays_of
 from maskl._types import Array
 
 
@@ -24,7 +24,7 @@ def merge(
             raise Error(f"{name} must have the shape {tuple(first[0].shape)}, and that without its dim; got {shapes}")
     like: Any = first[0]
     arrays = arrays_of(like)
-    if not arrays.is_concrete(like) or arrays.wants_gradients((like, *second), None, {"lse": first[1]}):
+    if not arrays.is_direct(*first, *second, *(into or ())):
         merged = _merge_in_torch(first, second)
         return merged if into is None else _copied(merged, into)
     if into is None:

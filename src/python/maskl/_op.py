@@ -1,152 +1,89 @@
-"""The custom operators through which torch.compile and torch.export see a call. Eager calls do not come this way."""
+"""The custom operators through which torch's compilers, modes and tensor subclasses see a call."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
-from maskl import _autograd
-from maskl._attention import Attention
-from maskl._error import Error
+from maskl import _flops, _gradients, _passes
+from maskl._arrays import QKV
+from maskl._flat_call import LENGTH, SCHEMA, FlatCall, flattened, holds_varying_floats, restored, tensor_keys
 from maskl._plan import Plan, find_plan
+from maskl._program import Program, Source, load
 from maskl._torch import TORCH
 
-
-class _Call(NamedTuple):
-    """The arguments that every operator starts with.
-
-    An operator takes no dicts, so named values travel in three lists. `slots` says, for each in turn, which dict it
-    belongs to, its name, and which list holds it: "params:doc:tensor options:q_offset:int".
-    """
-
-    mask: str
-    score: str
-    q: Any
-    k: Any
-    v: Any
-    slots: str
-    tensors: list[Any]
-    ints: list[int]
-    floats: list[float]
-    plan: Any
+_TENSORS = FlatCall._fields.index("tensors")
 
 
-_CALL = (
-    "str mask, str score, Tensor q, Tensor k, Tensor v, str slots, Tensor[] tensors, SymInt[] ints, float[] floats, "
-    "Tensor? plan"
-)
-_CALL_LENGTH = len(_Call._fields)
-_TENSORS = _Call._fields.index("tensors")
+def operator(name: str, call: FlatCall) -> Any:
+    overloads = getattr(torch.ops.maskl, name)
+    return overloads.varying if holds_varying_floats(call) else overloads.default
 
 
-def attend(
-    attention: Attention,
-    qkv: tuple[Any, Any, Any],
-    params: Mapping[str, Any] | None,
-    options: Mapping[str, Any],
-    plan: Plan | None,
-    outputs: tuple[Any, Any, Any],
-) -> None:
-    mask, score, q, k, v, slots, tensors, *rest = _flattened(attention, qkv, params, options, plan)
+def attend_into(call: FlatCall, out: Any, lse: Any, workspace: Any) -> None:
+    """An operator that writes to its arguments cannot have gradients."""
+    mask, score, q, k, v, slots, tensors, *rest = call
     q, k, v, *tensors = [each.detach() for each in (q, k, v, *tensors)]
-    torch.ops.maskl.attention(mask, score, q, k, v, slots, tensors, *rest, *outputs)
+    operator("attention", call)(mask, score, q, k, v, slots, tensors, *rest, out, lse, workspace)
 
 
-def attend_with_gradients(
-    attention: Attention,
-    qkv: tuple[Any, Any, Any],
-    params: Mapping[str, Any] | None,
-    options: Mapping[str, Any],
-    plan: Plan | None,
-    out: Any,
-    workspace: Any,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    if out is not None:  # an operator that writes to its arguments cannot have gradients
-        attend(attention, qkv, params, options, plan, (out, None, workspace))
-    result, lse = torch.ops.maskl.forward(*_flattened(attention, qkv, params, options, plan))
-    return result, lse
-
-
-def _flattened(
-    attention: Attention,
-    qkv: tuple[Any, Any, Any],
-    params: Mapping[str, Any] | None,
-    options: Mapping[str, Any],
-    plan: Plan | None,
-) -> _Call:
-    slots: list[str] = []
-    tensors: list[torch.Tensor] = []
-    ints: list[int] = []
-    floats: list[float] = []
-    for group, values in (("constants", attention._constants), ("params", params or {}), ("options", options)):
-        for name, value in values.items():
-            if value is None:
-                continue
-            if isinstance(value, torch.Tensor):
-                kind = "tensor"
-                tensors.append(value)
-            elif isinstance(value, (int, torch.SymInt)):
-                kind = "bool" if isinstance(value, bool) else "int"
-                ints.append(int(value) if isinstance(value, bool) else value)  # type: ignore[arg-type]
-            elif isinstance(value, float):
-                kind = "float"
-                floats.append(value)
-            elif isinstance(value, str) and value == "end":
-                kind = "end"
-            else:
-                raise Error(f"when torch records a call, {name} must be a tensor or a Python number")
-            slots.append(f"{group}:{name}:{kind}")
-    memory = None if plan is None else plan._memory
-    return _Call(attention.mask or "", attention.score or "", *qkv, " ".join(slots), tensors, ints, floats, memory)
-
-
-def _restored(call: _Call) -> tuple[Attention, tuple[Any, Any, Any], dict[str, Any], dict[str, Any], Plan | None]:
-    """What `_flattened` was given."""
-    lists: dict[str, Any] = {"tensor": iter(call.tensors), "int": iter(call.ints), "float": iter(call.floats)}
-    lists["bool"] = map(bool, lists["int"])
-    groups: dict[str, dict[str, Any]] = {"constants": {}, "params": {}, "options": {}}
-    for slot in call.slots.split():
-        group, name, kind = slot.split(":")
-        groups[group][name] = "end" if kind == "end" else next(lists[kind])
-    plan = None if call.plan is None else find_plan(call.plan, call.tensors)
-    attention = Attention(call.mask, call.score, groups["constants"])
-    return attention, (call.q, call.k, call.v), groups["params"], groups["options"], plan
-
-
-def _attention(*arguments: Any) -> None:
-    attention, qkv, params, options, plan = _restored(_Call(*arguments[:_CALL_LENGTH]))
-    attention._run(TORCH, qkv, params, options, plan, arguments[_CALL_LENGTH:])
-
-
-def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    attention, qkv, params, options, plan = _restored(_Call(*arguments))
-    out, lse = TORCH.new_results(qkv, options, None, with_lse=True, trains=True)
-    attention._run(TORCH, qkv, params, options, plan, (out, lse, None))
+def attend(call: FlatCall) -> tuple[torch.Tensor, torch.Tensor]:
+    out, lse = operator("forward", call)(*call)
     return out, lse
 
 
+def gradients(
+    source: Source,
+    qkv: QKV,
+    params: Mapping[str, Any],
+    options: Mapping[str, Any],
+    plan: Plan | None,
+    results: tuple[torch.Tensor, torch.Tensor],
+    d_out: torch.Tensor | None,
+    d_lse: torch.Tensor | None,
+    wanted: Sequence[_gradients.Key],
+) -> list[torch.Tensor]:
+    call = flattened(source, qkv, params, options, plan)
+    indices = [tensor_keys(call).index(key) for key in wanted]
+    return list(operator("backward", call)(*call, *results, d_out, d_lse, indices))
+
+
+def _restored(call: FlatCall) -> tuple[Program, QKV, dict[str, Any], dict[str, Any], Plan | None]:
+    source, qkv, params, options = restored(call)
+    return load(source), qkv, params, options, None if call.plan is None else find_plan(call.plan, call.tensors)
+
+
+def _attention(*arguments: Any) -> None:
+    out, lse, workspace = arguments[LENGTH:]
+    TORCH.mark_changed(out)
+    _passes.forward(TORCH, *_restored(FlatCall(*arguments[:LENGTH])), out, lse, workspace)
+
+
+def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return _passes.attend(TORCH, *_restored(FlatCall(*arguments)), None, None, True, trains=True)
+
+
 def _fake_forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    call = _Call(*arguments)
+    call = FlatCall(*arguments)
     return TORCH.new_results((call.q, call.k, call.v), {}, None, with_lse=True)
 
 
 def _backward(*arguments: Any) -> list[torch.Tensor]:
-    call = _Call(*arguments[:_CALL_LENGTH])
-    out, lse, d_out, d_lse, wanted = arguments[_CALL_LENGTH:]
-    slots = [slot.split(":") for slot in call.slots.split()]
-    keys = [(group, name) for group, name, kind in slots if kind == "tensor"]
-    return _autograd.gradients(*_restored(call), (out, lse), d_out, d_lse, [keys[index] for index in wanted])
+    call = FlatCall(*arguments[:LENGTH])
+    out, lse, d_out, d_lse, wanted = arguments[LENGTH:]
+    keys = tensor_keys(call)
+    return _gradients.gradients(*_restored(call), (out, lse), d_out, d_lse, [keys[index] for index in wanted])
 
 
 def _fake_backward(*arguments: Any) -> list[torch.Tensor]:
-    call = _Call(*arguments[:_CALL_LENGTH])
+    call = FlatCall(*arguments[:LENGTH])
     values = [call.tensors[index] for index in arguments[-1]]
     d_qkv = [TORCH.empty_output(each, each.shape[-1]) for each in (call.q, call.k, call.v)]
     return d_qkv + [value.new_empty(value.shape) for value in values]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
-    call = _Call(*inputs)
+    call = FlatCall(*inputs)
     ctx.save_for_backward(*output, call.q, call.k, call.v, call.plan, *call.tensors)
     ctx.call = call._replace(q=None, k=None, v=None, plan=None, tensors=[])
     ctx.set_materialize_grads(False)
@@ -156,20 +93,24 @@ def _differentiate(ctx: Any, d_out: torch.Tensor | None, d_lse: torch.Tensor | N
     out, lse, q, k, v, plan, *tensors = ctx.saved_tensors
     call = ctx.call._replace(q=q, k=k, v=v, plan=plan, tensors=tensors)
     wanted = [index for index, needed in enumerate(ctx.needs_input_grad[_TENSORS]) if needed]
-    dq, dk, dv, *rest = torch.ops.maskl.backward(*call, out, lse, d_out, d_lse, wanted)
+    dq, dk, dv, *rest = operator("backward", call)(*call, out, lse, d_out, d_lse, wanted)
     by_index = dict(zip(wanted, rest, strict=True))
     # torch takes an empty list of numbers for a list of tensors, and wants one back.
     numbers: list[Any] = [None if values else [] for values in (call.ints, call.floats)]
     return None, None, dq, dk, dv, None, [by_index.get(index) for index in range(len(tensors))], *numbers, None
 
 
-_LIBRARY = torch.library.Library("maskl", "DEF")  # type: ignore[no-untyped-call]
+LIBRARY = torch.library.Library("maskl", "DEF")  # type: ignore[no-untyped-call]
+
+# A CUDA graph would freeze the floats that ".varying" reads from host tensors.
+OVERLOADS = {"": (), ".varying": (torch.Tag.cudagraph_unsafe,)}
 
 
-def _define(name: str, more_arguments: str, results: str, run: Any, fake: Any) -> None:
-    _LIBRARY.define(f"{name}({_CALL}{more_arguments}) -> {results}")  # type: ignore[no-untyped-call]
-    torch.library.impl(f"maskl::{name}", "default", run, lib=_LIBRARY)
-    torch.library.register_fake(f"maskl::{name}", fake, lib=_LIBRARY)
+def _define(name: str, more_arguments: str, results: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    for overload, tags in OVERLOADS.items():
+        LIBRARY.define(f"{name}{overload}({SCHEMA}{more_arguments}) -> {results}", tags=tags)  # type: ignore[no-untyped-call]
+        torch.library.impl(f"maskl::{name}{overload}", "default", run, lib=LIBRARY)
+        torch.library.register_fake(f"maskl::{name}{overload}", fake, lib=LIBRARY)
 
 
 _define("attention", ", Tensor(a!) out, Tensor(b!)? lse, Tensor(c!)? workspace", "()", _attention, lambda *_: None)
@@ -181,4 +122,7 @@ _define(
     _backward,
     _fake_backward,
 )
-torch.library.register_autograd("maskl::forward", _differentiate, setup_context=_save, lib=_LIBRARY)
+for _overload in OVERLOADS:
+    torch.library.register_autograd(f"maskl::forward{_overload}", _differentiate, setup_context=_save, lib=LIBRARY)
+    torch.library.register_autograd(f"maskl::backward{_overload}", _gradients.refuse_second_derivative, lib=LIBRARY)
+_flops.register(torch.ops.maskl)

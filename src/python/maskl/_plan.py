@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from maskl import _block_mask, _native
-from maskl._arrays import arrays_of, version_of
+from maskl._arrays import QKV, Arrays, version_of
 from maskl._block_mask import BlockMask
 from maskl._error import Error, as_mapping, unsupported
 from maskl._program import Program
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 _PLANNED_OPTIONS = ("q_offset", "kv_offset", "cu_seqlens_q", "cu_seqlens_kv", "q_lens", "kv_lens")
 
+UPDATED_TOO_SOON = "the plan was updated between forward and backward; update it later, or make another plan"
+
 # torch's operators take only tensors, so a plan passes through a compiled graph as its memory.
 _by_address: WeakValueDictionary[int, Plan] = WeakValueDictionary()
 
@@ -26,14 +29,6 @@ def planned_values(program: Program, params: Mapping[str, Any], options: Mapping
     """The arguments that a plan depends on, besides shapes."""
     values = [(name, value) for name, value in params.items() if name in program.mask_names]
     return values + [(name, options[name]) for name in _PLANNED_OPTIONS if options.get(name) is not None]
-
-
-def is_capturing(tensor: Any) -> bool:
-    if not getattr(tensor, "is_cuda", False):
-        return False
-    import torch
-
-    return torch.cuda.is_current_stream_capturing()
 
 
 def find_plan(memory: Any, tensors: Iterable[Any]) -> Plan | None:
@@ -49,35 +44,58 @@ class Plan:
     """
 
     __module__ = "maskl"
+    _arrays: Arrays
     _program: Program
 
     def __init__(self, params: Params | None, options: Mapping[str, Any]) -> None:
-        # A plan made inside torch.compile stays like this, and each call that is given it plans for itself.
+        # A plan made while torch records or transforms a call stays like this, and its calls plan for themselves.
         self._params = dict(as_mapping("params", params))
         self._options = dict(options)
         self._native: _native.Plan | None = None
         self._memory: Any = None
         self._serves_backward = False
+        self._awaits_call = False
         self._updates = 0
+        self._last_update: tuple[int, int] | None = None  # its thread, and autograd's next step there
 
-    def _build(self, program: Program, call: Any, for_backward: bool, workspace: Any) -> None:
-        q, k, *_, stream = call
-        if workspace is None:
-            workspace = arrays_of(q).allocate(q, program.native.plan_bytes(call, for_backward))
+    def __copy__(self) -> Plan:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy's tensors may end up at any address and on any device, so it is built for its first call."""
+        state = {"_awaits_call": True, "_serves_backward": self._serves_backward}
+        return Plan, (None, {"batch_invariant": self._options.get("batch_invariant")}), state
+
+    def _build(self, arrays: Arrays, program: Program, qkv: QKV, for_backward: bool, workspace: Any = None) -> None:
+        q, k, _ = qkv
+        call = arrays.native_call(qkv, self._params, self._options)
+        with arrays.event("maskl.plan"):
+            if workspace is None:
+                workspace = arrays.allocate(q, program.native.plan_bytes(call, for_backward))
+            native = program.native.plan(call, for_backward, workspace)
         self._memory = workspace
-        self._native = program.native.plan(call, for_backward, workspace)
         self._serves_backward = for_backward
+        self._arrays = arrays
+        self._place = arrays.allocate(q, 0)  # on the plan's device, as a workspace of another library may not say
         self._program = program
-        self._streams = {stream}
+        self._streams = {arrays.stream(q)}
         self._replayed = False
         self._picture_blocks = _block_mask.picture_block_size(*_longest(q, k, self._options))
         self._watch()
+        self._native = native
+        self._awaits_call = False
         if hasattr(self._memory, "data_ptr"):
             _by_address[self._memory.data_ptr()] = self
 
+    def _build_copy(
+        self, arrays: Arrays, program: Program, qkv: QKV, params: Params | None, options: Mapping[str, Any]
+    ) -> None:
+        self._params, self._options = dict(as_mapping("params", params)), dict(options)
+        self._build(arrays, program, qkv, self._serves_backward)
+
     def _watch(self) -> None:
         # Once a CUDA graph holds the planning, each replay refreshes the plan without Python seeing it.
-        self._replayed = self._replayed or is_capturing(self._memory)
+        self._replayed = self._replayed or self._arrays.is_capturing(self._place)
         planned = [] if self._replayed else planned_values(self._program, self._params, self._options)
         self._watched = [(name, value, seen) for name, value in planned if (seen := version_of(value)) is not None]
 
@@ -88,11 +106,8 @@ class Plan:
         return needed <= {tensor.data_ptr() for tensor in tensors}
 
     def _use_on(self, stream: int) -> None:
-        """Keeps torch from reusing the plan's memory while another stream may still read it."""
-        if stream not in self._streams and getattr(self._memory, "is_cuda", False):
-            import torch
-
-            self._memory.record_stream(torch.cuda.current_stream(self._memory.device))
+        if stream not in self._streams:
+            self._arrays.keep_for_stream(self._memory)
             self._streams.add(stream)
 
     def _for_running(self, stream: int) -> _native.Plan | None:
@@ -101,12 +116,25 @@ class Plan:
             for name, tensor, version in self._watched:
                 if tensor._version != version:
                     raise Error(f"{name} was changed in place after the plan was made; call plan.update() first")
+            if self._last_update is not None:
+                self._check_order(*self._last_update)
         return self._native
 
+    def _check_order(self, thread: int, updated_before: int) -> None:
+        """Checkpointing runs forward again during backward, where only autograd's order of steps shows an update."""
+        step = self._arrays.step_in_backward()
+        if step is None:
+            if thread != get_ident():
+                self._last_update = None  # each thread numbers its own steps
+        elif step < updated_before:
+            raise Error(UPDATED_TOO_SOON)
+
     def _built(self) -> tuple[_native.Plan, int]:
+        if self._awaits_call:
+            raise Error("a copy of a plan is built by the first call that is given it; make that call first")
         if self._native is None:
-            raise unsupported("updating or reading a plan that was made inside torch.compile")
-        stream = arrays_of(self._memory).stream(self._memory)
+            raise unsupported("updating or reading a plan that was made while torch recorded or transformed the call")
+        stream = self._arrays.stream(self._place)
         self._use_on(stream)
         return self._native, stream
 
@@ -115,13 +143,19 @@ class Plan:
 
         What is given replaces the plan's own parameter or option of that name. Shapes and types must stay the same.
         """
+        if self._awaits_call:
+            return
         native, stream = self._built()
+        arrays = self._arrays
         new_params, new_options = {**self._params, **as_mapping("params", params)}, {**self._options, **options}
-        native.update(new_params, new_options, stream)
+        with arrays.event("maskl.plan"):
+            native.update(new_params, arrays.with_defaults(self._place, new_options), stream)
         self._params, self._options = new_params, new_options
         # A backward pass that waits on this plan sees the count, or in a compiled graph the memory's version.
         self._updates += 1
-        arrays_of(self._memory).mark_changed(self._memory)
+        arrays.mark_changed(self._memory)
+        step = arrays.next_step()
+        self._last_update = None if step is None else (get_ident(), step)
         self._watch()
 
     def block_mask(self, block_size: BlockSize = 128) -> BlockMask:

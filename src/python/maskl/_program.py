@@ -1,66 +1,52 @@
 """A checked mask and score, which every Attention with the same text shares."""
 
-import os
-import re
-import sys
-import warnings
+import hashlib
 from collections.abc import Mapping
 from functools import lru_cache
-from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from maskl import _native
-from maskl._error import Error, OffsetWarning
+from maskl._error import Error
 
-_SUBSCRIPT = re.compile(r"\[[^][]*\]")
+
+class Source(NamedTuple):
+    """What names a program, in plain values that a recorded graph can hold."""
+
+    mask: str | None
+    score: str | None
+    constants: Mapping[str, Any]
+    bundle: str = ""
+    """The digest of the bundle that holds its kernels, if there is one."""
+    allow_compiling: bool = True
 
 
 class Program:
-    def __init__(self, native: _native.Attention) -> None:
+    def __init__(self, native: _native.Attention, bundle: bytes | None = None) -> None:
         self.native = native
+        self.bundle = bundle
         parameters = native.parameters()
         self.names = tuple(name for name, _, _ in parameters)
         self.mask_names = frozenset(name for name, in_mask, _ in parameters if in_mask)
         self.score_names = frozenset(name for name, _, in_score in parameters if in_score)
-        self._offset_checked = False
-
-    def check_offset(self, q: Any, k: Any, options: Mapping[str, Any]) -> None:
-        """Warns, once, if a call that succeeded looks like decoding, but left its queries at position 0."""
-        if self._offset_checked or options.get("q_offset") is not None:
-            return
-        if options.get("page_table") is None and _tokens(q) >= _tokens(k):
-            return
-        self._offset_checked = True
-        if _compares_positions(self.native.simplified()[0]):
-            message = (
-                "there are fewer queries than keys and no q_offset, so the first query is at position 0; pass "
-                'q_offset="end" to line up the last query with the last key, or q_offset=0 if this is meant'
-            )
-            warnings.warn(message, OffsetWarning, stacklevel=_levels_to_user())
 
 
-def _tokens(tensor: Any) -> int:
-    return int(tensor.shape[0] * (tensor.shape[2] if tensor.ndim == 4 else 1))
+_bundled: WeakValueDictionary[tuple[str, bool], Program] = WeakValueDictionary()
 
 
-def _compares_positions(mask: str) -> bool:
-    """Whether q is used as more than an index, as it is not in most masks for cross-attention."""
-    removed = 1
-    while removed:
-        mask, removed = _SUBSCRIPT.subn("", mask)
-    return re.search(r"\bq\b", mask) is not None
+def open_bundle(bundle: bytes, allow_compiling: bool) -> tuple[Source, Program]:
+    """`load` finds the program by its source for as long as the caller keeps it."""
+    native, mask, score, constants = _native.load_bundle(bundle, allow_compiling)
+    source = Source(mask or None, score or None, constants, hashlib.sha256(bundle).hexdigest(), allow_compiling)
+    return source, _bundled.setdefault((source.bundle, allow_compiling), Program(native, bundle))
 
 
-def _levels_to_user() -> int:
-    package = os.path.dirname(__file__)
-    frame: FrameType | None = sys._getframe(1)
-    levels = 1
-    while frame is not None and os.path.dirname(frame.f_code.co_filename) == package:
-        frame, levels = frame.f_back, levels + 1
-    return levels
-
-
-def load(mask: object, score: object, constants: Mapping[str, Any]) -> Program:
+def load(source: Source) -> Program:
+    mask, score, constants, bundle, allow_compiling = source
+    if bundle and (program := _bundled.get((bundle, allow_compiling))) is not None:
+        return program
+    if not allow_compiling:
+        raise Error("this call may run only the kernels of its bundle; keep what maskl.load_bundle gives for it alive")
     for name, text in (("mask", mask), ("score", score)):
         if not isinstance(text, str | None):
             advice = "; maskl.trace turns a function into text" if callable(text) else ""
@@ -69,7 +55,7 @@ def load(mask: object, score: object, constants: Mapping[str, Any]) -> Program:
         if not isinstance(value, int | float):
             raise Error(f"the constant {name} must be a Python number, not {type(value).__name__}")
     # 1, 1.0 and True are equal as keys, but their reprs differ.
-    return _cached(mask or "", score or "", tuple((name, value, repr(value)) for name, value in constants.items()))
+    return _cached(mask or "", score or "", tuple([(name, value, repr(value)) for name, value in constants.items()]))
 
 
 @lru_cache(maxsize=1024)

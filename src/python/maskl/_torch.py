@@ -10,22 +10,57 @@ from maskl._arrays import QKV, SEEDS, Arrays, reads_a_cache
 from maskl._error import as_mapping
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SCALARS = frozenset([type(None), bool, int, float, str])
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
+def _is_recording() -> bool:
+    """Whether a compiler, a dispatch mode or a transform of torch.func has to see each operator."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
 class _TorchArrays(Arrays):
-    def is_concrete(self, q: torch.Tensor) -> bool:
-        return not (
-            torch.compiler.is_compiling()
-            or type(q) not in _PLAIN
-            or q.is_meta
-            or torch._C._len_torch_dispatch_stack()
-            or torch._C._is_tracing()
-        )
+    event = torch._C._profiler._RecordFunctionFast
+
+    def is_concrete(self, q: torch.Tensor, *others: Any) -> bool:
+        if _is_recording() or q.is_meta:
+            return False
+        return all(type(each) in _PLAIN or not isinstance(each, torch.Tensor) for each in (q, *others))
+
+    def is_direct(self, q: torch.Tensor, *others: Any) -> bool:
+        # Every eager call asks, so this is one pass that spares most values an isinstance.
+        if _is_recording() or type(q) not in _PLAIN or q.is_meta or forward_ad._current_level >= 0:
+            return False
+        trains = torch.is_grad_enabled()
+        for each in others:
+            kind = type(each)
+            if kind in _PLAIN:
+                if trains and each.requires_grad:
+                    return False
+            elif kind not in _SCALARS and isinstance(each, torch.Tensor):
+                return False
+        return not (trains and q.requires_grad)
 
     def stream(self, q: torch.Tensor) -> int:
         # torch.cuda.current_stream takes several microseconds.
         return torch._C._cuda_getCurrentRawStream(q.get_device()) if q.is_cuda else 0
+
+    def is_capturing(self, q: torch.Tensor) -> bool:
+        return q.is_cuda and torch.cuda.is_current_stream_capturing()
+
+    def keep_for_stream(self, memory: Any) -> None:
+        if isinstance(memory, torch.Tensor) and memory.is_cuda:
+            memory.record_stream(torch.cuda.current_stream(memory.device))
+
+    def with_defaults(self, q: torch.Tensor, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        if q.is_cuda or options.get("threads") is not None:
+            return options
+        return {**options, "threads": torch.get_num_threads()}
 
     def allocate(self, q: torch.Tensor, size: int) -> torch.Tensor:
         return q.new_empty(size, dtype=torch.uint8)
@@ -73,6 +108,16 @@ class _TorchArrays(Arrays):
             if isinstance(each, torch.Tensor) and each.requires_grad:
                 return True
         return False
+
+    def no_gradients(self) -> torch.no_grad:
+        return torch.no_grad()
+
+    def next_step(self) -> int | None:
+        return torch._C._autograd._get_sequence_nr() if self.step_in_backward() is None else None
+
+    def step_in_backward(self) -> int | None:
+        node = torch._C._current_autograd_node()
+        return None if node is None else node._sequence_nr()
 
 
 TORCH = _TorchArrays()

@@ -55,4 +55,4 @@ class Options(TypedDict, total=False):
     check_reads: bool | None
     """Fails on the first parameter read that is out of range and affects a result. Slow."""
     threads: int | None
-    """CPU threads; every core unless given."""
+    """CPU threads. Unless given, torch's count for torch tensors, and every core for NumPy arrays."""

@@ -12,7 +12,6 @@ from maskl._arrays import QKV, SEEDS
 from maskl._attention import Attention
 from maskl._autograd import Sharing, attend
 from maskl._error import Error, unsupported
-from maskl._plan import is_capturing
 from maskl._plan_cache import PlanCache
 from maskl._torch import TORCH, with_contiguous_rows
 from maskl._types import Params
@@ -103,7 +102,7 @@ class _Route:
             for blocks in (partition.owners == rank, partition.needs[rank])
         )
         self.mask_params = {name: copied_to(device, value) for name, value in partition._params.items()}
-        self.plans = PlanCache()
+        self.plans = PlanCache([self.q_positions, self.kv_positions, *self.mask_params.values()])
 
 
 def _route_of(partition: Partition, rank: int, device: torch.device) -> _Route:
@@ -122,14 +121,14 @@ def _attention(qkv: QKV, partition: Partition, score: str | None, params: Params
     local = Attention(text.mask, text.score)
     places = {text.q_positions: route.q_positions, text.kv_positions: route.kv_positions}
     params = {**params, **route.mask_params, **places, text.length: partition.length}
-    options["q_offset"] = 0  # or fewer rows than keys would draw a warning
+    options["q_offset"] = 0  # positions come from the tables
     if options.get("dropout"):
         options["seed"] = _seed_of(rank, q, options.get("seed"))
 
     q = with_contiguous_rows(q)
     fetched = (q, _with_tokens(k, len(route.kv_positions)), _with_tokens(v, len(route.kv_positions)))
-    plan = None if is_capturing(q) else route.plans._plan(local, fetched, params, options)
-    return attend(local, (q, k, v), params, options, plan, None, None, _AcrossRanks(route.exchange, group))
+    plan = None if TORCH.is_capturing(q) else route.plans._plan(local, fetched, params, options)
+    return attend(local._source, (q, k, v), params, options, plan, None, None, _AcrossRanks(route.exchange, group))
 
 
 def _checked(

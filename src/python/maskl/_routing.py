@@ -1,0 +1,74 @@
+"""Chooses the way for a call that torch has to see: one with gradients, special tensors, or a recorder."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from maskl import _autograd, _jagged, _op, _passes
+from maskl._arrays import QKV
+from maskl._error import Error, unsupported
+from maskl._flat_call import flattened
+from maskl._plan import Plan
+from maskl._program import Source, load
+from maskl._torch import TORCH
+
+
+def attend(
+    source: Source,
+    qkv: QKV,
+    params: Mapping[str, Any],
+    options: Mapping[str, Any],
+    plan: Plan | None,
+    out: Any,
+    workspace: Any,
+    with_lse: bool,
+) -> tuple[Any, Any]:
+    for name, buffer in (("out", out), ("workspace", workspace)):
+        if isinstance(buffer, torch.Tensor) and buffer.requires_grad and torch.is_grad_enabled():
+            raise Error(f"{name} requires grad, and would keep a history that no longer holds; detach it")
+    values = (*qkv, out, workspace, *params.values(), *options.values())
+    trains = TORCH.wants_gradients(qkv, params, options)
+    if TORCH.is_concrete(*values) and not qkv[0].is_nested:
+        if trains:
+            return _autograd.attend(source, qkv, params, options, plan, out, workspace)
+        return _passes.attend(TORCH, load(source), qkv, params, options, plan, out, workspace, with_lse)
+
+    def attend_plain(source: Source, qkv: QKV, params: Any, options: Any) -> tuple[Any, Any]:
+        return attend(source, qkv, params, options, None, None, workspace, with_lse)
+
+    tensors = [each for each in values if isinstance(each, torch.Tensor)]
+    if any(hasattr(each, "device_mesh") for each in tensors):
+        import maskl._sharded as sharded
+
+        _refuse_out(out, "with a DTensor")
+        return sharded.attend(attend_plain, source, qkv, params, options)
+    if any(each.is_nested for each in tensors):
+        _refuse_out(out, "with a nested tensor")
+        return _jagged.attend(attend_plain, source, qkv, params, options)
+    if torch._C._are_functorch_transforms_active():
+        import maskl._transforms as transforms
+
+        _refuse_out(out, "under a transform of torch.func")
+        result, lse = transforms.attend(*flattened(source, qkv, params, options, None))
+        return result, lse
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+        raise unsupported("forward mode differentiation")
+
+    call = flattened(source, qkv, params, options, plan)
+    # torch.compile guards on what requires grad. Any other recording may be run on inputs that do.
+    trains = trains or torch.compiler.is_exporting() or not torch.compiler.is_compiling()
+    if out is None and trains:
+        return _op.attend(call)
+    if torch.is_grad_enabled() and (torch.compiler.is_exporting() or TORCH.wants_gradients(qkv, params, options)):
+        _op.attend_into(call, out, None, workspace)
+        return _op.attend(call)
+    results = TORCH.new_results(qkv, options, out, with_lse)
+    _op.attend_into(call, *results, workspace)
+    return results
+
+
+def _refuse_out(out: Any, when: str) -> None:
+    if out is not None:
+        raise unsupported(f"out= {when}")
