@@ -5,6 +5,7 @@ maskl_order_layers(
   src/core src/compiler/ir "src/compiler/lang|src/compiler/passes" src/compiler/schedule src/runtime
   "src/backends/cpu|src/backends/cuda" src/api)
 
-foreach(layer core compiler/ir compiler/lang compiler/passes runtime runtime/cache backends/cuda backends/cpu api python)
+foreach(layer core compiler/ir compiler/lang compiler/passes compiler/schedule runtime runtime/cache backends/cuda
+              backends/cpu api python)
   add_subdirectory(${layer})
 endforeach()

@@ -1,4 +1,4 @@
-// The plan's format and the kernels' arguments. Host and device code share this file.
+// The plan's format, and what all kernels' arguments are made of. Host and device code share this file.
 #pragma once
 
 #include "abi/batch.h"
@@ -55,9 +55,8 @@ struct alignas(16) TileRow {
   i32 b;
   i32 first_query;  ///< Negative for an unused slot.
   i32 id;           ///< head * rows.slots + slot
-  i32 first_word;   ///< Words outside [first_word, end_word) keep nothing.
-  i32 end_word;
-  i32 end_tile;  ///< Nor do the tiles from this one on.
+  i32 first_tile;   ///< Tiles outside [first_tile, end_tile) keep nothing.
+  i32 end_tile;
 };
 
 struct TileIndex {
@@ -137,6 +136,8 @@ struct Results {
   Strided out;
   Strided lse;  ///< Null data when it is not wanted.
   PerHead sinks;
+  /// Null, or set to 1 by an epilogue that finds a NaN or an infinity, which may have come from a masked value.
+  u32* has_non_finite;
 };
 
 struct alignas(64) TensorMap {
@@ -156,91 +157,6 @@ struct Work {
   bool keeps_order;   ///< All items take their tiles in one order, as the deterministic backward pass needs.
   i32 counter_index;  ///< Which of the module's ticket counters to use, if `counter` is null.
   u32* counter;       ///< Zero on entry and on exit.
-};
-
-/// What the forward and the decoding kernel both take.
-struct ForwardOperands {
-  Strided q, k, v;
-  Results results;
-  Pages pages;
-  PerHead k_scale, v_scale;
-  Dropout dropout;
-  float scale;
-};
-
-struct ForwardArguments : ForwardOperands {
-  TensorMap q_map, k_map, v_map, out_map;  ///< For the Hopper kernel.
-  Plan plan;
-  Work work;
-  i32 box_keys;  ///< Keys that one copy moves: a tile, or less if pages cut it.
-};
-
-constexpr i32 most_backward_warps = 8;
-constexpr i32 backward_pass_threads = 256;
-
-/// See exact_sums.cuh. Null digits mean that sums are plain floats.
-constexpr i32 exact_digits = 9;
-struct ExactSums {
-  float* floats;
-  u64* digits;  ///< [float][exact_digits]
-};
-
-struct RoundingArguments {
-  ExactSums sums;
-  i64 first;
-  i64 count;
-  float* rounded;
-};
-
-struct BackwardArguments {
-  TensorMap q_map, k_map, v_map, d_out_map, dk_map, dv_map;  ///< For the Hopper kernel.
-  Plan plan;                                                 ///< Of the transposed batch.
-  Work work;
-  Batch batch;
-  Tiling query_blocks;
-  Results results;  ///< Of the forward pass.
-  Strided q, k, v, d_out, d_lse, dq, dk, dv;
-  i32 query_rows, key_rows;  ///< That the tensors have for each sequence, or when packed in all.
-  float* d_sinks;
-  ExactSums parameter_sums;
-  float* statistics;  ///< [head][query block][2][query]
-  float* dq_sums;     ///< [head][query block][query][dim], in the order of backward/dq_sums.cuh
-  u32* progress;      ///< [item][warp], zero on entry, in the deterministic mode; else null.
-  Dropout dropout;
-  float scale;
-};
-
-struct alignas(8) DecodeTile {
-  i32 b;
-  i32 key_and_full;  ///< The tile's first key, plus 1 if every row keeps all its keys.
-};
-
-/// The kept tiles of the sequences that are decoded.
-struct DecodeList {
-  DecodeTile* tiles;
-  i32* tiles_before;  ///< [sequences + 1]
-};
-
-constexpr i32 combining_warps = 4;
-/// The partial results that a lane of the combining kernel reads at once.
-constexpr i32 partials_in_flight = 5;
-
-/// The sum of a partial result's weights, which are relative to the logit `top`.
-struct alignas(8) PartialWeight {
-  float top;
-  float total;
-};
-
-struct DecodeArguments : ForwardOperands {
-  Batch batch;
-  DecodeList list;
-  i32 parts;  ///< Of the list, or with batch_invariant of each sequence.
-  bool batch_invariant;
-  i32 most_passing_tiles;          ///< A list of no more tiles is read without displacing what L2 holds.
-  i32 row_lanes;                   ///< That combine a row's columns, four each. A power of two.
-  i32 partials_per_segment;        ///< For each key head.
-  PartialWeight* partial_weights;  ///< [partial], in the order of decode/partials.cuh
-  float* partial_values;           ///< [partial][dim]
 };
 
 struct RestrideArguments {

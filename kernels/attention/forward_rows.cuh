@@ -2,6 +2,7 @@
 // `first_row` and `first_column` count from the start of the sequence.
 #pragma once
 
+#include "abi/forward.h"
 #include "attention/dropout_pattern.cuh"
 #include "attention/softmax.cuh"
 
@@ -79,6 +80,16 @@ MASKL_INLINE void apply_dropout(const Dropout& dropout, const Context& c, i32 fi
 template <class Config>
 MASKL_INLINE float scale_for(const ForwardArguments& args, i32 kv_head) {
   return is_same<typename Config::Stored, E4M3> ? args.scale * value_for(args.k_scale, kv_head) : args.scale;
+}
+
+/// A weight of zero does not cancel a NaN or an infinity, so a masked value may have spoiled these sums. It spoils its
+/// column in every row of the product, so one row of each thread tells.
+template <i32 count>
+MASKL_INLINE void report_non_finite(const Results& results, const float (&sums)[count]) {
+  float even = sums[0], odd = sums[1];
+#pragma unroll
+  for (i32 i = 4; i < count; i += 4) even += sums[i], odd += sums[i + 1];
+  if (!(fabsf(even + odd) < infinity()) && results.has_non_finite != nullptr) *results.has_non_finite = 1;
 }
 
 struct FinishedRows {

@@ -1,14 +1,9 @@
 // The score, the mask and the online softmax, on the part of an mma accumulator that one thread holds.
-// Accumulator i is in the thread's row (i / 2) % 2, at the column of bit 2 * (i / 4) + i % 2.
 #pragma once
 
 #include "plan/pair_bits.cuh"
 
 namespace maskl::device {
-
-__host__ __device__ constexpr i32 row_of_accumulator(i32 i) { return (i / 2) % 2; }
-__host__ __device__ constexpr i32 bit_of_accumulator(i32 i) { return 2 * (i / 4) + i % 2; }
-__host__ __device__ constexpr i32 accumulator_of(i32 row, i32 bit) { return 4 * (bit / 2) + 2 * row + bit % 2; }
 
 /// Of the accumulators in [begin, end).
 template <i32 count>

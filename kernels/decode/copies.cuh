@@ -1,6 +1,7 @@
 // How the decoding kernel finds keys and values, and copies them to shared memory.
 #pragma once
 
+#include "abi/decode.h"
 #include "portable/tile.cuh"
 #include "ptx/async.cuh"
 #include "ptx/mma.cuh"
@@ -32,23 +33,6 @@ struct StepTile {
     return (first ^ permuted * chunk_bytes) + (common - permuted) * chunk_bytes;
   }
 };
-
-/// Where a key lies in its tensors. Only `page` depends on the table, so its read need not be waited for until then.
-struct KeyPlace {
-  i32 page;
-  i32 row;
-};
-
-template <class Config>
-MASKL_INLINE KeyPlace place_of_key(const DecodeArguments& args, i32 b, const Sequence& sequence, i32 key) {
-  const Corner at = corner_of(args.batch.kv, sequence.kv, b, 0, key);
-  if constexpr (!Config::paged) return {at.outer, at.row};
-  const Pages& pages = args.pages;
-  const u32 size = pages.page_size;
-  const u32 index = (size & (size - 1)) == 0 ? key >> highest_bit(size) : key / size;
-  const i32* entry = pages.data + b * pages.sequence_stride + index * pages.page_stride;
-  return {key < sequence.kv.len ? __ldg(entry) : -1, key - static_cast<i32>(index * size)};
-}
 
 /// Lines that are read to be evicted first replace each other, and so spare L2 writing back what else it holds. But
 /// they are read a little slower, which outweighs that in a long list.

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "attention/dropout_pattern.cuh"
+#include "attention/forward_rows.cuh"
+#include "attention/key_rows.cuh"
 #include "decode/partials.cuh"
 #include "decode/products.cuh"
 
@@ -87,6 +89,7 @@ class DecodePass {
       }
     }
     if constexpr (!has_spare_registers) find_partials(part);
+    if constexpr (!Mask::keeps_all) report_non_finite(args_.results, out_[0]);
     store_partials();
   }
 
@@ -94,9 +97,10 @@ class DecodePass {
   /// What a thread must know to start a step.
   struct Ahead {
     i32 key_and_full;  ///< As a DecodeTile's, but of the step.
-    KeyPlace place;    ///< Of this thread's key.
+    KeyRow place;      ///< Of this thread's key.
   };
 
+  MASKL_INLINE KeyRows<Config::paged> key_rows() const { return {args_.pages, args_.batch.kv}; }
   MASKL_INLINE i32 my_slot() const { return warp_ * chunk_keys + lane_index() % chunk_keys; }
   MASKL_INLINE i32 my_row(i32 which) const { return first_row_ + row_block_ * warp_rows + row_in_warp(which); }
   MASKL_INLINE i32 position_of_row(i32 which) const { return sequence_.q.offset + my_row(which) / rows_.group; }
@@ -144,7 +148,7 @@ class DecodePass {
 
   MASKL_INLINE Ahead look_ahead(i32 tile_key_and_full, i32 step) const {
     const i32 key_and_full = tile_key_and_full + step % steps_per_tile * step_keys;
-    return {key_and_full, place_of_key<Config>(args_, b_, sequence_, (key_and_full & ~1) + my_slot())};
+    return {key_and_full, key_rows().find(b_, sequence_.kv, (key_and_full & ~1) + my_slot())};
   }
 
   /// Each warp masks 16 keys. Returns where this thread's key lies: in K for the warp's first half, and in V for its
@@ -163,11 +167,10 @@ class DecodePass {
       if (block < warps) stage.keepers[block][slot] = static_cast<unsigned short>(keepers >> (block * warp_rows));
     }
     if (threadIdx.x == 0) stage.first_key = first_key;
-    const auto [page, row] = step.place;
-    const Stored* in_k = row_of<Stored>(args_.k, page, kv_head_, row);
-    const Stored* in_v = row_of<Stored>(args_.v, page, kv_head_, row) + first_value_column<Config>();
-    const bool is_read = keepers != 0 && (!Config::paged || static_cast<u32>(page) < args_.pages.page_count);
-    return is_read ? (finds_keys ? in_k : in_v) : nullptr;
+    const Stored* in_k = key_rows().template address<Stored>(args_.k, step.place, kv_head_);
+    const Stored* in_v = key_rows().template address<Stored>(args_.v, step.place, kv_head_);
+    if (keepers == 0 || (Config::paged && in_k == nullptr)) return nullptr;
+    return finds_keys ? in_k : in_v + first_value_column<Config>();
   }
 
   MASKL_INLINE void start_copies(const Stored* mine, Stage& stage, Eviction eviction) const {

@@ -1,6 +1,8 @@
 // The list of tiles that decoding visits, and how it is dealt out.
 #pragma once
 
+#include "abi/decode.h"
+#include "plan/kept_tiles.cuh"
 #include "plan/tiling.cuh"
 
 namespace maskl::device {
@@ -20,7 +22,7 @@ MASKL_INLINE SpanTiles tiles_in_span(const Plan& plan, i32 b, i32 span) {
   if (plan.rows[slot].first_query != 0) return {};
   SpanTiles tiles{0, all_lanes};
   for (i32 h = 0; h < grid.heads; ++h) {
-    const TileWord word = plan.words[static_cast<i64>(h * grid.rows.slots + slot) * grid.key_spans.per_sequence + span];
+    const TileWord word = words_of(plan, h * grid.rows.slots + slot)[span];
     tiles = {tiles.kept | word.kept, tiles.full & word.kept & ~word.dropped};
   }
   return tiles;

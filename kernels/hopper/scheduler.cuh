@@ -2,6 +2,8 @@
 #pragma once
 
 #include "hopper/stream.cuh"
+#include "plan/kept_tiles.cuh"
+#include "plan/tile_bits.cuh"
 
 namespace maskl::device {
 
@@ -53,32 +55,16 @@ class Scheduler {
     return !starts_alike(row.id - 1) && !starts_alike(row.id + 1);
   }
 
-  /// From the last column to the first: the largest scores tend to lie near the diagonal, and finding them early saves
-  /// the forward pass rescaling.
   MASKL_INLINE void stream_row(const TileRow& row, i32 first_head, i32 end_head) {
-    const TileWord* words = plan_.words + static_cast<i64>(row.id) * plan_.grid.key_spans.per_sequence;
-
-    const i32 first_word = row.first_word;
     const bool has_spare_rows = is_backward && row.first_query + plan_.grid.rows.size > row.sequence.q.len;
     const i32 whole_columns = has_spare_rows ? 0 : row.sequence.kv.len;
-    for (i32 end = row.end_word; end > first_word; end -= warp_size) {
-      const i32 index = end - warp_size + lane_index();
-      const TileWord mine = index >= first_word ? words[index] : TileWord{};
-      for (u32 live = __ballot_sync(all_lanes, mine.kept != 0); live != 0; live &= low_bits(highest_bit(live))) {
-        const i32 owner = highest_bit(live);
-        for (u32 kept = __shfl_sync(all_lanes, mine.kept, owner); kept != 0; kept &= low_bits(highest_bit(kept))) {
-          const i32 bit = highest_bit(kept);
-          Tile tile{0, ((end - warp_size + owner) * span_tiles + bit) * tile_columns, items_,
-                    __shfl_sync(all_lanes, mine.first_slot + __popc(mine.tried & low_bits(bit)), owner)};
-          if (tile.first_column + tile_columns > whole_columns) tile.flags = Tile::ragged;
-          if ((__shfl_sync(all_lanes, mine.dropped, owner) >> bit & 1) != 0) {
-            tile.flags |= tile.slot < static_cast<u32>(plan_.capacity) ? Tile::has_bits : Tile::evaluate;
-          }
+    for_each_kept_tile(plan_, row, [&](KeptTile kept) {
+      Tile tile{0, kept.index * tile_columns, items_, kept.slot};
+      if (tile.first_column + tile_columns > whole_columns) tile.flags = Tile::ragged;
+      if (kept.is_partial) tile.flags |= has_stored_bits(plan_, kept.slot) ? Tile::has_bits : Tile::evaluate;
 #pragma unroll 1
-          for (i32 head = first_head; head < end_head; ++head) hold(tile, head);
-        }
-      }
-    }
+      for (i32 head = first_head; head < end_head; ++head) hold(tile, head);
+    });
   }
 
   /// Each tile is held back until it is known whether another follows.

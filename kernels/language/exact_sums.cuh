@@ -2,6 +2,7 @@
 // range, in digits of 32 bits. A digit is kept in 64, so 2^31 additions need no carry.
 #pragma once
 
+#include "abi/backward.h"
 #include "ptx/common.cuh"
 
 namespace maskl::device {

@@ -1,6 +1,7 @@
 // Decides tiles by proof: spans first, then the tiles of each span that is left open.
 #pragma once
 
+#include "plan/kept_tiles.cuh"
 #include "plan/summaries.cuh"
 
 namespace maskl::device {
@@ -55,12 +56,11 @@ MASKL_INLINE i32 classify_row(const Plan& plan, const typename Mask::Data& data,
     }
     if (__any_sync(all_lanes, word.tried != 0)) reserve_slots(plan, word, row.id, span);
     if (span < grid.key_spans.per_sequence) {
-      plan.words[static_cast<i64>(row.id) * grid.key_spans.per_sequence + span] = word;
+      words_of(plan, row.id)[span] = word;
     }
     const u32 live = __ballot_sync(all_lanes, (word.kept | word.tried) != 0);
     if (live != 0) {
-      if (row.end_word == 0) row.first_word = base + __ffs(static_cast<i32>(live)) - 1;
-      row.end_word = base + highest_bit(live) + 1;
+      if (row.end_tile == 0) row.first_tile = (base + __ffs(static_cast<i32>(live)) - 1) * span_tiles;
       row.end_tile =
           __shfl_sync(all_lanes, span * span_tiles + highest_bit(word.kept | word.tried) + 1, highest_bit(live));
     }
@@ -79,7 +79,7 @@ MASKL_INLINE void classify_kernel(const Plan& plan, const typename Mask::Data& d
   if (id >= grid.heads * grid.rows.slots) return;
   const Piece piece = piece_at(grid.sequences, grid.batch.q, grid.rows, id % grid.rows.slots);
   const Sequence sequence = sequence_of(grid.batch, piece.b);
-  TileRow row{sequence, piece.b, -1, id, 0, 0, 0};
+  TileRow row{sequence, piece.b, -1, id, 0, 0};
   i32 weight = -1;
   const bool is_mine = sequence.q.len >= plan.min_queries && sequence.q.len <= plan.max_queries;
   if (is_mine && is_inside(sequence.q, grid.rows.size, piece.index)) {

@@ -1,12 +1,9 @@
 // A mask's pairs as bits, in the order in which a warp's mma accumulators hold a 16 x 128 block of scores.
 #pragma once
 
-#include "ptx/common.cuh"
+#include "ptx/fragments.cuh"
 
 namespace maskl::device {
-
-MASKL_INLINE i32 row_in_warp(i32 which) { return lane_index() / 4 + 8 * which; }
-MASKL_INLINE i32 column_of_bit(i32 bit) { return 8 * (bit / 2) + 2 * (lane_index() % 4) + bit % 2; }
 
 /// The positions of a thread's rows and columns.
 class Positions {
@@ -30,6 +27,7 @@ struct PairBits {
   u32 rows[2];
 
   MASKL_INLINE bool has(i32 row, i32 bit) const { return (rows[row] & (1U << bit)) != 0; }
+  MASKL_INLINE PairBits operator&(PairBits other) const { return {rows[0] & other.rows[0], rows[1] & other.rows[1]}; }
   /// Drops the pairs of all but the warp's first `count` rows.
   MASKL_INLINE void keep_rows(i32 count) {
     if (row_in_warp(0) >= count) rows[0] = 0;

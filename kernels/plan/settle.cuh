@@ -1,13 +1,14 @@
 // Finishes a plan: tries the pairs of undecided tiles, keeps their bits while there is room, and orders the rows.
 #pragma once
 
-#include "plan/pair_bits.cuh"
+#include "plan/kept_tiles.cuh"
 #include "plan/summaries.cuh"
+#include "plan/tile_bits.cuh"
 
 namespace maskl::device {
 
 MASKL_INLINE TileWord* word_of(const Plan& plan, TileIndex tile) {
-  return plan.words + static_cast<i64>(tile.row) * plan.grid.key_spans.per_sequence + tile.column / span_tiles;
+  return words_of(plan, tile.row) + tile.column / span_tiles;
 }
 
 /// Like evaluate_pairs(), but it tries bounds first on each 8 columns, which are two bits in every lane. That pays when
@@ -67,10 +68,10 @@ MASKL_INLINE void settle_strip(const Plan& plan, const typename Mask::Data& data
 /// The tiles of one word that found no slot.
 MASKL_INLINE u32 unlisted_tiles(const Plan& plan, TileIndex first) {
   const TileRow& row = plan.rows[first.row];
-  if (first.column / span_tiles >= row.end_word) return 0;
+  if (first.column >= row.end_tile) return 0;
   const TileWord* word = word_of(plan, first);
   const u32 tried = word->tried;
-  const bool has_slot = word->first_slot + __popc(tried & low_bits(lane_index())) < static_cast<u32>(plan.capacity);
+  const bool has_slot = has_stored_bits(plan, word->first_slot + __popc(tried & low_bits(lane_index())));
   return tried & ~__ballot_sync(all_lanes, has_slot);
 }
 
@@ -133,7 +134,7 @@ MASKL_INLINE void settle_kernel(const Plan& plan, const typename Mask::Data& dat
     u32* bits = nullptr;
     if (task < listed) {
       first = plan.tried[task];
-      if (plan.bits != nullptr) bits = plan.bits + task * plan.grid.rows.size * words_per_query;
+      if (plan.bits != nullptr) bits = stored_bits_at(plan, static_cast<u32>(task));
     } else {
       // Row by row within a span, so that a warp's stride does not hold it to one span of a triangular mask.
       first = {static_cast<i32>((task - listed) % rows), static_cast<i32>((task - listed) / rows) * span_tiles};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/forward_rows.cuh"
+#include "attention/key_rows.cuh"
 #include "attention/store.cuh"
 #include "portable/products.cuh"
 #include "portable/tile_queue.cuh"
@@ -113,11 +114,10 @@ class PortableForward {
     const Extent& keys = item_.sequence.kv;
     if constexpr (Config::paged) {
       static_assert(rows <= warp_size);
-      Corner at = corner_of(args_.plan.grid.batch.kv, keys, item_.b, item_.kv_head, first + lane_index());
-      at.column = first_column;
-      const bool exists = lane_index() < min(keys.len - first, rows);
-      copy_rows<rows>(tile, warp_ * rows, columns,
-                      rows_found(exists ? paged_row<Stored>(tensor, args_.pages, at) : nullptr));
+      const KeyRows<true> paged{args_.pages, args_.plan.grid.batch.kv};
+      const KeyRow key = paged.find(item_.b, keys, first + lane_index() % rows);
+      const Stored* found = paged.template address<Stored>(tensor, key, item_.kv_head);
+      copy_rows<rows>(tile, warp_ * rows, columns, rows_found(found != nullptr ? found + first_column : nullptr));
     } else {
       copy_rows<rows>(tile, warp_ * rows, columns, rows_from(origin + first_column, tensor, first, keys.len));
     }
@@ -180,6 +180,7 @@ class PortableForward {
       const i32 rows = item_.sequence.q.len - first_row(block);
       const FinishedRows finished = finish_rows<Config, Score>(args_, at.head, item_.kv_head, softmax_[block]);
       if (first_value_column<Config>() == 0) finished.store_lse(args_.results.lse, at, rows);
+      if constexpr (!Mask::keeps_all) report_non_finite(args_.results, out_[block]);
       at.column = first_value_column<Config>();
       store_directly<Element>(out_[block], finished.factors,
                               {args_.results.out, at, rows, 0, used_value_columns<Config>()});

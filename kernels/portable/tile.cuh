@@ -109,13 +109,4 @@ MASKL_INLINE auto rows_found(const Stored* mine, i32 first_lane = 0) {
   };
 }
 
-/// The row at a corner whose `outer` is the sequence, and whose `row` is the key. Null for a page out of range.
-template <class Stored>
-MASKL_INLINE const Stored* paged_row(const Strided& tensor, const Pages& pages, Corner at) {
-  const u32 index = static_cast<u32>(at.row) / pages.page_size;
-  const i32 page = __ldg(pages.data + at.outer * pages.sequence_stride + index * pages.page_stride);
-  if (static_cast<u32>(page) >= pages.page_count) return nullptr;
-  return row_of<Stored>(tensor, page, at.head, at.row - index * pages.page_size) + at.column;
-}
-
 }  // namespace maskl::device

@@ -3,7 +3,8 @@
 #pragma once
 
 #include "attention/items.cuh"
-#include "plan/pair_bits.cuh"
+#include "plan/kept_tiles.cuh"
+#include "plan/tile_bits.cuh"
 
 namespace maskl::device {
 
@@ -29,15 +30,15 @@ class TileQueue {
       const u32 ticket = is_backward && work.keeps_order ? draw_ticket(work, work.items) : blockIdx.x;
       const TileRow* row = claim_item<is_backward>(plan, work, ticket, item);
       if (lane_index() == 0) {
-        row_id_ = row != nullptr ? row->id : -1;
-        cursor_ = {0, 0, all_words, is_backward ? work.heads_per_item : 1};
+        row_ = row;
+        cursor_ = {0, 0, all_tiles, is_backward ? work.heads_per_item : 1};
         if (row != nullptr) locate(item);
       }
       __syncwarp();
       if (uniform(row != nullptr)) prepare(plan, 0);
     }
     __syncthreads();
-    return uniform(row_id_ >= 0);
+    return uniform(row_ != nullptr);
   }
 
   /// Called by the first warp, while no other is more than one tile behind. The others may read the tile after the next
@@ -56,12 +57,12 @@ class TileQueue {
 
  private:
   static constexpr u32 ring_size = 2 * span_tiles;
-  static constexpr i32 all_words = 0x7fffffff;
+  static constexpr i32 all_tiles = 0x7fffffff;
 
   struct alignas(16) Cursor {
     i32 queued;
     i32 head;
-    i32 end_word;  ///< The head's words from this one on are done.
+    i32 end_tile;  ///< The head's tiles from this one on are done.
     i32 heads;
   };
 
@@ -74,27 +75,23 @@ class TileQueue {
       return;
     }
     const Grid& grid = plan.grid;
-    const i32 id = row_id_ + (grid.heads > 1 ? cursor.head * grid.rows.slots : 0);
-    const TileWord* words = plan.words + static_cast<i64>(id) * grid.key_spans.per_sequence;
-    const i32 first = plan.rows[id].first_word;
-    const i32 last = min(cursor.end_word, plan.rows[id].end_word) - 1;
-    const u32 live = __ballot_sync(all_lanes, last - lane >= first && words[last - lane].kept != 0);
-    cursor.end_word = last + 1 - (live != 0 ? __ffs(static_cast<i32>(live)) : warp_size);
-    if (live != 0) {
-      const TileWord word = words[cursor.end_word];
-      if ((word.kept >> lane & 1) != 0) {
-        ring_[(cursor.queued + __popc(word.kept >> lane) - 1) % ring_size] = {
-            (cursor.end_word * span_tiles + lane) * grid.tile_columns, cursor.head,
-            word.first_slot + __popc(word.tried & low_bits(lane)), (word.dropped >> lane & 1) != 0};
-      }
-      cursor.queued += __popc(word.kept);
+    const bool has_own_row = grid.heads > 1 && cursor.head > 0;
+    const TileRow& row = has_own_row ? plan.rows[row_->id + cursor.head * grid.rows.slots] : *row_;
+    const i32 first_tile = row.first_tile;
+    const KeptSpan span = last_kept_span(plan, row.id, first_tile, min(cursor.end_tile, row.end_tile));
+    if ((span.word.kept >> lane & 1) != 0) {
+      const KeptTile tile = span.tile(lane);
+      ring_[(cursor.queued + __popc(span.word.kept >> lane) - 1) % ring_size] = {
+          tile.index * grid.tile_columns, cursor.head, tile.slot, tile.is_partial};
     }
-    if (cursor.end_word <= first) cursor = {cursor.queued, cursor.head + 1, all_words, cursor.heads};
+    cursor.queued += __popc(span.word.kept);
+    cursor.end_tile = span.first_tile;
+    if (cursor.end_tile <= first_tile) cursor = {cursor.queued, cursor.head + 1, all_tiles, cursor.heads};
   }
 
   QueuedTile ring_[ring_size];
   Cursor cursor_;
-  i32 row_id_;
+  const TileRow* row_;
 };
 
 /// Part of a tile: 16 rows, and `columns` columns, from a corner that counts from the tile's own.
@@ -107,23 +104,18 @@ struct TilePart {
 template <class Mask, i32 columns>
 MASKL_INLINE PairBits kept_pairs(const Plan& plan, const typename Mask::Data& data, const Context& c, const Item& item,
                                  const QueuedTile& tile, TilePart part) {
-  const Extent &rows = c.sequence.q, &across = c.sequence.kv;
   const i32 first_column = tile.first_column + part.first_column;
   PairBits bits{all_lanes, all_lanes};
   if (!Mask::keeps_all && uniform(tile.is_partial)) {
-    if (uniform(tile.slot < static_cast<u32>(plan.capacity))) {
-      const u32* stored =
-          plan.bits + (static_cast<i64>(tile.slot) * plan.grid.rows.size + part.first_row) * words_per_query;
+    if (uniform(has_stored_bits(plan, tile.slot))) {
       const i32 skipped = part.first_column / words_per_query;
-      bits = {__ldg(stored + lane_index()) >> skipped, __ldg(stored + warp_size + lane_index()) >> skipped};
+      bits = read_strip(stored_bits_at(plan, tile.slot, part.first_row),
+                        [&](const u32* word) { return __ldg(word) >> skipped; });
     } else {
-      bits = evaluate_pairs<Mask, 1, columns>(
-          data, c, {rows.offset + item.first_row + part.first_row, rows.offset + rows.len - 1},
-          {across.offset + first_column, across.offset + across.len - 1});
+      bits = evaluate_strip<Mask, columns>(data, c, item.first_row + part.first_row, first_column);
     }
   }
-  const u32 existing = bits_below(min(across.len - first_column, columns));
-  return {bits.rows[0] & existing, bits.rows[1] & existing};
+  return bits & pairs_below(min(c.sequence.kv.len - first_column, columns));
 }
 
 }  // namespace maskl::device

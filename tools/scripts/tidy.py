@@ -50,7 +50,7 @@ def recipes(build: Path) -> dict[Path, Recipe]:
 
 def device_recipe(source: Path) -> Recipe:
     kernels, builtins = Path("kernels").resolve(), Path(__file__).resolve().with_name("nvrtc_builtins.h")
-    language = ("-xcuda", "-std=c++17", "--cuda-device-only", "--cuda-gpu-arch=sm_80", "-nocudainc", "-nocudalib")
+    language = ("-xcuda", "-std=c++20", "--cuda-device-only", "--cuda-gpu-arch=sm_80", "-nocudainc", "-nocudalib")
     return Recipe((*language, f"-I{kernels}", f"-include{builtins}"), ".", nearest_config(source), ".cu", "kernels")
 
 

@@ -2,6 +2,7 @@
 // dims, each in the order that lets a warp add its accumulators with the fewest transactions.
 #pragma once
 
+#include "abi/backward.h"
 #include "attention/items.cuh"
 #include "plan/pair_bits.cuh"
 

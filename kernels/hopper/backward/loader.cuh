@@ -4,6 +4,7 @@
 #include "attention/backward/dq_sums.cuh"
 #include "hopper/backward/storage.cuh"
 #include "hopper/tiles.cuh"
+#include "plan/tile_bits.cuh"
 
 namespace maskl::device {
 
@@ -60,7 +61,7 @@ class BackwardLoader {
     // Consumers read these themselves. Fetching Q and dO early too was slower.
     constexpr u32 bit_words = Shared::keys * words_per_query;
     if (tile.is(Tile::has_bits) && elected())
-      prefetch_bytes(args_.plan.bits + static_cast<i64>(tile.slot) * bit_words, bit_words * sizeof(u32));
+      prefetch_bytes(stored_bits_at(args_.plan, tile.slot), bit_words * sizeof(u32));
     __syncwarp();
     const u32 stage = number % Config::stages;
     Barrier& filled = shared_.queries_loaded.acquire(number);

@@ -4,6 +4,7 @@
 #include "attention/backward/dq_sums.cuh"
 #include "attention/store.cuh"
 #include "hopper/backward/storage.cuh"
+#include "plan/tile_bits.cuh"
 #include "plan/transposed.cuh"
 
 namespace maskl::device {
@@ -93,27 +94,22 @@ class WarpSteps {
 
   MASKL_INLINE PairBits mask_bits(const Item& item, const Tile& tile, u32 flags) const {
     if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
-      const Extent &rows = item.sequence.q, &columns = item.sequence.kv;
-      return evaluate_pairs<Transposed<Mask>, 1, queries>(
-          mask_, context_for(item, tile), {rows.offset + first_key(item), rows.offset + rows.len - 1},
-          {columns.offset + first_query(tile), columns.offset + columns.len - 1});
+      return evaluate_strip<Transposed<Mask>, queries>(mask_, context_for(item, tile), first_key(item),
+                                                       first_query(tile));
     }
     if ((flags & Tile::has_bits) == 0) return {all_lanes, all_lanes};
-    const u32* mine = args_.plan.bits +
-                      (static_cast<i64>(tile.slot) * keys + Shared::first_key(warp_)) * words_per_query + lane_index();
+    const u32* strip = stored_bits_at(args_.plan, tile.slot, Shared::first_key(warp_));
     if constexpr (Shared::is_wide) {
       // Its 32 queries are one byte. A shift would wait for the load.
-      const auto byte_of = [&](const u32* word) {
+      return read_strip(strip, [&](const u32* word) -> u32 {
         return __ldg(reinterpret_cast<const unsigned char*>(word) + Shared::first_query(warp_) / queries);
-      };
-      return {byte_of(mine), byte_of(mine + warp_size)};
+      });
     }
-    return {__ldg(mine), __ldg(mine + warp_size)};
+    return read_strip(strip);
   }
 
   MASKL_INLINE PairBits existing_bits(const Item& item, const Tile& tile, PairBits bits) const {
-    const u32 existing = bits_below(item.sequence.kv.len - first_query(tile));
-    bits = {bits.rows[0] & existing, bits.rows[1] & existing};
+    bits = bits & pairs_below(item.sequence.kv.len - first_query(tile));
     bits.keep_rows(item.sequence.q.len - first_key(item));
     return bits;
   }

@@ -6,6 +6,7 @@
 #include "hopper/forward/storage.cuh"
 #include "hopper/forward/weights.cuh"
 #include "hopper/tiles.cuh"
+#include "plan/tile_bits.cuh"
 
 namespace maskl::device {
 
@@ -106,15 +107,12 @@ class Consumer {
     if ((flags & Tile::first) != 0) open_item(item_);
     if ((flags & (Tile::evaluate | Tile::ragged)) == 0) return bits;
     const Item& item = shared_.stream.item(item_);
-    const Extent &q = item.sequence.q, &kv = item.sequence.kv;
     const i32 first_column = shared_.stream.tile(number).first_column;
     if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
-      bits = evaluate_pairs<Mask, (Mask::is_large ? 1 : 2), keys>(
-          mask_, context_for(item), {q.offset + item.first_row + first_row_, q.offset + q.len - 1},
-          {kv.offset + first_column, kv.offset + kv.len - 1});
+      bits = evaluate_strip<Mask, keys, (Mask::is_large ? 1 : 2)>(mask_, context_for(item), item.first_row + first_row_,
+                                                                  first_column);
     }
-    const u32 existing = bits_below(kv.len - first_column);
-    return {bits.rows[0] & existing, bits.rows[1] & existing};
+    return bits & pairs_below(item.sequence.kv.len - first_column);
   }
 
   MASKL_INLINE void open_item(u32 number) {
@@ -161,9 +159,9 @@ class Consumer {
   }
 
   MASKL_INLINE PairBits with_stored_bits(u32 number, u32 flags, PairBits bits) const {
-    const u32* mine = shared_.bits[number % Config::stages] + first_row_ * words_per_query + lane_index();
     const u32 ignored = (flags & Tile::has_bits) != 0 ? 0 : all_lanes;
-    return {bits.rows[0] & (mine[0] | ignored), bits.rows[1] & (mine[warp_size] | ignored)};
+    return bits & read_strip(shared_.bits[number % Config::stages] + first_row_ * words_per_query,
+                             [&](const u32* word) { return *word | ignored; });
   }
 
   /// Waits for a tile's first product, and frees what it read.
@@ -224,6 +222,7 @@ class Consumer {
   /// Each warp stores its own 16 rows, so no barrier is needed.
   MASKL_INLINE void store_item(u32 number, const float (&factors)[2]) {
     const RowsOut out = rows_of(shared_.destination(number));
+    if constexpr (!Mask::keeps_all) report_non_finite(args_.results, out_);
     if constexpr (Config::stages_output) {
       store_rows<Element, warp_rows>(out_, factors, shared_.out[warp_], args_.out_map, out);
     } else {

@@ -1,8 +1,11 @@
 // The warps that follow the stream of tiles and start their copies.
 #pragma once
 
+#include "abi/forward.h"
+#include "attention/key_rows.cuh"
 #include "hopper/forward/storage.cuh"
 #include "hopper/tiles.cuh"
+#include "plan/tile_bits.cuh"
 
 namespace maskl::device {
 
@@ -93,8 +96,7 @@ class Loader {
       const u32 bit_bytes = tile.is(Tile::has_bits) ? args_.plan.grid.rows.size * words_per_query * sizeof(u32) : 0;
       landed.arrive_expecting(landing_slabs<Config>(Shared::key_slabs) * slab_bytes + bit_bytes);
       if (bit_bytes != 0) {
-        const char* bits = reinterpret_cast<const char*>(args_.plan.bits) + static_cast<u64>(tile.slot) * bit_bytes;
-        load_bytes(shared_address(shared_.bits[stage]), bits, bit_bytes, landed);
+        load_bytes(shared_address(shared_.bits[stage]), stored_bits_at(args_.plan, tile.slot), bit_bytes, landed);
       }
     }
     load_tile<Shared::key_slabs>(tile, first_box, args_.k_map, shared_.k[stage], landed);
@@ -126,18 +128,9 @@ class Loader {
   /// A box that holds no key of the sequence is aimed outside the tensor, as a page out of range is.
   MASKL_INLINE Corner box_of(const Tile& tile, i32 row) const {
     const Item& item = shared_.stream.item(tile.item);
-    if constexpr (Config::paged) {
-      const Pages& pages = args_.pages;
-      const u32 key = tile.first_column + row;
-      const u32 page = key / pages.page_size;
-      const bool exists = row < keys && key < item.sequence.kv.len;
-      return {0, static_cast<i32>(key - page * pages.page_size), item.kv_head,
-              exists ? pages.data[item.b * pages.sequence_stride + page * pages.page_stride] : -1};
-    } else {
-      Corner at = corner_of(args_.plan.grid.batch.kv, item.sequence.kv, item.b, item.kv_head, tile.first_column);
-      if (tile.is(Tile::blank)) at.outer = -1;
-      return at;
-    }
+    const KeyRows<Config::paged> rows{args_.pages, args_.plan.grid.batch.kv};
+    const KeyRow key = rows.find(item.b, item.sequence.kv, tile.first_column + row);
+    return {0, key.row, item.kv_head, !Config::paged && tile.is(Tile::blank) ? -1 : key.outer};
   }
 
   /// Calls load(row, box) in one lane, for each box that the lanes find. Starting a copy is a chain of slow

@@ -1,26 +1,20 @@
 // What can be learnt without running anything: generated code, and what this machine has.
 #include "backends/cuda/backend.hpp"
+#include "backends/cuda/catalogue.hpp"
 #include "backends/cuda/driver/nvrtc.hpp"
-#include "backends/cuda/families/backward.hpp"
-#include "backends/cuda/families/decoder.hpp"
-#include "backends/cuda/families/forward.hpp"
-#include "backends/cuda/plan/planner.hpp"
 
 namespace maskl::cuda {
 namespace {
 
+/// Of the first module that has the kernel.
 std::string source_of(const passes::Optimised& program, const experimental::EmitOptions& options) {
-  const ProgramData mask = ProgramData::of_mask(program);
-  if (options.kernel == "plan") return Planner::source(mask);
-  const ProgramData score = ProgramData::of_score(program, options.kernel == "backward");
-  const Target target = Target::named(options.arch);
-  const auto config = [&](Pass pass) {
-    const Formats formats = Formats::of(options.signature);
-    return KernelConfig::choose(pass, formats, target, demands_of(formats, mask, score));
-  };
-  if (options.kernel == "backward") return Backward::source(config(Pass::backward), mask, score);
-  return options.kernel == "decode" ? Decoder::source(config(Pass::decode), mask, score)
-                                    : Forward::source(config(Pass::forward), mask, score);
+  if (options.kernel == "plan") return Planner::source(ProgramData::of_mask(program));
+  const Catalogue catalogue(program, options.signature, Target::named(options.arch));
+  for (const DeferredModule* module : catalogue.all_modules(false)) {
+    std::string source = module->source();
+    if (source.find(fmt::format("maskl_{}(", options.kernel)) != std::string::npos) return source;
+  }
+  fail(ErrorCode::unsupported, "{} has no {} kernel for these types and dims", options.arch, options.kernel);
 }
 
 template <class Describe>
@@ -33,6 +27,16 @@ experimental::Finding find(Describe describe) {
 }
 
 }  // namespace
+
+std::vector<std::string> module_sources(const passes::Optimised& program, const Signature& signature,
+                                        const std::string& arch) {
+  const Catalogue catalogue(program, signature, Target::of(arch, signature.device));
+  std::vector<std::string> sources;
+  for (const DeferredModule* module : catalogue.all_modules(signature.backward || program.derivatives)) {
+    sources.push_back(module->source());
+  }
+  return sources;
+}
 
 std::string emit(const passes::Optimised& program, const experimental::EmitOptions& options) {
   std::string source = source_of(program, options);
@@ -59,5 +63,21 @@ experimental::Finding find_gpu() {
 }  // namespace maskl::cuda
 
 std::vector<std::string> maskl::experimental::explain_tiles(const std::string& arch) {
-  return cuda::explain_tiles(cuda::Target::of(arch, Device::cuda()));
+  const cuda::Target target = cuda::Target::of(arch, Device::cuda());
+  std::vector<std::string> lines{
+      fmt::format("for {}, with {} KiB of shared memory a block and the instructions of sm_{}", target.arch,
+                  target.shared_bytes >> 10, target.instruction_set)};
+  ir::Program dense;
+  dense.mask = dense.graph.boolean(true);
+  dense.score = dense.graph.var(ir::Var::Score);
+  const passes::Optimised program = passes::optimise(dense);
+  for (const int dim : {64, 128, 256}) {
+    const cuda::Catalogue catalogue(program, {.dtype = DType::f16, .head_dim = dim, .value_dim = dim}, target);
+    const auto add = [&](const auto& kernels) {
+      for (const auto& kernel : kernels) lines.push_back(fmt::format("dim {:3}: {}", dim, kernel->name()));
+    };
+    add(catalogue.forward());
+    add(catalogue.backward());
+  }
+  return lines;
 }

@@ -1,199 +1,199 @@
-// One program's kernels on one GPU: compiled at first use, and launched from a plan.
+// One program's kernels on one GPU: chosen for each call, compiled at first use, and launched from a plan.
+#include <algorithm>
+
+#include "backends/cuda/auxiliary/parameter_sums.hpp"
 #include "backends/cuda/auxiliary/staging.hpp"
 #include "backends/cuda/backend.hpp"
-#include "backends/cuda/driver/images.hpp"
-#include "backends/cuda/families/backward.hpp"
-#include "backends/cuda/families/decoder.hpp"
-#include "backends/cuda/families/forward.hpp"
-#include "backends/cuda/layout.hpp"
-#include "core/lazy.hpp"
+#include "backends/cuda/catalogue.hpp"
 
 namespace maskl::cuda {
 namespace {
 
+using schedule::Part;
+using schedule::Schedule;
+
 /// Reused, so that a call allocates nothing.
 thread_local std::vector<std::uint64_t> mask_words;
 thread_local std::vector<std::uint64_t> score_words;
-
-std::vector<std::string> forward_sources(const DeviceProgram& program, bool plans_backward) {
-  std::vector<std::string> sources{Forward::source(program.forward, program.mask, program.score),
-                                   Decoder::source(program.decode, program.mask, program.score),
-                                   Planner::source(program.mask)};
-  if (plans_backward) sources.push_back(Planner::source(program.mask, true));
-  return sources;
-}
-
-std::vector<std::string> backward_sources(const DeviceProgram& program) {
-  return {Backward::source(program.backward(), program.mask, program.derived_score.value()),
-          Backward::passes_source(program.backward(), program.score), Planner::source(program.mask, true)};
-}
-
-/// Compiles side by side. Loading stays on the calling thread, whose context is current.
-std::vector<Module> load_all(const std::vector<std::string>& sources, const Gpu& gpu) {
-  images_of(sources, gpu.arch());
-  std::vector<Module> modules;
-  modules.reserve(sources.size());
-  for (const std::string& source : sources) modules.emplace_back(source, gpu);
-  return modules;
-}
+thread_local ModuleList needed;
 
 class DeviceKernels final : public runtime::Kernels {
  public:
   DeviceKernels(passes::Optimised program, const Signature& signature)
       : optimised_(std::move(program)),
+        signature_(signature),
         gpu_(gpu_of(signature.device)),
-        program_(optimised_, signature, Target::of(gpu_)) {}
+        catalogue_(optimised_, signature, Target::of(gpu_)),
+        program_(catalogue_.program()) {}
 
   void prepare() const override {
     const ContextScope scope(gpu_);
-    forward_kernels();
+    load_missing(all_modules(), gpu_);
   }
-
-  void prepare_backward() const override {
-    const ContextScope scope(gpu_);
-    backward_kernels();
-  }
-
-  bool is_prepared() const override { return optimised_.derivatives ? backward_.is_made() : forward_.is_made(); }
+  void prepare_backward() const override { prepare(); }
+  bool is_prepared() const override { return std::ranges::all_of(all_modules(), &DeferredModule::is_loaded); }
 
   std::size_t plan_bytes(const runtime::Problem& problem) const override {
-    return PlanParts(program_, problem, nullptr, mask_words).bytes;
+    const Schedule schedule = catalogue_.choose(problem);
+    Carver memory = past_forward_parts(problem, schedule, nullptr);
+    if (const std::optional<Part>& part = schedule.backward) backward_of(*part).reserve_plan({problem, *part}, memory);
+    return memory.bytes();
   }
 
   std::size_t workspace_bytes(const runtime::Problem& problem) const override {
-    return ForwardWorkspace(program_, gpu_, problem, nullptr, score_words).bytes;
+    return forward_workspace_bytes(problem, catalogue_.choose(problem), true);
   }
 
   std::size_t backward_workspace_bytes(const runtime::Problem& problem, bool deterministic) const override {
     runtime::GradientOperands gradients;
     gradients.deterministic = deterministic;
-    return BackwardWorkspace(program_, problem, gradients, nullptr, score_words).bytes;
+    Carver memory;
+    const BackwardScratch shared(program_, problem, gradients, memory);
+    const Part part = catalogue_.choose_backward(problem);
+    backward_of(part).reserve_workspace({problem, part}, deterministic, memory);
+    return memory.bytes();
   }
 
   void plan(const runtime::Problem& problem, void* plan, const runtime::Queue& queue) const override {
     const ContextScope scope(gpu_);
-    const ForwardKernels& kernels = forward_kernels(problem.for_backward);
-    CUstream stream = stream_of(queue.stream);
-    const PlanParts parts(program_, problem, plan, mask_words);
-    if (parts.prefill) kernels.planner.launch(*parts.prefill, mask_words.data(), stream);
-    if (parts.decode) {
-      kernels.planner.launch(*parts.decode, mask_words.data(), stream);
-      kernels.decoder.list_tiles(*parts.decode, parts.list, stream);
-    }
-    if (parts.backward) transposed_planner().launch(*parts.backward, mask_words.data(), stream);
+    const Schedule schedule = catalogue_.choose(problem);
+    // A first call compiles the forward kernels along with the planners.
+    list_forward_modules(schedule);
+    for (const Part& part : schedule.forward()) forward_of(part).add_plan_modules(&part, needed);
+    if (const std::optional<Part>& part = schedule.backward) backward_of(*part).add_plan_modules(&*part, needed);
+    load_missing(needed, gpu_);
+
+    Carver memory = past_mask_tables(problem, plan);
+    const Bindings bindings{mask_words.data(), nullptr, stream_of(queue.stream)};
+    for (const Part& part : schedule.forward()) forward_of(part).plan({problem, part}, memory, bindings);
+    if (const std::optional<Part>& part = schedule.backward)
+      backward_of(*part).plan({problem, *part}, memory, bindings);
   }
 
   void forward(const runtime::Problem& problem, const void* plan, const runtime::Operands& given,
                runtime::Scratch& scratch, const runtime::Queue& queue) const override {
     const ContextScope scope(gpu_);
-    const ForwardKernels& kernels = forward_kernels();
     CUstream stream = stream_of(queue.stream);
-    const PlanParts parts(program_, problem, plan, mask_words);
+    const Schedule schedule = catalogue_.choose(problem);
     runtime::Operands operands = given;
-    Staging staging(program_.signature, program_.formats, problem.batch);
+    Staging staging(signature_, program_.formats, problem.batch);
     staging.add_forward(operands);
-    staging.copy_in(kernels.restride, scratch, stream);
+    list_forward_modules(schedule);
+    if (staging.is_needed()) needed.push_back(&catalogue_.restride);
+    load_missing(needed, gpu_);
+    if (staging.is_needed()) staging.copy_in(*catalogue_.restride, scratch, stream);
 
-    const bool draws_tickets = parts.prefill && program_.forward.is_hopper();
+    const bool draws_tickets =
+        std::ranges::any_of(schedule.forward(), [&](const Part& part) { return forward_of(part).draws_tickets(); });
     TicketCounter counter = draws_tickets ? TicketCounter::of(stream) : TicketCounter{};
-    const bool needs_memory =
-        program_.score.has_tables() || parts.decode || (draws_tickets && counter.needs_workspace());
-    const ForwardWorkspace workspace(program_, gpu_, problem,
-                                     needs_memory ? scratch.take(workspace_bytes(problem)) : nullptr, score_words);
-    counter.in_workspace = workspace.counter;
+    const bool holds_counter = draws_tickets && counter.needs_workspace();
+    const std::size_t bytes = forward_workspace_bytes(problem, schedule, holds_counter);
+    Carver workspace(bytes > 0 ? scratch.take(bytes) : nullptr);
+    counter.in_workspace = take_forward_scratch(problem, holds_counter, workspace);
 
-    const Bindings bindings{mask_words.data(), score_words.data(), stream};
-    kernels.score_tables.launch(problem.batch, bindings.score, stream);
-    if (parts.prefill) kernels.prefill.launch(*parts.prefill, operands, bindings, counter);
-    if (parts.decode) kernels.decoder.launch(workspace.decode, parts.list, operands, bindings);
-    staging.copy_back(kernels.restride, stream);
+    Carver parts = past_mask_tables(problem, plan);
+    const Bindings bindings{mask_words.data(), score_words.data(), stream, counter};
+    if (program_.score.has_tables()) catalogue_.score_tables->launch(problem.batch, bindings.score, stream);
+    for (const Part& part : schedule.forward())
+      forward_of(part).launch({problem, part}, parts, workspace, operands, bindings);
+    if (staging.is_needed()) staging.copy_back(*catalogue_.restride, stream);
   }
 
   void backward(const runtime::Problem& problem, const void* plan, const runtime::Operands& given,
                 const runtime::GradientOperands& given_gradients, runtime::Scratch& scratch,
                 const runtime::Queue& queue) const override {
     const ContextScope scope(gpu_);
-    const BackwardKernels& kernels = backward_kernels();
     CUstream stream = stream_of(queue.stream);
-
+    const Part part = catalogue_.choose_backward(problem);
     runtime::Operands operands = given;
     runtime::GradientOperands gradients = given_gradients;
-    Staging staging(program_.signature, program_.formats, problem.batch);
+    Staging staging(signature_, program_.formats, problem.batch);
     staging.add_backward(operands, gradients);
-    staging.copy_in(kernels.restride, scratch, stream);
+    needed.clear();
+    backward_of(part).add_launch_modules(&part, needed);
+    if (staging.is_needed()) needed.push_back(&catalogue_.restride);
+    if (gradients.deterministic && !program_.derived_score->differentiated().empty())
+      needed.push_back(&catalogue_.round_sums);
+    load_missing(needed, gpu_);
+    if (staging.is_needed()) staging.copy_in(*catalogue_.restride, scratch, stream);
 
-    const std::optional<abi::Plan> tiles =
-        plan != nullptr ? PlanParts(program_, problem, plan, mask_words).backward : std::nullopt;
-    void* memory = scratch.take(backward_workspace_bytes(problem, gradients.deterministic));
-    BackwardWorkspace workspace(program_, problem, gradients, memory, score_words);
+    std::optional<Carver> planned;
+    if (plan != nullptr) planned = past_forward_parts(problem, catalogue_.choose(problem), plan);
+    Carver workspace(scratch.take(backward_workspace_bytes(problem, gradients.deterministic)));
+    const BackwardScratch shared(program_, problem, gradients, workspace);
     TicketCounter counter = TicketCounter::of(stream);
-    counter.in_workspace = workspace.counter;
+    counter.in_workspace = shared.counter;
 
-    workspace.parameter_sums->clear(stream);
-    kernels.backward.launch(workspace.arguments, tiles ? &*tiles : nullptr, operands, gradients,
-                            {mask_words.data(), score_words.data(), stream}, counter);
-    workspace.parameter_sums->finish(kernels.round_sums, stream);
-    staging.copy_back(kernels.restride, stream);
+    shared.parameter_sums.clear(stream);
+    backward_of(part).launch({problem, part}, planned ? &*planned : nullptr, workspace,
+                             {operands, gradients, shared.parameter_sums.exact()},
+                             {mask_words.data(), score_words.data(), stream, counter});
+    if (shared.parameter_sums.needs_rounding()) shared.parameter_sums.finish(*catalogue_.round_sums, stream);
+    if (staging.is_needed()) staging.copy_back(*catalogue_.restride, stream);
   }
 
  private:
-  struct ForwardKernels {
-    Forward prefill;
-    Decoder decoder;
-    TableKernels score_tables;
-    Kernel restride;
-    Planner planner;
-  };
-  struct BackwardKernels {
-    Backward backward;
-    Kernel restride, round_sums;
+  /// What a backward workspace starts with. It writes the score's Data to score_words.
+  struct BackwardScratch {
+    ParameterSums parameter_sums;
+    abi::u32* counter;
+
+    BackwardScratch(const DeviceProgram& program, const runtime::Problem& problem,
+                    const runtime::GradientOperands& gradients, Carver& memory)
+        : parameter_sums(program.derived_score.value(), problem, gradients, memory),
+          counter(memory.take<abi::u32>({1})) {
+      program.derived_score->pack(problem, memory, score_words, parameter_sums.addresses());
+    }
   };
 
-  /// With `plans_backward`, a first call compiles the transposed planner along with them.
-  const ForwardKernels& forward_kernels(bool plans_backward = false) const {
-    return forward_.get([&] {
-      const std::vector<Module> modules = load_all(forward_sources(program_, plans_backward), gpu_);
-      return std::make_unique<ForwardKernels>(ForwardKernels{{program_.forward, modules[0], gpu_},
-                                                             {program_.decode, modules[1]},
-                                                             {modules[1], program_.score},
-                                                             Staging::kernel_in(modules[1]),
-                                                             {program_.mask, gpu_}});
-    });
+  const ForwardKernel& forward_of(const Part& part) const { return *catalogue_.forward()[part.kernel]; }
+  const BackwardKernel& backward_of(const Part& part) const { return *catalogue_.backward()[part.kernel]; }
+  ModuleList all_modules() const { return catalogue_.all_modules(program_.derived_score.has_value()); }
+
+  void list_forward_modules(const Schedule& schedule) const {
+    needed.clear();
+    for (const Part& part : schedule.forward()) forward_of(part).add_launch_modules(&part, needed);
+    if (program_.score.has_tables()) needed.push_back(&catalogue_.score_tables);
   }
 
-  const Planner& transposed_planner() const {
-    return transposed_planner_.get([&] { return std::make_unique<Planner>(program_.mask, gpu_, true); });
+  /// A plan holds the mask's tables, each forward part, and then backward's. This writes the mask's Data to mask_words.
+  Carver past_mask_tables(const runtime::Problem& problem, const void* plan) const {
+    Carver memory(plan);
+    program_.mask.pack(problem, memory, mask_words);
+    return memory;
   }
 
-  const BackwardKernels& backward_kernels() const {
-    return backward_.get([&] {
-      const std::vector<Module> modules = load_all(backward_sources(program_), gpu_);
-      transposed_planner();
-      return std::make_unique<BackwardKernels>(
-          BackwardKernels{{program_.backward(), modules[0], modules[1], program_.derived_score.value(), gpu_},
-                          Staging::kernel_in(modules[1]),
-                          ParameterSums::kernel_in(modules[1])});
-    });
+  Carver past_forward_parts(const runtime::Problem& problem, const Schedule& schedule, const void* plan) const {
+    Carver memory = past_mask_tables(problem, plan);
+    for (const Part& part : schedule.forward()) forward_of(part).reserve_plan({problem, part}, memory);
+    return memory;
+  }
+
+  /// What a forward workspace starts with. It writes the score's Data to score_words, and returns the ticket counter.
+  abi::u32* take_forward_scratch(const runtime::Problem& problem, bool holds_counter, Carver& memory) const {
+    program_.score.pack(problem, memory, score_words);
+    return holds_counter ? memory.take<abi::u32>({1}) : nullptr;
+  }
+
+  std::size_t forward_workspace_bytes(const runtime::Problem& problem, const Schedule& schedule,
+                                      bool holds_counter) const {
+    Carver memory;
+    take_forward_scratch(problem, holds_counter, memory);
+    for (const Part& part : schedule.forward()) forward_of(part).reserve_workspace({problem, part}, memory);
+    return memory.bytes();
   }
 
   passes::Optimised optimised_;
+  Signature signature_;
   const Gpu& gpu_;
-  DeviceProgram program_;
-  Lazy<ForwardKernels> forward_;
-  Lazy<Planner> transposed_planner_;
-  Lazy<BackwardKernels> backward_;
+  Catalogue catalogue_;
+  const DeviceProgram& program_;
 };
 
 }  // namespace
 
 std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const Signature& signature) {
   return std::make_unique<DeviceKernels>(std::move(program), signature);
-}
-
-std::vector<std::string> module_sources(const passes::Optimised& program, const Signature& signature,
-                                        const std::string& arch) {
-  const DeviceProgram device_program(program, signature, Target::of(arch, signature.device));
-  return program.derivatives ? backward_sources(device_program) : forward_sources(device_program, signature.backward);
 }
 
 }  // namespace maskl::cuda

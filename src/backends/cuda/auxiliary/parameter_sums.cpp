@@ -13,9 +13,10 @@ void clear_words(const void* address, std::int64_t words, CUstream stream) {
 
 }  // namespace
 
-std::string ParameterSums::entry() {
-  return emit_entry("maskl_round_sums", rounding_threads, std::array<std::string, 1>{"RoundingArguments args"},
-                    "round_sums_kernel(args)");
+std::string ParameterSums::source() {
+  return emit_file(std::array<std::string_view, 1>{"language/exact_sums.cuh"},
+                   emit_entry("maskl_round_sums", rounding_threads,
+                              std::array<std::string, 1>{"RoundingArguments args"}, "round_sums_kernel(args)"));
 }
 
 ParameterSums::ParameterSums(const ProgramData& score, const runtime::Problem& problem,
@@ -47,7 +48,6 @@ void ParameterSums::clear(CUstream stream) const {
 }
 
 void ParameterSums::finish(const Kernel& rounding, CUstream stream) const {
-  if (exact_count_ == 0) return;
   for (const std::size_t parameter : score_.differentiated()) {
     const abi::RoundingArguments arguments{exact_, addresses_[parameter] - exact_.floats, elements_of(parameter),
                                            gradients_.d_params[parameter]};

@@ -5,6 +5,7 @@
 #include <array>
 #include <string>
 
+#include "abi/backward.h"
 #include "backends/cuda/codegen/program_data.hpp"
 #include "backends/cuda/driver/module.hpp"
 
@@ -12,9 +13,9 @@ namespace maskl::cuda {
 
 class ParameterSums {
  public:
-  /// The entry point of the kernel that rounds exact sums, and that kernel in a module that has it.
-  static std::string entry();
-  static Kernel kernel_in(const Module& module) { return module.kernel("maskl_round_sums"); }
+  /// The module of the kernel that rounds exact sums, and that kernel.
+  static std::string source();
+  static Kernel kernel_in(const Module& module, const Gpu& /*gpu*/) { return module.kernel("maskl_round_sums"); }
 
   ParameterSums(const ProgramData& score, const runtime::Problem& problem, const runtime::GradientOperands& gradients,
                 Carver& workspace);
@@ -23,7 +24,9 @@ class ParameterSums {
   std::span<float* const> addresses() const { return addresses_; }
   const abi::ExactSums& exact() const { return exact_; }
 
-  /// What comes before and after the backward kernel.
+  bool needs_rounding() const { return exact_count_ > 0; }
+
+  /// What comes before the backward kernel, and if it is needed after it.
   void clear(CUstream stream) const;
   void finish(const Kernel& rounding, CUstream stream) const;
 

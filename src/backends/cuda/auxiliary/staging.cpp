@@ -28,9 +28,10 @@ void launch(const Kernel& kernel, const abi::RestrideArguments& arguments, CUstr
 
 }  // namespace
 
-std::string Staging::entry() {
-  return emit_entry("maskl_restride", block_warps * abi::warp_size,
-                    std::array<std::string, 1>{"RestrideArguments args"}, "restride_kernel(args)");
+std::string Staging::source() {
+  return emit_file(std::array<std::string_view, 1>{"auxiliary/staging.cuh"},
+                   emit_entry("maskl_restride", block_warps * abi::warp_size,
+                              std::array<std::string, 1>{"RestrideArguments args"}, "restride_kernel(args)"));
 }
 
 void Staging::add_inputs(runtime::Operands& operands) {
@@ -75,7 +76,6 @@ void Staging::add(runtime::Rows& tensor, const Form& form, Use use) {
 }
 
 void Staging::copy_in(const Kernel& kernel, runtime::Scratch& scratch, CUstream stream) {
-  if (count_ == 0) return;
   const std::span copies(copies_.data(), count_);
   const auto lay_out = [&](void* address) {
     Carver memory(address);

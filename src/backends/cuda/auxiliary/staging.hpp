@@ -14,9 +14,9 @@ namespace maskl::cuda {
 /// For one call. It changes the operands that it is given to point at the copies.
 class Staging {
  public:
-  /// The entry point of the kernel that copies, and that kernel in a module that has it.
-  static std::string entry();
-  static Kernel kernel_in(const Module& module) { return module.kernel("maskl_restride"); }
+  /// The module of the kernel that copies, and that kernel.
+  static std::string source();
+  static Kernel kernel_in(const Module& module, const Gpu& /*gpu*/) { return module.kernel("maskl_restride"); }
 
   Staging(const Signature& signature, const Formats& formats, const abi::Batch& batch)
       : signature_(signature), formats_(formats), batch_(batch) {}
@@ -24,7 +24,8 @@ class Staging {
   void add_forward(runtime::Operands& operands);
   void add_backward(runtime::Operands& operands, runtime::GradientOperands& gradients);
 
-  /// Both cost nothing when every tensor can be used as it is.
+  /// False when every tensor can be used as it is.
+  bool is_needed() const { return count_ > 0; }
   void copy_in(const Kernel& kernel, runtime::Scratch& scratch, CUstream stream);
   void copy_back(const Kernel& kernel, CUstream stream) const;
 

@@ -132,7 +132,7 @@ void load_builtins(const Nvrtc& api) {
 bool is_virtual(const std::string& target) { return target.starts_with("compute_"); }
 
 std::vector<std::string> flags_for(const std::string& target) {
-  std::vector<std::string> flags{"--gpu-architecture=" + target, "--std=c++17", "--device-as-default-execution-space"};
+  std::vector<std::string> flags{"--gpu-architecture=" + target, "--std=c++20", "--device-as-default-execution-space"};
   if (!is_virtual(target)) flags.emplace_back("--ptxas-options=-v");
   if (const int forced = forced_instruction_set(); forced != 0)
     flags.push_back(fmt::format("-DMASKL_INSTRUCTIONS={}", forced));

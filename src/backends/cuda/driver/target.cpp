@@ -68,7 +68,7 @@ int shared_kib_of(int capability) {
   return capability >= 90 && capability < 120 ? most_shared_kib : 99;
 }
 
-Target target_of(const std::string& arch, int capability, int shared_bytes, int l2_bytes) {
+Target target_of(const std::string& arch, int capability, int shared_bytes, int l2_bytes, int multiprocessors) {
   if (capability < oldest_capability) {
     fail(ErrorCode::unsupported, "attention needs a GPU of sm_{} (Turing) or newer, not {}", oldest_capability, arch);
   }
@@ -77,17 +77,23 @@ Target target_of(const std::string& arch, int capability, int shared_bytes, int 
     fail(ErrorCode::unsupported, "MASKL_KERNEL_FAMILY asks for instructions of sm_{}, which {} lacks",
          given.instruction_set, arch);
   }
-  return {arch, given.instruction_set != 0 ? given.instruction_set : capability, arch == "sm_90a" && !given.is_portable,
-          std::min(shared_bytes, given.shared_kib << 10), l2_bytes};
+  return {arch,
+          given.instruction_set != 0 ? given.instruction_set : capability,
+          arch == "sm_90a" && !given.is_portable,
+          std::min(shared_bytes, given.shared_kib << 10),
+          l2_bytes,
+          multiprocessors};
 }
 
 }  // namespace
 
-Target Target::of(const Gpu& gpu) { return target_of(gpu.arch(), gpu.capability, gpu.shared_bytes, gpu.l2_bytes); }
+Target Target::of(const Gpu& gpu) {
+  return target_of(gpu.arch(), gpu.capability, gpu.shared_bytes, gpu.l2_bytes, gpu.multiprocessors);
+}
 
 Target Target::named(const std::string& arch) {
   const int capability = capability_of(arch);
-  return target_of(arch, capability, shared_kib_of(capability) << 10, 0);
+  return target_of(arch, capability, shared_kib_of(capability) << 10, 50 << 20, 132);
 }
 
 std::string arch_of_gpus(const std::string& name) { return Target::named(arch_of(capability_of(name))).arch; }

@@ -13,7 +13,9 @@ struct Target {
   int instruction_set;  ///< A compute capability, as 10 * major + minor.
   bool has_hopper_family;
   int shared_bytes;  ///< The most for one block.
-  int l2_bytes;      ///< 0 for a GPU that is only named, since no kernel's source depends on it.
+  /// No kernel's source depends on these. A GPU that is only named has an H100's.
+  int l2_bytes;
+  int multiprocessors;
 
   /// These throw `unsupported` for a GPU that no kernel serves.
   static Target of(const Gpu& gpu);

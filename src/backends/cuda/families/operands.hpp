@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "abi/launch.h"
+#include "abi/forward.h"
 #include "runtime/call.hpp"
 
 namespace maskl::cuda {
@@ -14,7 +14,7 @@ inline abi::Strided strided(const runtime::Rows& rows) {
 inline abi::PerHead per_head(const runtime::PerHead& values) { return {values.data, values.stride, values.value}; }
 
 inline abi::Results results_of(const runtime::Operands& operands) {
-  return {strided(operands.out), strided(operands.lse), per_head(operands.sinks)};
+  return {strided(operands.out), strided(operands.lse), per_head(operands.sinks), nullptr};
 }
 
 inline abi::Pages pages_of(const runtime::Operands& operands) {

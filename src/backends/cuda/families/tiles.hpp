@@ -1,57 +1,46 @@
-// Which family of kernel runs, and with which tiles. It follows from the formats and the target's shared memory.
+// The tile sizes of one kernel, and the shared memory that tiles take.
 #pragma once
 
-#include <cstdint>
-#include <optional>
 #include <string>
-#include <vector>
+#include <string_view>
 
+#include "abi/launch.h"
 #include "backends/cuda/codegen/formats.hpp"
 #include "backends/cuda/driver/target.hpp"
 
 namespace maskl::cuda {
 
-enum class Family : std::uint8_t { hopper, portable };
-enum class Pass : std::uint8_t { forward, decode, backward };
-
 /// kernels/ sees these in its Config.
 struct Tiles {
-  Family family;
   int warps;    ///< That compute.
   int rows;     ///< That a block owns: queries, or in the backward pass keys.
   int columns;  ///< That it takes at a step.
   int stages;
   int widest;  ///< The dim that registers have room for: of values, or in the backward pass of keys too.
 
+  int producer_warps = 0;
   int value_part = 0;  ///< Wider values are cut into parts, each of which computes the scores again.
   int value_parts = 1;
-  int q_stages = 1;            ///< In Hopper's forward kernel.
-  bool stages_output = false;  ///< There too, if it has room to leave its stores to the copy engine.
   int shared_bytes = 0;
   int resident_blocks = 1;  ///< On one SM.
 
-  int threads() const;
-  /// The columns of the plan's tiles.
-  int plan_columns(Pass pass) const;
+  int threads() const { return (warps + producer_warps) * abi::warp_size; }
+  void cut_values(const Formats& formats, int widest_part = 256);
+  /// Sets shared_bytes, and resident_blocks to what shared memory and `most_warps` allow. False if no block fits.
+  bool fit(int bytes, const Target& target, int most_warps = 8);
 };
 
-/// What of a program bears on its tiles.
-struct Demands {
-  bool has_pair_code = false;   ///< A score, or dropout. Scores share plans, so this never changes the plan's tiles.
-  bool has_layout = false;      ///< The mask reads a table by query and key together, as block layouts do.
-  bool has_short_rows = false;  ///< The mask cuts a query's keys off at both ends, as windows and documents do.
-};
+// The kernels assert that the sizes made of these hold their storage.
+constexpr int tile_queue_bytes = 1280;
+constexpr int tile_stream_bytes = 2048;
+/// Of a portable kernel's tile, whose rows are padded.
+int padded_tile_bytes(int rows, int columns, DType dtype);
+/// Of one of Hopper's, in whole slabs.
+int swizzled_tile_bytes(int rows, int columns);
 
-/// Null if none fit.
-std::optional<Tiles> find_tiles(Pass pass, const Formats& formats, const Target& target, Demands demands);
-/// The `unsupported` error for when none do.
-[[noreturn]] void refuse_tiles(Pass pass, const Formats& formats, const Target& target);
-/// Throws that error instead.
-Tiles choose_tiles(Pass pass, const Formats& formats, const Target& target, Demands demands);
+bool has_tensor_cores(const Formats& formats, const Target& target);
 
-/// In a line of words.
-std::string describe(Pass pass, const Tiles& tiles);
-/// The target, then the choices for common dims.
-std::vector<std::string> explain_tiles(const Target& target);
+/// As "Hopper forward, 128 queries x 128 keys, 8 warps, 2 stages, 198 KiB".
+std::string describe(std::string_view kernel, const Tiles& tiles, bool rows_are_keys = false);
 
 }  // namespace maskl::cuda

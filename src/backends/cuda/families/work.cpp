@@ -2,31 +2,10 @@
 
 #include <algorithm>
 #include <limits>
-#include <mutex>
-#include <unordered_map>
 
 #include "backends/cuda/driver/carver.hpp"
 
 namespace maskl::cuda {
-
-TicketCounter TicketCounter::of(CUstream stream) {
-  if (is_capturing(stream)) return {};
-  unsigned long long id = 0;
-  check(driver().StreamGetId(stream, &id), "use the stream");
-  thread_local std::pair<unsigned long long, int> latest{0, -1};
-  if (latest.second >= 0 && latest.first == id) return {latest.second};
-
-  static std::mutex mutex;
-  static auto& indices = *new std::unordered_map<unsigned long long, int>;
-  const std::scoped_lock lock(mutex);
-  if (indices.size() == abi::stream_counters && !indices.contains(id)) return {};
-  latest = *indices.try_emplace(id, static_cast<int>(indices.size())).first;
-  return {latest.second};
-}
-
-void TicketCounter::prepare(CUstream stream) const {
-  if (needs_workspace()) check(driver().MemsetD32Async(address_of(in_workspace), 0, 1, stream), "clear a counter");
-}
 
 std::int64_t cached_columns(const Target& target, std::size_t column_bytes) {
   // An H100's L2 is two halves that each keep a copy, and much passes through once. This gives 12 MiB of its 50.
@@ -68,8 +47,10 @@ abi::Work work_for(const abi::Plan& plan, int heads_per_item, std::int64_t cache
           .counter = counter.needs_workspace() ? counter.in_workspace : nullptr};
 }
 
-std::int64_t blocks_for(const abi::Work& work, const Tiles& tiles, const Gpu& gpu) {
-  return tiles.family == Family::hopper ? std::min<std::int64_t>(work.items, gpu.multiprocessors) : work.items;
+double forward_bytes(const Formats& formats, const abi::Batch& batch, const schedule::Extents& extents) {
+  const double of_queries = extents.queries * batch.heads * static_cast<double>(size_of(formats.dtype));
+  const double of_keys = extents.keys * batch.kv_heads * static_cast<double>(size_of(formats.kv_dtype));
+  return extents.sequences * (of_queries + of_keys) * (formats.head_dim + formats.value_dim);
 }
 
 }  // namespace maskl::cuda

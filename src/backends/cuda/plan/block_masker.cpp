@@ -45,7 +45,7 @@ class DeviceBlockMasker final : public runtime::BlockMasker {
 
  private:
   const Planner& planner() const {
-    return planner_.get([&] { return std::make_unique<Planner>(mask_, gpu_); });
+    return planner_.get([&] { return std::make_unique<Planner>(Module(Planner::source(mask_), gpu_), mask_, gpu_); });
   }
 
   BlockMask read_back(const abi::Plan& plan, Stream stream) const {
@@ -63,8 +63,8 @@ class DeviceBlockMasker final : public runtime::BlockMasker {
       if (row.first_query < 0) continue;
       const std::int64_t plane = row.b * mask.heads + row.id / grid.rows.slots;
       Block* blocks = mask.blocks.data() + (plane * mask.rows + row.first_query / grid.rows.size) * mask.columns;
-      const std::int64_t end = std::min(std::int64_t{row.end_word} * abi::span_tiles, mask.columns);
-      for (std::int64_t column = std::int64_t{row.first_word} * abi::span_tiles; column < end; ++column) {
+      const std::int64_t end = std::min<std::int64_t>(row.end_tile, mask.columns);
+      for (std::int64_t column = row.first_tile; column < end; ++column) {
         blocks[column] = block_of(words[row.id * row_words + column / abi::span_tiles], column % abi::span_tiles);
       }
     }

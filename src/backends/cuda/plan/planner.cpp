@@ -32,6 +32,11 @@ std::string TableKernels::entries(const ProgramData& data, const char* program) 
   return text;
 }
 
+std::string TableKernels::source(const ProgramData& score) {
+  return emit_file(std::array<std::string_view, 1>{"plan/tables.cuh"},
+                   emit_program(score, {.name = "Score", .tables = true}) + entries(score, "Score"));
+}
+
 TableKernels::TableKernels(const Module& module, const ProgramData& data)
     : uses_(data.uses()),
       count_tables_(static_cast<int>(data.program().counts.size())),
@@ -75,9 +80,9 @@ std::string Planner::source(const ProgramData& mask, bool transposed) {
                                  entry("settle", planned, settle_warps * abi::warp_size));
 }
 
-Planner::Planner(const ProgramData& mask, const Gpu& gpu, bool transposed)
+Planner::Planner(const Module& module, const ProgramData& mask, const Gpu& gpu)
     : gpu_(gpu),
-      module_(source(mask, transposed), gpu),
+      module_(module),
       tables_(module_, mask),
       classify_(module_.kernel("maskl_classify")),
       settle_(module_.kernel("maskl_settle")) {}

@@ -15,6 +15,9 @@ class TableKernels {
   /// Their entry points, for the generated struct called `program`.
   static std::string entries(const ProgramData& data, const char* program);
 
+  /// A module of these alone, for a score.
+  static std::string source(const ProgramData& score);
+
   TableKernels(const Module& module, const ProgramData& data);
 
   bool visits_tokens() const { return visits_tokens_; }
@@ -37,8 +40,7 @@ class Planner {
   /// A `transposed` planner takes a batch whose queries and keys are swapped.
   static std::string source(const ProgramData& mask, bool transposed = false);
 
-  /// Compiles and loads. A context of the GPU must be current.
-  Planner(const ProgramData& mask, const Gpu& gpu, bool transposed = false);
+  Planner(const Module& module, const ProgramData& mask, const Gpu& gpu);
 
   void launch(const abi::Plan& plan, const void* mask_data, CUstream stream) const;
 

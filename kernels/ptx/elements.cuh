@@ -1,0 +1,113 @@
+// The types of q, k and v, and the arithmetic on floats that has instructions of its own.
+#pragma once
+
+#include "ptx/warp.cuh"
+
+namespace maskl::device {
+
+/// Narrow floats, as stored.
+struct F16 {
+  unsigned short bits;
+};
+struct BF16 {
+  unsigned short bits;
+};
+struct E4M3 {
+  unsigned char bits;
+};
+
+/// Two of these fill a register.
+template <class T>
+concept HalfFloat = is_same<T, F16> || is_same<T, BF16>;
+
+MASKL_INLINE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+MASKL_INLINE float fast_log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+MASKL_INLINE float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// To nearest even, for GPUs that cannot convert to bf16.
+MASKL_INLINE u32 bf16_bits(float value) {
+  const u32 bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+/// Two floats, rounded to Element, as the halves of a register.
+template <HalfFloat Element>
+MASKL_INLINE u32 pack(float low, float high) {
+  u32 both;
+  if constexpr (is_same<Element, BF16> && instruction_set >= 80) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  } else if constexpr (is_same<Element, BF16>) {
+    both = bf16_bits(low) | bf16_bits(high) << 16;
+  } else if constexpr (instruction_set >= 80) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  } else {
+    asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(both)
+        : "f"(low), "f"(high));
+  }
+  return both;
+}
+
+template <class Element>
+MASKL_INLINE void store_two(Element* to, float2 values) {
+  if constexpr (is_same<Element, float>) {
+    *reinterpret_cast<float2*>(to) = values;
+  } else {
+    *reinterpret_cast<u32*>(to) = pack<Element>(values.x, values.y);
+  }
+}
+
+template <HalfFloat Element>
+MASKL_INLINE float2 unpack(u32 both) {
+  if constexpr (is_same<Element, BF16>) return {__uint_as_float(both << 16), __uint_as_float(both & 0xffff0000U)};
+  float2 values;
+  asm("{ .reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(both));
+  return values;
+}
+
+/// The two e4m3 values in the low half of `bytes`, as the halves of a register. Both types hold them exactly.
+template <HalfFloat Element>
+MASKL_INLINE u32 widen(u32 bytes) {
+  u32 halves;
+  if constexpr (instruction_set >= 89) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<unsigned short>(bytes)));
+  } else {
+    // Moved down one bit, a magnitude is an f16 of 2^-8 times the value. Only a NaN's carries when 1 is added.
+    constexpr u32 twice_256 = 0x5c005c00;
+    const u32 spread = __byte_perm(bytes, 0, 0x1404);
+    const u32 magnitudes = spread >> 1 & 0x3f803f80;
+    const u32 small = (spread & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(halves) : "r"(small), "r"(twice_256));
+  }
+  if constexpr (is_same<Element, F16>) return halves;
+  const float2 values = unpack<F16>(halves);
+  return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
+}
+
+MASKL_INLINE float to_float(float value) { return value; }
+MASKL_INLINE float to_float(BF16 value) { return unpack<BF16>(value.bits).x; }
+MASKL_INLINE float to_float(F16 value) { return unpack<F16>(value.bits).x; }
+MASKL_INLINE float to_float(E4M3 value) { return unpack<F16>(widen<F16>(value.bits)).x; }
+
+template <class Element>
+MASKL_INLINE uint4 widen_eight(u32 low, u32 high) {
+  return {widen<Element>(low), widen<Element>(low >> 16), widen<Element>(high), widen<Element>(high >> 16)};
+}
+
+}  // namespace maskl::device

@@ -1,0 +1,108 @@
+#include "backends/cuda/catalogue.hpp"
+
+#include <algorithm>
+#include <tuple>
+
+#include "backends/cuda/auxiliary/parameter_sums.hpp"
+#include "backends/cuda/auxiliary/staging.hpp"
+#include "backends/cuda/families/list.hpp"
+#include "compiler/schedule/override.hpp"
+
+namespace maskl::cuda {
+namespace {
+
+[[noreturn]] void refuse(std::string_view pass, const DeviceProgram& program) {
+  const Formats& formats = program.formats;
+  fail(ErrorCode::unsupported, "no {} kernel for {} at dims {} and {} fits in {} KiB of shared memory{}", pass,
+       name_of(formats.dtype), formats.head_dim, formats.value_dim, program.target.shared_bytes >> 10,
+       formats.dtype == DType::f32 ? "; f16 would" : "");
+}
+
+template <class Kernels>
+std::optional<schedule::Part> cheapest(const Kernels& kernels, const runtime::Problem& problem,
+                                       schedule::QueryCounts queries) {
+  const auto rank = [&](const schedule::Part& part) {
+    return std::tuple(!schedule::is_forced(kernels[part.kernel]->name()), part.estimate.microseconds);
+  };
+  std::optional<schedule::Part> best;
+  for (std::size_t i = 0; i < kernels.size(); ++i) {
+    std::optional<schedule::Part> part = kernels[i]->propose(problem, queries);
+    if (!part) continue;
+    part->kernel = i;
+    if (!best || rank(*part) < rank(*best)) best = part;
+  }
+  return best;
+}
+
+}  // namespace
+
+Catalogue::Catalogue(const passes::Optimised& optimised, const Signature& signature, Target target)
+    : score_tables([this] { return TableKernels::source(program_.score); },
+                   [this](const Module& module, const Gpu&) { return TableKernels(module, program_.score); }),
+      restride(Staging::source, Staging::kernel_in),
+      round_sums(ParameterSums::source, ParameterSums::kernel_in),
+      program_(optimised, signature, std::move(target)) {
+  for (const KernelFamily& family : kernel_families()) {
+    if (family.add_forward != nullptr) family.add_forward(program_, forward_);
+    if (family.add_backward != nullptr) family.add_backward(program_, backward_);
+  }
+  if (forward_.empty()) refuse("forward", program_);
+}
+
+const BackwardKernels& Catalogue::backward() const {
+  constexpr int widest = 256;
+  const Formats& formats = program_.formats;
+  if (!backward_.empty()) return backward_;
+  if (std::max(formats.head_dim, formats.value_dim) <= widest) refuse("backward", program_);
+  fail(ErrorCode::unsupported, "on a GPU, the backward pass takes dims up to {}; got {} and {}", widest,
+       formats.head_dim, formats.value_dim);
+}
+
+schedule::Schedule Catalogue::choose(const runtime::Problem& problem) const {
+  const auto part_for = [&](schedule::QueryCounts queries) {
+    const std::optional<schedule::Part> part = cheapest(forward_, problem, queries);
+    if (!part) refuse("forward", program_);
+    return *part;
+  };
+  const abi::Axis& q = problem.batch.q;
+  schedule::Schedule chosen;
+  if ((q.starts == nullptr && q.used == nullptr) || q.max_len <= abi::max_decode_queries) {
+    chosen.add_forward(part_for({1, q.max_len}));
+  } else {
+    chosen.add_forward(part_for({abi::max_decode_queries + 1, q.max_len}));
+    chosen.add_forward(part_for({1, abi::max_decode_queries}));
+  }
+  if (problem.for_backward) chosen.backward = choose_backward(problem);
+  return chosen;
+}
+
+schedule::Part Catalogue::choose_backward(const runtime::Problem& problem) const {
+  const std::optional<schedule::Part> part = cheapest(backward(), problem, {1, problem.batch.q.max_len});
+  if (!part) refuse("backward", program_);
+  return *part;
+}
+
+ModuleList Catalogue::all_modules(bool plans_backward) const {
+  ModuleList found;
+  if (program_.derived_score) {
+    for (const auto& kernel : backward()) kernel->add_launch_modules(nullptr, found);
+    if (!program_.derived_score->differentiated().empty()) found.push_back(&round_sums);
+  } else {
+    for (const auto& kernel : forward_) {
+      kernel->add_launch_modules(nullptr, found);
+      kernel->add_plan_modules(nullptr, found);
+    }
+    if (program_.score.has_tables()) found.push_back(&score_tables);
+  }
+  if (plans_backward) {
+    for (const auto& kernel : backward()) kernel->add_plan_modules(nullptr, found);
+  }
+  found.push_back(&restride);
+  ModuleList distinct;
+  for (const DeferredModule* module : found) {
+    if (std::ranges::find(distinct, module) == distinct.end()) distinct.push_back(module);
+  }
+  return distinct;
+}
+
+}  // namespace maskl::cuda

@@ -1,0 +1,26 @@
+#include "backends/cuda/families/device_program.hpp"
+
+namespace maskl::cuda {
+namespace {
+
+Deferred<Planner> planner_of(const ProgramData& mask, bool transposed) {
+  return {[&mask, transposed] { return Planner::source(mask, transposed); },
+          [&mask](const Module& module, const Gpu& gpu) { return Planner(module, mask, gpu); }};
+}
+
+}  // namespace
+
+DeviceProgram::DeviceProgram(const passes::Optimised& program, const Signature& signature, Target chosen)
+    : optimised(program),
+      target(std::move(chosen)),
+      formats(Formats::of(signature)),
+      mask(ProgramData::of_mask(program)),
+      score(ProgramData::of_score(program)),
+      traits(traits_of(mask)),
+      form(schedule::form_of(program.graph, program.mask)),
+      planner(planner_of(mask, false)),
+      transposed_planner(planner_of(mask, true)) {
+  if (program.derivatives) derived_score.emplace(ProgramData::of_score(program, true));
+}
+
+}  // namespace maskl::cuda

@@ -1,0 +1,34 @@
+// A program as the kernel families see it, for one signature and one GPU. Nothing here needs that GPU to be present.
+#pragma once
+
+#include <optional>
+
+#include "backends/cuda/codegen/formats.hpp"
+#include "backends/cuda/codegen/program_data.hpp"
+#include "backends/cuda/driver/deferred.hpp"
+#include "backends/cuda/driver/target.hpp"
+#include "backends/cuda/plan/planner.hpp"
+#include "compiler/schedule/form.hpp"
+
+namespace maskl::cuda {
+
+/// It refers to the optimised program, and its kernels refer to it.
+struct DeviceProgram {
+  DeviceProgram(const passes::Optimised& program, const Signature& signature, Target chosen);
+
+  const passes::Optimised& optimised;
+  Target target;
+  Formats formats;
+  ProgramData mask;
+  ProgramData score;
+  std::optional<ProgramData> derived_score;  ///< When the program has derivatives.
+  MaskTraits traits;
+  schedule::MaskForm form;
+  /// For the families that run from a plan of tiles.
+  Deferred<Planner> planner, transposed_planner;
+
+  /// Scores share plans, so this may change a kernel's insides but never its proposals or its plan.
+  bool has_pair_code() const { return formats.dropout || !score.is_identity(); }
+};
+
+}  // namespace maskl::cuda

@@ -1,0 +1,68 @@
+// The forward kernel for any GPU: a block for each item, cp.async and mma.sync.
+#include <optional>
+
+#include "backends/cuda/families/forward/tiled.hpp"
+#include "backends/cuda/families/list.hpp"
+
+namespace maskl::cuda {
+namespace {
+
+// Best first.
+// clang-format off
+constexpr Tiles table[] = {
+//   warps rows columns stages widest
+    {4,    128, 128,    1,     64},
+    {4,    128, 64,     1,     128},
+    {8,    128, 64,     1,     256},
+    {8,    128, 32,     1,     256},
+    {4,    64,  32,     1,     256},
+    {4,    64,  16,     1,     256},
+    {2,    32,  16,     1,     256},
+    {1,    16,  16,     1,     256},
+};
+// clang-format on
+
+int bytes_of(const Tiles& tiles, const Formats& formats) {
+  return padded_tile_bytes(tiles.rows + tiles.columns, formats.head_dim, formats.dtype) +
+         padded_tile_bytes(tiles.columns, tiles.value_part, formats.dtype) + tile_queue_bytes;
+}
+
+/// The first that fit. With no stages to hide its waits behind, the kernel prefers a later one that keeps eight warps
+/// on an SM.
+std::optional<Tiles> best_tiles(const Formats& formats, const Target& target) {
+  constexpr int warps_that_hide_latency = 8;
+  std::optional<Tiles> best;
+  for (Tiles tiles : table) {
+    tiles.cut_values(formats);
+    // Without tensor cores, large tiles would only cost registers and time to compile.
+    if (tiles.value_part > tiles.widest || (!has_tensor_cores(formats, target) && tiles.columns > 32)) continue;
+    if (!tiles.fit(bytes_of(tiles, formats), target)) continue;
+    if (tiles.resident_blocks * tiles.warps >= warps_that_hide_latency) return tiles;
+    if (!best) best = tiles;
+  }
+  return best;
+}
+
+}  // namespace
+
+void add_portable_forward(const DeviceProgram& program, ForwardKernels& kernels) {
+  const Formats& formats = program.formats;
+  std::optional<Tiles> tiles = best_tiles(formats, program.target);
+  if (!kernels.empty() || !tiles) return;
+  // Warps with two blocks of wide rows, or of long steps, have no registers to spare for a score or dropout.
+  const bool is_tight = tiles->rows > tiles->warps * abi::warp_rows && (tiles->value_part > 64 || tiles->columns > 64);
+  if (is_tight && program.has_pair_code()) {
+    tiles->columns /= 2;
+    tiles->shared_bytes = bytes_of(*tiles, formats);
+  }
+  const double operations = 2.0 * tiles->rows * abi::tile_keys * (formats.head_dim + tiles->value_part);
+  kernels.push_back(std::make_unique<TiledForward>(
+      program, *tiles,
+      TiledForward::Design{.title = "portable forward",
+                           .include = "portable/forward.cuh",
+                           .plan_keys = abi::tile_keys,
+                           .step_microseconds = 2 * tiles->resident_blocks * schedule::product_microseconds(operations),
+                           .item_microseconds = 3}));
+}
+
+}  // namespace maskl::cuda

@@ -1,0 +1,52 @@
+// What the forward kernels share that run from a plan of tiles: their proposal, their plan and their arguments.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "abi/forward.h"
+#include "backends/cuda/families/family.hpp"
+#include "backends/cuda/families/tiles.hpp"
+
+namespace maskl::cuda {
+
+class TiledForward : public ForwardKernel {
+ public:
+  /// What sets one family's kernel apart.
+  struct Design {
+    std::string_view title;
+    std::string_view include;
+    std::string config{};                         ///< The members of Config that it alone has.
+    int plan_keys;                                ///< In one tile of its plan.
+    double step_microseconds, item_microseconds;  ///< As schedule::Work has them, for a tile of the plan.
+  };
+
+  TiledForward(const DeviceProgram& program, const Tiles& tiles, Design design);
+
+  std::optional<schedule::Part> propose(const runtime::Problem& problem, schedule::QueryCounts queries) const override;
+  void add_plan_modules(const schedule::Part* part, ModuleList& modules) const override;
+  void add_launch_modules(const schedule::Part* part, ModuleList& modules) const override;
+  void reserve_plan(const Assignment& work, Carver& plan) const override { lay_out(work, plan); }
+  void plan(const Assignment& work, Carver& plan, const Bindings& bindings) const override;
+  void reserve_workspace(const Assignment& work, Carver& workspace) const override;
+  void launch(const Assignment& work, Carver& plan, Carver& workspace, const runtime::Operands& operands,
+              const Bindings& bindings) const override;
+
+ protected:
+  /// Completes the arguments, and returns how many blocks to launch: by default, one for each item.
+  virtual std::int64_t complete(abi::ForwardArguments& arguments, const runtime::Operands& operands) const;
+
+  const DeviceProgram& program_;
+  const Tiles tiles_;
+
+ private:
+  std::string source() const;
+  std::int64_t cached_keys() const;
+  int packed_heads(const abi::Batch& batch) const;
+  abi::Plan lay_out(const Assignment& work, Carver& memory) const;
+
+  const Design design_;
+  Deferred<Kernel> kernel_;
+};
+
+}  // namespace maskl::cuda

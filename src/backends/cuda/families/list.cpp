@@ -1,0 +1,14 @@
+#include "backends/cuda/families/list.hpp"
+
+namespace maskl::cuda {
+
+std::span<const KernelFamily> kernel_families() {
+  static constexpr KernelFamily families[] = {
+      {add_hopper_forward, add_hopper_backward},
+      {add_portable_forward, add_portable_backward},
+      {add_decoding, nullptr},
+  };
+  return families;
+}
+
+}  // namespace maskl::cuda

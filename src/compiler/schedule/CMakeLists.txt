@@ -1,0 +1,1 @@
+maskl_layer(schedule maskl_passes)

@@ -1,0 +1,21 @@
+// What of a mask's meaning bears on its schedule. It is read from the simplified IR, so equal masks have equal forms.
+#pragma once
+
+#include <cstdint>
+
+#include "compiler/passes/pipeline.hpp"
+
+namespace maskl::schedule {
+
+struct MaskForm {
+  bool relates_positions = false;  ///< Some condition depends on a query and a key together.
+  bool has_short_rows = false;     ///< It cuts a query's keys off at both ends, as windows and documents do.
+  bool has_layout = false;         ///< It reads a table by query and key together, as block layouts and lists do.
+  /// The queries and the keys that share one entry of that table.
+  std::int64_t layout_queries = 1;
+  std::int64_t layout_keys = 1;
+};
+
+MaskForm form_of(const ir::Graph& graph, const passes::Hoisted& mask);
+
+}  // namespace maskl::schedule

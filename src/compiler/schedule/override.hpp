@@ -1,0 +1,16 @@
+// Lets tests and benchmarks run schedules that the cost model would not pick.
+#pragma once
+
+#include <string_view>
+
+namespace maskl::schedule {
+
+/// `words` are separated by commas, and empty ends the override. Until the first call they are MASKL_SCHEDULE's.
+void force(std::string_view words);
+
+/// Whether one of the words is part of a kernel's name, which then wins wherever it can run. "split" is part of none,
+/// and makes kernels split whatever they can.
+bool is_forced(std::string_view name);
+inline bool forces_split() { return is_forced("split"); }
+
+}  // namespace maskl::schedule

@@ -1,0 +1,42 @@
+// How one call's pairs are dealt out to kernels. It is a plain value, and follows from shapes alone.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "compiler/schedule/cost.hpp"
+
+namespace maskl::schedule {
+
+enum class RowOrder : std::uint8_t { in_order, packed_heads, list };
+enum class KeyOrder : std::uint8_t { in_order, pages, list };
+
+struct Part {
+  std::size_t kernel = 0;  ///< Among the program's kernels for that pass. The chooser sets it.
+  QueryCounts queries{};   ///< Its share of the pairs: those of the sequences with so many queries.
+  RowOrder rows = RowOrder::in_order;
+  KeyOrder keys = KeyOrder::in_order;
+  int packed_heads = 1;  ///< The query heads of one key head that share a tile (GQA).
+  /// The most blocks that share a row's keys (split-KV), or in backward a key tile's queries and heads.
+  int split = 1;
+  TileShape tile{};  ///< Of one head.
+  Estimate estimate{};
+};
+
+class Schedule {
+ public:
+  /// Where only the device knows how many queries each sequence has, few and many get a part each.
+  std::span<const Part> forward() const { return {forward_.data(), forward_count_}; }
+  void add_forward(const Part& part) { forward_.at(forward_count_++) = part; }
+
+  std::optional<Part> backward;
+
+ private:
+  std::array<Part, 2> forward_{};
+  std::size_t forward_count_ = 0;
+};
+
+}  // namespace maskl::schedule

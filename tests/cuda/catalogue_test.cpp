@@ -1,0 +1,91 @@
+// The kernels that the families offer, and the schedules that are chosen from them.
+#include "backends/cuda/catalogue.hpp"
+
+#include <fmt/format.h>
+
+#include "compiler/lang/lang.hpp"
+#include "support/catch.hpp"
+
+namespace maskl::cuda {
+namespace {
+
+passes::Optimised program_of(const char* mask, const char* score = "") {
+  return passes::optimise(lang::Parsed({mask, score}).lower({}, lang::Purpose::Inspect).program);
+}
+
+Signature signature_of(DType dtype, int head_dim, int value_dim) {
+  return {.dtype = dtype, .head_dim = head_dim, .value_dim = value_dim};
+}
+
+runtime::Problem problem_of(int sequences, int heads, int kv_heads, int queries, int keys) {
+  runtime::Problem problem;
+  problem.batch.sequences = sequences;
+  problem.batch.heads = heads;
+  problem.batch.kv_heads = kv_heads;
+  problem.batch.q.max_len = queries;
+  problem.batch.kv.max_len = keys;
+  return problem;
+}
+
+/// All of a schedule that a plan depends on.
+std::string plan_of(const Catalogue& catalogue, const runtime::Problem& problem) {
+  const auto text_of = [](const schedule::Part& part) {
+    return fmt::format("{}: {} heads, split {}, {} x {}; ", part.kernel, part.packed_heads, part.split,
+                       part.tile.queries, part.tile.keys);
+  };
+  const schedule::Schedule chosen = catalogue.choose(problem);
+  return text_of(chosen.forward()[0]) + (chosen.backward ? text_of(*chosen.backward) : "");
+}
+
+}  // namespace
+
+TEST_CASE("every narrow dim has kernels on every GPU, and a score keeps the plan's tiles") {
+  const Target target = Target::named(GENERATE("sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120"));
+  const passes::Optimised plain = program_of("causal");
+  const passes::Optimised scored = program_of("causal", "softcap(score, 30)");
+  for (int head_dim = 8; head_dim <= 512; head_dim += 8) {
+    for (const int value_dim : {8, head_dim, 256, 512}) {
+      const Signature signature = signature_of(head_dim % 16 == 0 ? DType::bf16 : DType::f16, head_dim, value_dim);
+      const Catalogue without(plain, signature, target);
+      const Catalogue with(scored, signature, target);
+      for (const int queries : {1, 12, 50, 200, 4000}) {
+        runtime::Problem problem = problem_of(3, 16, 2, queries, queries < 100 ? 9000 : queries);
+        problem.for_backward = std::max(head_dim, value_dim) <= 256;
+        CAPTURE(target.arch, head_dim, value_dim, queries);
+        REQUIRE(plan_of(with, problem) == plan_of(without, problem));
+      }
+    }
+  }
+}
+
+TEST_CASE("Hopper's own kernels run long sequences on sm_90a alone, for narrow floats and the dims that they hold") {
+  const passes::Optimised program = program_of("causal");
+  const runtime::Problem problem = problem_of(2, 32, 8, 8192, 8192);
+  const auto forward = [&](const char* arch, DType dtype, int head_dim, int value_dim) {
+    const Catalogue catalogue(program, signature_of(dtype, head_dim, value_dim), Target::named(arch));
+    return catalogue.forward()[catalogue.choose(problem).forward()[0].kernel]->name();
+  };
+  for (int dim = 1; dim <= 256; ++dim) {
+    CHECK(forward("sm_90a", DType::bf16, dim, dim).starts_with("Hopper"));
+    const Catalogue catalogue(program, signature_of(DType::bf16, dim, 64), Target::named("sm_90a"));
+    CHECK(catalogue.backward()[catalogue.choose_backward(problem).kernel]->name().starts_with("Hopper"));
+  }
+  CHECK(forward("sm_90a", DType::f16, 192, 128).starts_with("Hopper"));
+  CHECK(forward("sm_90a", DType::f32, 64, 64).starts_with("portable"));
+  CHECK(forward("sm_100", DType::f16, 64, 64).starts_with("portable"));
+}
+
+TEST_CASE("what no kernel serves is refused with its cause") {
+  const passes::Optimised program = program_of("causal");
+  const auto refusal = [&](const char* arch, DType dtype, int dim) {
+    return test::error_of([&] { Catalogue(program, signature_of(dtype, dim, dim), Target::named(arch)).backward(); });
+  };
+  CHECK(test::mentions(refusal("sm_70", DType::f16, 64), "sm_75 (Turing) or newer, not sm_70"));
+  CHECK(test::mentions(refusal("h100", DType::f16, 64), "named like sm_86"));
+  CHECK(test::mentions(refusal("", DType::f16, 64), "named like sm_86"));
+  CHECK(test::mentions(refusal("sm_80", DType::f16, 1024), "at most 576"));
+  CHECK(test::mentions(refusal("sm_80", DType::f16, 512), "dims up to 256"));
+  CHECK(test::mentions(refusal("sm_75", DType::f32, 256), "64 KiB of shared memory; f16 would"));
+}
+
+}  // namespace maskl::cuda
