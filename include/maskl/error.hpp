@@ -15,8 +15,8 @@ enum class ErrorCode : std::uint8_t {
   type,           ///< The text parses, but its names or types do not fit together.
   limit,          ///< A documented limit was passed.
   binding,        ///< A parameter is unbound, unused, or of the wrong kind.
-  argument,       ///< Shapes, dtypes, devices, plans or workspaces do not fit.
-  bad_read,       ///< The checking mode found a read out of range.
+  argument,       ///< Shapes, dtypes, devices, lengths, pages, plans or workspaces do not fit.
+  bad_read,       ///< A read of a parameter is out of range, and affects a result.
   unsupported,    ///< A valid request that this release or this device cannot serve.
   unavailable,    ///< The driver, a GPU, NVRTC or the CPU back end is missing.
   compiler,       ///< NVRTC or LLVM failed. The message carries the log.

@@ -22,6 +22,12 @@ struct Description {
 /// Parameters that `types` leaves out get the type that their use suggests.
 MASKL_API Description describe(const Attention& attention, const std::vector<ParamType>& types = {});
 
+/// The built-in names that the text reads as it is written, such as "b" and "q_len".
+MASKL_API std::vector<std::string> variables(const Attention& attention);
+
+/// Refuses what block_mask() would by the shapes and host scalars alone. It reads no tensor, and compiles nothing.
+MASKL_API void check_inputs(const Attention& attention, const Inputs& inputs);
+
 enum class Format : std::uint8_t { ir, cuda, ptx, cubin, llvm };
 
 struct EmitOptions {
@@ -69,6 +75,8 @@ struct CacheInfo {
   std::string directory{};
   std::int64_t entries = 0;
   std::int64_t bytes = 0;
+  std::int64_t ignored = 0;  ///< Entries that are never read, because another user could have written them.
+  std::string obstacle{};    ///< Why nothing can be written there, or empty.
 };
 MASKL_API CacheInfo cache_info();
 /// Empties the disk cache, and returns what it held.

@@ -167,7 +167,9 @@ enum {
   MASKL_RUN_CHECK_READS = 1,
   MASKL_RUN_BATCH_INVARIANT = 2,
   MASKL_RUN_FOR_BACKWARD = 4,
-  MASKL_RUN_DETERMINISTIC = 8
+  MASKL_RUN_DETERMINISTIC = 8,
+  MASKL_RUN_TRUST_READS = 16,
+  MASKL_RUN_CLEAR_UNUSED = 32
 };
 
 typedef struct maskl_run_options {
@@ -218,6 +220,12 @@ MASKL_API maskl_status maskl_forward(const maskl_attention* attention, const mas
 MASKL_API maskl_status maskl_backward(const maskl_attention* attention, const maskl_plan* plan,
                                       const maskl_inputs* inputs, const maskl_outputs* outputs,
                                       const maskl_gradients* gradients, const maskl_run_options* options);
+
+enum { MASKL_CHECK_NO_WAIT = 1 };
+
+/* These fail, once, with the latest fault that a GPU has reported. They wait for it first, unless the flag is set. */
+MASKL_API maskl_status maskl_check(const maskl_attention* attention, uint32_t flags);
+MASKL_API maskl_status maskl_plan_check(const maskl_plan* plan, uint32_t flags);
 
 MASKL_API maskl_status maskl_merge(const maskl_outputs* first, const maskl_outputs* second, const maskl_outputs* merged,
                                    const maskl_run_options* options);

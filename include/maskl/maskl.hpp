@@ -52,7 +52,7 @@ struct Inputs {
   std::optional<Tensor> cu_seqlens_q{}, cu_seqlens_kv{};
   /// Contiguous i32 [batch]: how many of each sequence's rows are in use. Outputs past them are left as they are.
   std::optional<Tensor> q_lens{}, kv_lens{};
-  /// Upper bounds on one sequence's length, which keep plans small. A longer sequence is cut to its bound.
+  /// Upper bounds on the lengths that those tensors give, which keep plans small. A longer sequence is a fault.
   std::optional<std::int64_t> max_q_len{}, max_kv_len{};
   /// i32 [batch, pages per sequence]: the pages of k and v that hold each sequence. Needs kv_lens.
   std::optional<Tensor> page_table{};
@@ -64,7 +64,8 @@ struct Inputs {
   /// it.
   float dropout = 0;
   /// With b, h, q and kv, decides which pairs are dropped, alike on every device: an int, or a 0-d i64 tensor.
-  Value seed{};
+  /// Without one, forward() draws its own, so backward() and a captured graph need one.
+  std::optional<Value> seed{};
 };
 
 struct Outputs {
@@ -102,22 +103,53 @@ class MASKL_API Allocator {
   virtual void release(void* data, std::size_t bytes, Device device, Stream stream) noexcept = 0;
 };
 
+namespace detail {
+struct Access;
+struct AttentionState;
+struct PlanState;
+struct StatusState;
+}  // namespace detail
+
+/// Where a GPU reports a fault: bad lengths, offsets, pages or reads, or a stale plan. Only the device can see those,
+/// so the call has returned by then, and the affected rows are NaN. On the CPU the call itself fails instead.
+/// Copies are handles to the same status, which threads may share.
+class MASKL_API Status {
+ public:
+  /// With `raised_by_calls`, each call that reports here polls first.
+  explicit Status(bool raised_by_calls = true);
+
+  /// Throws the latest fault that has been reported, once. It does not wait.
+  void poll() const;
+  /// Waits for the GPUs that may report here, then polls.
+  void check() const;
+
+ private:
+  friend struct detail::Access;
+  std::shared_ptr<detail::StatusState> state_;
+};
+
 struct RunOptions {
   Stream stream = nullptr;
   /// For plan(), the plan's home for its whole life. For forward() and backward(), scratch space for that call.
   Workspace workspace{};
   std::shared_ptr<Allocator> allocator{};  ///< By default, the driver's stream-ordered pool or the heap.
-  /// Fails on the first parameter read that is out of range, or wraps, and affects a result. It synchronises and
-  /// visits every pair, so it is for debugging.
+  /// Fails at once on the first parameter read that affects a result and is out of range or counts from the end, and
+  /// names its pair. It synchronises and visits every pair, so it is for debugging.
   bool check_reads = false;
   /// Makes each sequence's result bitwise independent of the rest of its batch. A plan keeps the choice it was made
   /// with.
   bool batch_invariant = false;
-  int threads = 0;  ///< CPU threads; 0 uses every core.
+  int threads = 0;  ///< CPU threads; 0 follows OMP_NUM_THREADS, or uses every core that the process may.
   /// For plan(): the plan also serves backward().
   bool for_backward = false;
   /// For backward() on a GPU: bitwise repeatable, at some cost in speed. Everything else always is.
   bool deterministic = false;
+  /// A parameter read that is out of range gives 0, instead of being a fault.
+  bool trust_reads = false;
+  /// For forward(): rows that belong to no sequence get the output 0 and the LSE -inf, instead of being left alone.
+  bool clear_unused = false;
+  /// Stands in for the Attention's own. A plan keeps the one that it was made with.
+  std::optional<Status> status{};
 };
 
 struct ParamType {
@@ -155,6 +187,7 @@ struct BlockMaskOptions {
   Stream stream = nullptr;
   bool check_reads = false;
   int threads = 0;
+  bool trust_reads = false;
 };
 
 /// An exact block mask in host memory, judged on the pairs that are in range.
@@ -172,12 +205,6 @@ struct BlockMask {
   }
 };
 
-namespace detail {
-struct Access;
-struct AttentionState;
-struct PlanState;
-}  // namespace detail
-
 /// Which tiles to visit, and in what order, for given shapes, offsets and mask parameters. Running never writes to a
 /// plan, so threads and streams may share one. Copies are handles to the same plan, and dropping the last one with
 /// work in flight is safe.
@@ -190,6 +217,10 @@ class MASKL_API Plan {
 
   /// The mask that the plan's tensors describe now. Synchronises the stream.
   BlockMask block_mask(const BlockMaskOptions& options = {}) const;
+
+  /// Where the calls that use this plan report their faults.
+  const Status& status() const;
+  void check() const { status().check(); }
 
  private:
   friend struct detail::Access;
@@ -237,6 +268,10 @@ class MASKL_API Attention {
 
   /// Needs only the shapes of q and k, and the mask's parameters. Synchronises the stream.
   BlockMask block_mask(const Inputs& inputs, const BlockMaskOptions& options = {}) const;
+
+  /// Where its calls report their faults.
+  const Status& status() const;
+  void check() const { status().check(); }
 
  private:
   friend struct detail::Access;

@@ -75,9 +75,10 @@ struct AlignEnd {
 };
 inline constexpr AlignEnd align_end{};
 
-/// A number, align_end, or an i32 or i64 tensor with one value or one per sequence.
+/// A number, align_end, or an i32 or i64 tensor with one value or one per sequence. One that is left
+/// unset is 0, but q_offset must be set if the lengths differ and the text relates queries' positions to keys'.
 struct Offset {
-  std::variant<std::int64_t, AlignEnd, Tensor> held{};
+  std::variant<std::monostate, std::int64_t, AlignEnd, Tensor> held{};
 
   Offset() = default;
   Offset(std::int64_t position) : held(position) {}

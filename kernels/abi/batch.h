@@ -17,7 +17,7 @@ using u64 = unsigned long long;
 /// Positions lie in [-position_limit, position_limit), so that the difference of two fits 32 bits.
 constexpr i32 position_limit = 1 << 30;
 
-/// A sequence with at most this many queries is being decoded: keys and values that no row keeps are never used.
+/// A sequence with at most this many queries is being decoded.
 constexpr i32 max_decode_queries = 16;
 
 struct Offset {
@@ -64,17 +64,22 @@ MASKL_SHARED i32 start_of(const Axis& axis, i32 b) {
   return axis.starts != nullptr ? clamped(axis.starts[b], 0, axis.packed_tokens) : 0;
 }
 
+/// The offset that the caller gave, before any clamping. `aligned` is what align_end stands for.
+MASKL_SHARED i64 stated_offset(const Axis& axis, i32 b, i64 aligned) {
+  const Offset& given = axis.offset;
+  i64 offset = given.value;
+  if (given.kind == Offset::array32) offset = static_cast<const i32*>(given.data)[b * given.stride];
+  if (given.kind == Offset::array64) offset = static_cast<const i64*>(given.data)[b * given.stride];
+  if (given.kind == Offset::align_end) offset = aligned;
+  return offset;
+}
+
 /// Lengths and offsets in the caller's memory are clamped, so that bad ones cannot lead outside a tensor.
 MASKL_SHARED Extent extent_of(const Axis& axis, i32 b, i32 end_position) {
   const i32 start = start_of(axis, b);
   i32 len = axis.starts != nullptr ? clamped(start_of(axis, b + 1) - start, 0, axis.max_len) : axis.max_len;
   if (axis.used != nullptr) len = clamped(axis.used[b], 0, len);
-
-  const Offset& given = axis.offset;
-  i64 offset = given.value;
-  if (given.kind == Offset::array32) offset = static_cast<const i32*>(given.data)[b * given.stride];
-  if (given.kind == Offset::array64) offset = static_cast<const i64*>(given.data)[b * given.stride];
-  if (given.kind == Offset::align_end) offset = static_cast<i64>(end_position) - len;
+  const i64 offset = stated_offset(axis, b, static_cast<i64>(end_position) - len);
   return {start, len, clamped(offset, -position_limit, position_limit - len)};
 }
 

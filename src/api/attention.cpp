@@ -40,6 +40,8 @@ const Source& Attention::source() const { return Access::state_of(*this).source;
 
 const std::vector<Parameter>& Attention::parameters() const { return Access::state_of(*this).parameters; }
 
+const Status& Attention::status() const { return Access::state_of(*this).status; }
+
 void Attention::prepare(const Signature& signature) const {
   const api::Variant& variant = Access::state_of(*this).variants.find(signature);
   if (signature.backward) backward_kernels_of(variant, signature).prepare_backward();

@@ -96,7 +96,7 @@ Call::Call(const Variants& variants, const Inputs& inputs, Need need)
 
 std::size_t plan_bytes_of(const Call& call, PlanKind kind) {
   if (kind.for_backward) call.variant->check_plans_backward();
-  return has_queries(call.batch) ? aligned_size(call.variant->kernels().plan_bytes(call.problem(kind))) : 0;
+  return has_queries(call.batch) ? runtime::aligned_size(call.variant->kernels().plan_bytes(call.problem(kind))) : 0;
 }
 
 std::size_t workspace_bytes_of(const Call& call, PlanKind kind) {

@@ -5,8 +5,8 @@
 
 #include "api/arguments/checks.hpp"
 #include "api/arguments/layout.hpp"
+#include "api/backends.hpp"
 #include "api/call.hpp"
-#include "backends/cuda/backend.hpp"
 #include "core/fail.hpp"
 #include "runtime/host.hpp"
 
@@ -17,7 +17,7 @@ namespace {
 class HostCall {
  public:
   HostCall(const Call& call, Stream stream) : call_(call), stream_(stream) {
-    if (call.device() == Device::cpu()) return;
+    if (backend_of(call.device()).is_host()) return;
     move_to_host(call_.batch.q);
     move_to_host(call_.batch.kv);
     for (std::size_t i = 0; i < call.variant->parameters().size(); ++i) {
@@ -34,7 +34,7 @@ class HostCall {
     std::vector<std::byte>& copy = copies_.emplace_back(static_cast<std::size_t>(footprint.bytes()));
     if (!copy.empty()) {
       const void* first = static_cast<const std::byte*>(tensor.data) + footprint.begin;
-      cuda::copy_to_host(copy.data(), first, copy.size(), call_.device(), stream_);
+      backend_of(call_.device()).copy_to_host(copy.data(), first, copy.size(), call_.device(), stream_);
     }
     tensor.data = copy.data() - footprint.begin;
     tensor.device = Device::cpu();

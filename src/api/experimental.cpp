@@ -3,8 +3,8 @@
 #include <array>
 
 #include "api/arguments/layout.hpp"
+#include "api/backends.hpp"
 #include "api/state.hpp"
-#include "backends/cpu/backend.hpp"
 #include "compiler/ir/print.hpp"
 #include "compiler/passes/simplify.hpp"
 #include "core/counters.hpp"
@@ -73,6 +73,21 @@ Description describe(const Attention& attention, const std::vector<ParamType>& t
   description.mask = ir::print(program.graph, simple[0]);
   if (!attention.source().score.empty()) description.score = ir::print(program.graph, simple[1]);
   return description;
+}
+
+std::vector<std::string> variables(const Attention& attention) {
+  const ir::Program program = inspect(attention, {});
+  std::vector<std::string> names;
+  for (const ir::Id id : program.graph.post_order(std::array{program.mask, program.score})) {
+    const ir::Node& node = program.graph[id];
+    if (node.op == ir::Op::Var) names.emplace_back(name_of(static_cast<ir::Var>(node.imm)));
+  }
+  return names;
+}
+
+void check_inputs(const Attention& attention, const Inputs& inputs) {
+  const api::Call checked(detail::Access::state_of(attention).variants, api::mask_signature(inputs.q.device), inputs,
+                          api::Need::Mask);
 }
 
 std::string emit(const Attention& attention, const EmitOptions& options) {

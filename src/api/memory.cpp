@@ -1,29 +1,16 @@
 #include "api/memory.hpp"
 
 #include <cstdint>
-#include <cstdlib>
 #include <utility>
 
 #include "api/arguments/checks.hpp"
-#include "backends/cuda/backend.hpp"
+#include "api/backends.hpp"
 #include "core/fail.hpp"
 
 namespace maskl::api {
 namespace {
 
-class Heap final : public Allocator {
- public:
-  void* allocate(std::size_t bytes, Device /*device*/, Stream /*stream*/) override {
-    return std::aligned_alloc(workspace_alignment, aligned_size(bytes));
-  }
-  void release(void* data, std::size_t /*bytes*/, Device /*device*/, Stream /*stream*/) noexcept override {
-    std::free(data);
-  }
-};
-
-std::shared_ptr<Allocator> default_allocator(Device device) {
-  return device.kind == Device::Kind::cuda ? cuda::default_allocator() : std::make_shared<Heap>();
-}
+using runtime::workspace_alignment;
 
 bool is_aligned(const void* data) { return reinterpret_cast<std::uintptr_t>(data) % workspace_alignment == 0; }
 
@@ -51,7 +38,8 @@ void* Memory::take(std::size_t bytes) {
   if (has_workspace(options)) return static_cast<std::byte*>(options.workspace.data) + reserved_;
   if (bytes == 0) return nullptr;
 
-  std::shared_ptr<Allocator> allocator = options.allocator ? options.allocator : default_allocator(device_);
+  std::shared_ptr<Allocator> allocator =
+      options.allocator ? options.allocator : backend_of(device_).default_allocator();
   data_ = allocator->allocate(bytes, device_, stream_);
   if (data_ == nullptr) fail(ErrorCode::out_of_memory, "cannot allocate {} bytes on {}", bytes, text_of(device_));
   allocator_ = std::move(allocator);

@@ -9,12 +9,6 @@
 
 namespace maskl::api {
 
-inline constexpr std::size_t workspace_alignment = 256;
-
-inline std::size_t aligned_size(std::size_t bytes) {
-  return (bytes + workspace_alignment - 1) / workspace_alignment * workspace_alignment;
-}
-
 inline bool has_workspace(const RunOptions& options) {
   return options.workspace.data != nullptr || options.workspace.bytes != 0;
 }

@@ -1,11 +1,10 @@
-#include "backends/cuda/auxiliary/merge.hpp"
-
 #include <algorithm>
 #include <limits>
 
+#include "abi/merge.h"
 #include "api/arguments/checks.hpp"
+#include "api/backends.hpp"
 #include "core/fail.hpp"
-#include "core/floats.hpp"
 
 namespace maskl {
 namespace {
@@ -77,33 +76,6 @@ abi::MergePart part_of(const Outputs& outputs) {
   return {rows_of(outputs.out, row_axes), rows_of(outputs.lse.value_or(Tensor{}), row_axes)};
 }
 
-class HostRow {
- public:
-  HostRow(const abi::MergeTensor& tensor, const abi::MergeArguments& arguments, abi::u32 row)
-      : tensor_(tensor),
-        dtype_(std::array{DType::f16, DType::bf16, DType::f32}[tensor.format]),
-        start_(start_of(tensor, arguments, row)) {}
-
-  float get(int d) const { return load_float(tensor_.data, dtype_, start_ + d * tensor_.dim_stride); }
-  void set(int d, float value) const { store_float(tensor_.data, dtype_, start_ + d * tensor_.dim_stride, value); }
-
- private:
-  const abi::MergeTensor& tensor_;
-  DType dtype_;
-  std::int64_t start_;
-};
-
-void merge_on_host(const abi::MergeArguments& arguments) {
-  for (abi::u32 row = 0; row < arguments.rows; ++row) {
-    const abi::MergeWeights weights = weights_of(arguments, row);
-    const HostRow first(arguments.first.out, arguments, row);
-    const HostRow second(arguments.second.out, arguments, row);
-    const HostRow merged(arguments.merged.out, arguments, row);
-    for (int d = 0; d < arguments.dim; ++d) merged.set(d, weighted_sum(weights, first.get(d), second.get(d)));
-    if (arguments.merged.lse.data != nullptr) lse_of(arguments.merged, arguments, row) = weights.lse;
-  }
-}
-
 }  // namespace
 
 void merge(const Outputs& first, const Outputs& second, const Outputs& merged, const RunOptions& options) {
@@ -121,11 +93,7 @@ void merge(const Outputs& first, const Outputs& second, const Outputs& merged, c
                                       size(3),
                                       size(2),
                                       static_cast<abi::i32>(size(1))};
-  if (first.out.device == Device::cpu()) {
-    merge_on_host(arguments);
-  } else {
-    cuda::merge(arguments, first.out.device, options.stream);
-  }
+  api::backend_of(first.out.device).merge(arguments, first.out.device, options.stream);
 }
 
 }  // namespace maskl

@@ -5,6 +5,7 @@
 #include "api/arguments/checks.hpp"
 #include "api/arguments/layout.hpp"
 #include "api/arguments/overlap.hpp"
+#include "api/backends.hpp"
 #include "api/state.hpp"
 #include "core/fail.hpp"
 
@@ -134,6 +135,7 @@ PlanState::PlanState(std::shared_ptr<const AttentionState> owner, const api::Cal
       planned(call),
       values(call.variant->parameters().size()),
       kind(api::kind_of(options)),
+      status(options.status ? *options.status : attention->status),
       memory(options, call.device()) {
   planned.arguments.fill(nullptr);
   remember(call);
@@ -141,7 +143,7 @@ PlanState::PlanState(std::shared_ptr<const AttentionState> owner, const api::Cal
   bytes = api::plan_bytes_of(planned, kind);
   if (api::has_workspace(options)) api::check_workspace(options.workspace, bytes, "plan_bytes()");
   data = memory.take(bytes);
-  if (memory.is_allocated() && call.device() != Device::cpu()) foreign_uses.emplace(call.device(), options.stream);
+  if (memory.is_allocated()) foreign_uses = api::backend_of(call.device()).track_uses(call.device(), options.stream);
 }
 
 void PlanState::check_shapes(const api::Call& call) const {
@@ -228,6 +230,8 @@ void Plan::update(const Inputs& inputs, const RunOptions& options) {
   state_->remember(call);
   state.fill(options);
 }
+
+const Status& Plan::status() const { return detail::Access::state_of(*this).status; }
 
 BlockMask Plan::block_mask(const BlockMaskOptions& options) const {
   return api::block_mask_of(detail::Access::state_of(*this).planned, options);

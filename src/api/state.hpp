@@ -7,7 +7,7 @@
 
 #include "api/call.hpp"
 #include "api/memory.hpp"
-#include "backends/cuda/backend.hpp"
+#include "api/status.hpp"
 
 namespace maskl::detail {
 
@@ -17,6 +17,7 @@ struct AttentionState {
   Source source;
   api::Variants variants;
   std::vector<Parameter> parameters;
+  Status status;
 };
 
 struct PlanState {
@@ -43,16 +44,18 @@ struct PlanState {
   api::Call planned;
   std::vector<Value> values;
   api::PlanKind kind;
+  Status status;
   api::Memory memory;
   void* data = nullptr;
   std::size_t bytes = 0;
   /// After `memory`, so that it is destroyed first.
-  mutable std::optional<cuda::ForeignUses> foreign_uses;
+  std::unique_ptr<runtime::StreamUses> foreign_uses;
 };
 
 struct Access {
   static const AttentionState& state_of(const Attention& attention);
   static const PlanState& state_of(const Plan& plan);
+  static const std::shared_ptr<StatusState>& state_of(const Status& status);
   static Attention attention(std::shared_ptr<const AttentionState> state) { return Attention(std::move(state)); }
   static Plan plan(std::shared_ptr<PlanState> state) { return Plan(std::move(state)); }
 };

@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "api/arguments/layout.hpp"
-#include "backends/cpu/backend.hpp"
-#include "backends/cuda/backend.hpp"
+#include "api/backends.hpp"
 #include "compiler/ir/print.hpp"
 #include "core/fail.hpp"
 #include "runtime/cache/cache.hpp"
@@ -128,8 +127,7 @@ ir::Program Variant::without_score() const {
 
 std::unique_ptr<runtime::Kernels> Variant::make_kernels(passes::Optimised optimised, const Signature& signature) const {
   if (bundled_ != nullptr) bundled_->check_kernels(optimised, signature);
-  if (signature.device == Device::cpu()) return cpu::make_kernels(optimised, signature);
-  return cuda::make_kernels(std::move(optimised), signature);
+  return backend_of(signature.device).make_kernels(std::move(optimised), signature);
 }
 
 const Variant::Compiled& Variant::compiled() const {
@@ -161,8 +159,7 @@ const runtime::BlockMasker& Variant::block_masker() const {
   return block_masker_.get([&] {
     const ir::Program mask = without_score();
     if (bundled_ != nullptr) bundled_->check_block_masker(mask, signature());
-    if (tensors_.device == Device::cpu()) return cpu::make_block_masker(mask);
-    return cuda::make_block_masker(passes::optimise(mask), tensors_.device);
+    return backend_of(tensors_.device).make_block_masker(mask, tensors_.device);
   });
 }
 

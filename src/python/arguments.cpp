@@ -6,6 +6,8 @@
 #include <string>
 #include <utility>
 
+#include "maskl/experimental_options.hpp"
+
 namespace maskl::python {
 namespace {
 
@@ -60,43 +62,62 @@ struct Argument {
 
 using Setter = void (*)(Call&, const Argument&);
 
-template <auto field, auto read>
-void set_input(Call& call, const Argument& argument) {
-  call.inputs.*field = (argument.*read)();
+/// An option's type decides what it accepts.
+template <class Option>
+void read(const Argument& given, Option& option) {
+  if constexpr (requires { option.emplace(); }) {
+    read(given, option.emplace());
+  } else if constexpr (std::is_same_v<Option, Tensor>) {
+    option = given.tensor();
+  } else if constexpr (std::is_same_v<Option, Value>) {
+    option = given.number_or_tensor();
+  } else if constexpr (std::is_same_v<Option, Offset>) {
+    option = given.offset();
+  } else if constexpr (std::is_same_v<Option, bool>) {
+    option = given.flag();
+  } else if constexpr (std::is_floating_point_v<Option>) {
+    option = given.scalar<Option>("a number");
+  } else {
+    option = given.scalar<Option>(sizeof(Option) == 8 ? "an int of at most 64 bits" : "an int");
+  }
 }
 
-constexpr auto setters = std::to_array<std::pair<std::string_view, Setter>>({
-    {"scale", set_input<&Inputs::scale, &Argument::real>},
-    {"q_offset", set_input<&Inputs::q_offset, &Argument::offset>},
-    {"kv_offset", set_input<&Inputs::kv_offset, &Argument::offset>},
-    {"cu_seqlens_q", set_input<&Inputs::cu_seqlens_q, &Argument::tensor>},
-    {"cu_seqlens_kv", set_input<&Inputs::cu_seqlens_kv, &Argument::tensor>},
-    {"q_lens", set_input<&Inputs::q_lens, &Argument::tensor>},
-    {"kv_lens", set_input<&Inputs::kv_lens, &Argument::tensor>},
-    {"max_q_len", set_input<&Inputs::max_q_len, &Argument::integer>},
-    {"max_kv_len", set_input<&Inputs::max_kv_len, &Argument::integer>},
-    {"page_table", set_input<&Inputs::page_table, &Argument::tensor>},
-    {"k_scale", set_input<&Inputs::k_scale, &Argument::number_or_tensor>},
-    {"v_scale", set_input<&Inputs::v_scale, &Argument::number_or_tensor>},
-    {"sinks", set_input<&Inputs::sinks, &Argument::tensor>},
-    {"dropout", set_input<&Inputs::dropout, &Argument::real>},
-    {"seed", set_input<&Inputs::seed, &Argument::number_or_tensor>},
-    {"deterministic", [](Call& call, const Argument& given) { call.options.deterministic = given.flag(); }},
-    {"check_reads", [](Call& call, const Argument& given) { call.options.check_reads = given.flag(); }},
-    {"batch_invariant", [](Call& call, const Argument& given) { call.options.batch_invariant = given.flag(); }},
-    {"threads", [](Call& call, const Argument& given) { call.options.threads = given.scalar<int>("an int"); }},
-});
+struct Keyword {
+  std::string_view name;
+  Setter set;
+  bool is_planned = false;
+};
+
+#define MASKL_INPUT(name, is_planned) \
+  Keyword{#name, [](Call& call, const Argument& given) { read(given, call.inputs.name); }, is_planned},
+#define MASKL_RUN(name, flag) Keyword{#name, [](Call& call, const Argument& given) { read(given, call.options.name); }},
+constexpr std::array keywords{MASKL_INPUT_OPTIONS(MASKL_INPUT) MASKL_RUN_FLAGS(MASKL_RUN) MASKL_RUN(threads, 0)};
+#undef MASKL_INPUT
+#undef MASKL_RUN
+
+/// The package sets the others itself.
+bool is_for_users(const Keyword& keyword) { return keyword.name != "for_backward" && keyword.name != "clear_unused"; }
 
 Setter setter_of(std::string_view name) {
-  for (const auto& [known, setter] : setters) {
-    if (known == name) return setter;
+  for (const Keyword& keyword : keywords) {
+    if (keyword.name == name && is_for_users(keyword)) return keyword.set;
   }
   std::string message = "unexpected keyword argument '" + std::string(name) + "'; the options are";
-  for (const auto& entry : setters) message.append(" ").append(entry.first);
+  for (const Keyword& keyword : keywords) {
+    if (is_for_users(keyword)) message.append(" ").append(keyword.name);
+  }
   throw nb::type_error(message.c_str());
 }
 
 }  // namespace
+
+nb::list list_options() {
+  nb::list listed;
+  for (const Keyword& keyword : keywords) {
+    if (is_for_users(keyword)) listed.append(nb::make_tuple(keyword.name, keyword.is_planned));
+  }
+  return listed;
+}
 
 Params params_of(nb::handle params, Device device) {
   if (params.is_none()) return {};

@@ -11,6 +11,9 @@ struct Call {
   RunOptions options{};
 };
 
+/// (name, whether a plan depends on what it holds) for each keyword.
+nb::list list_options();
+
 /// `params` is a mapping or None. A 0-d host tensor is read now if the call runs on another device.
 Params params_of(nb::handle params, Device device);
 

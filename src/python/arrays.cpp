@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <unordered_map>
 
 namespace maskl::python {
 namespace {
@@ -30,16 +31,25 @@ const ExchangeApi* find_exchange_api(nb::handle type) {
   return api != nullptr && api->describe != nullptr ? api : nullptr;
 }
 
-/// Remembers the last type, which the GIL guards, and keeps it alive so that its address is not reused.
-const ExchangeApi* exchange_api_of(nb::handle type) {
-  static nb::handle last_type;
-  static const ExchangeApi* last_api = nullptr;
-  if (type.is(last_type)) return last_api;
-  const ExchangeApi* api = find_exchange_api(type);
-  const nb::object replaced = nb::steal(last_type);
-  last_type = type.inc_ref();
-  last_api = api;
-  return api;
+/// What depends on an array's type alone.
+struct Kind {
+  const ExchangeApi* api;
+  bool is_torch;
+  /// A subclass of torch's Tensor that computes by itself, so that its memory, if it has any, is not what it holds.
+  bool dispatches;
+};
+
+/// The GIL guards the types that were seen, which are kept alive so that their addresses are not reused.
+Kind kind_of(nb::handle type) {
+  static auto& known = *new std::unordered_map<PyObject*, Kind>;
+  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
+  const nb::object dispatch = nb::getattr(type, "__torch_dispatch__", nb::none());
+  const bool dispatches =
+      !dispatch.is_none() &&
+      !nb::getattr(dispatch, "__name__", nb::none()).equal(nb::str("_disabled_torch_dispatch_impl"));
+  const Kind kind{find_exchange_api(type), !dispatch.is_none(), dispatches};
+  known.emplace(type.inc_ref().ptr(), kind);
+  return kind;
 }
 
 std::optional<DType> dtype_of(nb::dlpack::dtype given) {
@@ -108,8 +118,8 @@ Tensor imported(nb::handle array, std::string_view name, Use use) {
                  array, name);
 }
 
-Tensor memory_of(nb::handle array, std::string_view name, Use use) {
-  if (const ExchangeApi* api = exchange_api_of(array.type())) {
+Tensor memory_of(nb::handle array, std::string_view name, Use use, const ExchangeApi* api) {
+  if (api != nullptr) {
     if (nb::dlpack::dltensor described; api->describe(array.ptr(), &described) == 0) {
       return view_of(described, array, name);
     }
@@ -125,10 +135,28 @@ bool is_lazily_negated(const Tensor& tensor, nb::handle array) {
          nb::cast<bool>(array.attr("is_neg")());
 }
 
+/// A view of a storage that was freed, as FSDP does, has its offset for an address. Others are spared the question.
+bool lacks_storage(const Tensor& tensor, nb::handle array) {
+  const auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
+  if (address == 0 || address >> 40 != 0 || tensor.elements() == 0) return false;
+  try {
+    return nb::cast<std::uintptr_t>(array.attr("untyped_storage")().attr("data_ptr")()) == 0;
+  } catch (const nb::python_error&) {
+    return true;
+  }
+}
+
 }  // namespace
 
 Tensor tensor_of(nb::handle array, std::string_view name, Use use) {
-  const Tensor tensor = memory_of(array, name, use);
+  const Kind kind = kind_of(array.type());
+  if (kind.dispatches) {
+    refuse(ErrorCode::unsupported, name,
+           std::string("is a ") + nb::inst_name(array).c_str() +
+               ", which defines __torch_dispatch__; pass the plain tensor that it wraps");
+  }
+  const Tensor tensor = memory_of(array, name, use, kind.api);
+  if (kind.is_torch && lacks_storage(tensor, array)) refuse(ErrorCode::argument, name, "has no storage");
   if (is_lazily_negated(tensor, array)) refuse(ErrorCode::argument, name, "is negated lazily; call its resolve_neg()");
   return tensor;
 }

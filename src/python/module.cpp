@@ -1,6 +1,7 @@
 // maskl._native: the library as the maskl package calls it. Whatever can compile or compute runs without the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstring>
 #include <memory>
@@ -43,19 +44,23 @@ class FrameworkAllocator final : public Allocator {
 struct ShapedPlan {
   Plan plan;
   Tensor q, k, v;
+  bool trusts_reads;
 };
 
-/// A call's Python arguments: (q, k, v, params, options, stream).
+/// A call's Python arguments: (q, k, v, params, options, stream), and perhaps a Status.
 Call call_from(const nb::tuple& given) {
   const Tensor q = tensor_of(given[0], "q");
   const Tensor k = tensor_of(given[1], "k");
-  return call_of(q, k, tensor_of(given[2], "v"), given[3], nb::cast<nb::dict>(given[4]),
-                 nb::cast<std::uintptr_t>(given[5]));
+  Call call = call_of(q, k, tensor_of(given[2], "v"), given[3], nb::cast<nb::dict>(given[4]),
+                      nb::cast<std::uintptr_t>(given[5]));
+  if (given.size() > 6) call.options.status = nb::cast<const Status&>(given[6]);
+  return call;
 }
 
 void forward(const Attention& attention, const nb::tuple& given, const ShapedPlan* plan, nb::handle out, nb::handle lse,
-             nb::handle workspace, nb::handle allocate) {
+             nb::handle workspace, nb::handle allocate, bool is_new) {
   Call call = call_from(given);
+  call.options.clear_unused = is_new;
   Outputs outputs{.out = tensor_of(out, "out", Use::write)};
   if (!lse.is_none()) outputs.lse = tensor_of(lse, "lse", Use::write);
   if (workspace.is_none()) {
@@ -102,7 +107,8 @@ ShapedPlan plan(const Attention& attention, const nb::tuple& given, bool for_bac
   call.options.for_backward = for_backward;
   const Inputs& inputs = call.inputs;
   call.options.workspace = workspace_of(workspace, inputs.q.device);
-  return {without_gil([&] { return attention.plan(inputs, call.options); }), inputs.q, inputs.k, inputs.v};
+  return {without_gil([&] { return attention.plan(inputs, call.options); }), inputs.q, inputs.k, inputs.v,
+          call.options.trust_reads};
 }
 
 void update(ShapedPlan& shaped, nb::handle params, const nb::dict& options, std::uintptr_t stream) {
@@ -178,13 +184,16 @@ nb::tuple block_mask(const Attention& attention, const nb::tuple& given, std::in
                                  .block_columns = columns,
                                  .stream = call.options.stream,
                                  .check_reads = call.options.check_reads,
-                                 .threads = call.options.threads};
+                                 .threads = call.options.threads,
+                                 .trust_reads = call.options.trust_reads};
   return to_python(without_gil([&] { return attention.block_mask(call.inputs, options); }));
 }
 
 nb::tuple planned_block_mask(const ShapedPlan& shaped, std::int64_t rows, std::int64_t columns, std::uintptr_t stream) {
-  const BlockMaskOptions options{
-      .block_rows = rows, .block_columns = columns, .stream = reinterpret_cast<Stream>(stream)};
+  const BlockMaskOptions options{.block_rows = rows,
+                                 .block_columns = columns,
+                                 .stream = reinterpret_cast<Stream>(stream),
+                                 .trust_reads = shaped.trusts_reads};
   return to_python(without_gil([&] { return shaped.plan.block_mask(options); }));
 }
 
@@ -230,9 +239,18 @@ void define(nb::module_& module) {
     }
   });
 
-  nb::class_<ShapedPlan>(module, "Plan").def("update", update).def("block_mask", planned_block_mask);
+  nb::class_<Status>(module, "Status")
+      .def(nb::init<bool>())
+      .def("poll", &Status::poll)
+      .def("check", &Status::check, nb::call_guard<nb::gil_scoped_release>());
+  nb::class_<ShapedPlan>(module, "Plan")
+      .def("update", update)
+      .def("block_mask", planned_block_mask)
+      .def("poll", [](const ShapedPlan& shaped) { shaped.plan.status().poll(); })
+      .def("check", [](const ShapedPlan& shaped) { without_gil([&] { shaped.plan.check(); }); });
   nb::class_<Attention>(module, "Attention")
-      .def("forward", forward, "call"_a, "plan"_a.none(), "out"_a, "lse"_a.none(), "workspace"_a.none(), "allocate"_a)
+      .def("forward", forward, "call"_a, "plan"_a.none(), "out"_a, "lse"_a.none(), "workspace"_a.none(), "allocate"_a,
+           "is_new"_a = false)
       .def("backward", backward, "call"_a, "plan"_a.none(), "out"_a, "lse"_a, "gradients"_a, "allocate"_a)
       .def("plan", plan)
       .def("prepare", prepare)
@@ -242,11 +260,13 @@ void define(nb::module_& module) {
       .def("workspace_bytes", bytes_for<&Attention::workspace_bytes>)
       .def("block_mask", block_mask)
       .def("parameters", parameters)
+      .def("variables", experimental::variables)
       .def("simplified", simplified);
 
   module.def("compile", compile_source);
   module.def("load_bundle", loaded);
   module.def("merge", merge_parts);
+  module.def("options", list_options);
   module.def("version", version);
   module.def("add_nvrtc_directory", experimental::add_nvrtc_directory);
   module.def("counters", [] {

@@ -1,2 +1,3 @@
-add_library(maskl_runtime INTERFACE)
-target_link_libraries(maskl_runtime INTERFACE maskl_ir)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp arguments/*.cpp)
+add_library(maskl_runtime STATIC ${sources})
+target_link_libraries(maskl_runtime PUBLIC maskl_passes)

@@ -7,7 +7,21 @@
 #include "maskl/maskl.hpp"
 #include "runtime/call.hpp"
 
+namespace maskl::abi {
+struct MergeArguments;
+}
+
+namespace maskl::passes {
+struct Optimised;
+}
+
 namespace maskl::runtime {
+
+inline constexpr std::size_t workspace_alignment = 256;
+
+inline std::size_t aligned_size(std::size_t bytes) {
+  return (bytes + workspace_alignment - 1) / workspace_alignment * workspace_alignment;
+}
 
 /// A call's scratch memory, taken from the caller's workspace or an allocator only if the back end asks for it.
 class Scratch {
@@ -58,6 +72,39 @@ class BlockMasker {
   /// Blocks past a sequence's length are empty.
   virtual BlockMask block_mask(const Problem& problem, std::int64_t block_rows, std::int64_t block_columns,
                                const Queue& queue) const = 0;
+};
+
+/// Tracks work on other streams that uses memory which will be released on its home stream.
+class StreamUses {
+ public:
+  /// Makes later work on the home stream wait for every use. Release the memory after this.
+  virtual ~StreamUses() = default;
+  /// Call after queueing the work. The home stream costs nothing. What a graph captures is its owner's to keep alive.
+  virtual void note(Stream stream) = 0;
+};
+
+/// All that the API needs of one kind of device.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// The signature's defaults are filled in. One that no kernel serves is an `unsupported` error.
+  virtual std::unique_ptr<Kernels> make_kernels(passes::Optimised program, const Signature& signature) const = 0;
+  /// For a lowered program without a score.
+  virtual std::unique_ptr<BlockMasker> make_block_masker(const ir::Program& mask, Device device) const = 0;
+  /// There must be a row.
+  virtual void merge(const abi::MergeArguments& arguments, Device device, Stream stream) const = 0;
+
+  virtual std::shared_ptr<Allocator> default_allocator() const = 0;
+  /// Null where work ends with its call.
+  virtual std::unique_ptr<StreamUses> track_uses(Device device, Stream home) const = 0;
+
+  /// Whether the host can read its memory directly.
+  virtual bool is_host() const = 0;
+  /// Waits for the stream, then copies.
+  virtual void copy_to_host(void* host, const void* source, std::size_t bytes, Device device, Stream stream) const = 0;
+  virtual bool is_capturing(Device device, Stream stream) const = 0;
+  virtual void synchronize(Device device) const = 0;
 };
 
 }  // namespace maskl::runtime

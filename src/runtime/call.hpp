@@ -7,6 +7,7 @@
 
 #include "abi/batch.h"
 #include "abi/dropout.h"
+#include "abi/faults.h"
 #include "compiler/ir/graph.hpp"
 #include "maskl/maskl.hpp"
 
@@ -20,6 +21,10 @@ struct Problem {
   std::span<const Value* const> arguments;
   bool batch_invariant = false;
   bool for_backward = false;  ///< As the plan was made, in every call that uses it.
+  abi::LengthRules lengths{};
+  bool trusts_reads = false;
+  /// A digest of all that the host gives a plan that outlives its call, and else 0.
+  std::uint64_t stamp = 0;
 };
 
 /// A tensor indexed [outer, head, row, dim], where outer is the sequence or the page. A packed tensor has one outer
@@ -36,7 +41,7 @@ struct Rows {
   bool operator==(const Rows&) const = default;
 };
 
-/// Key r of sequence b is row r % row_count of page data[b, r / row_count]. A page out of range reads as zeros.
+/// Key r of sequence b is row r % row_count of page data[b, r / row_count]. A page out of range is not read.
 struct PageTable {
   const std::int32_t* data = nullptr;
   std::int64_t sequence_stride = 0;
@@ -59,6 +64,10 @@ struct Operands {
   PerHead sinks;             ///< By query head; -inf without sinks.
   /// Drops nothing and scales by 1, unless the signature has dropout.
   abi::Dropout dropout{.seed_address = nullptr, .seed = 0, .threshold = 0, .kept_scale = 1};
+  bool clears_unused = false;  ///< Rows of no sequence get the output 0 and the LSE -inf.
+  // A GPU's audit fills these in for the attention kernels.
+  abi::Stamp stamp{};
+  abi::u32* has_non_finite = nullptr;
 };
 
 /// What backward reads and writes besides Operands, whose out and lse it reads. It overwrites every element of what
@@ -73,10 +82,13 @@ struct GradientOperands {
   bool deterministic = false;
 };
 
+class Mailbox;
+
 /// Where work runs.
 struct Queue {
   Stream stream = nullptr;
   int threads = 0;
+  Mailbox* mailbox = nullptr;  ///< For the faults that are found after the call has returned.
 };
 
 /// Without a query, there is nothing to plan or to attend.

@@ -66,7 +66,7 @@ class FullCall {
                                    {"q_lens", &*in.q_lens},
                                    {"kv_lens", &*in.kv_lens},
                                    {"sinks", &*in.sinks},
-                                   {"seed", held(in.seed)}});
+                                   {"seed", held(*in.seed)}});
     if (trains_) {
       tensors.insert(tensors.end(), {{"cu_seqlens_kv", &*in.cu_seqlens_kv},
                                      {"out", &outputs.out},

@@ -79,6 +79,7 @@ void check_positions(std::string_view name, std::int64_t offset, std::int64_t le
 
 abi::Offset offset_of(const Side& side, std::int64_t sequences, std::int64_t known_length, Device device) {
   const std::string_view name = side.names.offset;
+  if (std::holds_alternative<std::monostate>(side.offset.held)) return {nullptr, 0, 0, abi::Offset::constant};
   if (const auto* position = std::get_if<std::int64_t>(&side.offset.held)) {
     check_positions(name, *position, known_length);
     return {nullptr, 0, static_cast<abi::i32>(*position), abi::Offset::constant};

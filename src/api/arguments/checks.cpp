@@ -1,8 +1,11 @@
 #include "api/arguments/checks.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <limits>
+#include <numeric>
+#include <utility>
 
 #include "core/fail.hpp"
 
@@ -15,15 +18,61 @@ constexpr std::int64_t widest_reach = std::int64_t{1} << 56;
 
 std::int64_t element_bytes(const Tensor& tensor) { return static_cast<std::int64_t>(size_of(tensor.dtype)); }
 
-bool has_no_gaps(const Checked& checked) {
-  std::int64_t bytes = element_bytes(checked.tensor);
-  for (int axis = 0; axis < checked.tensor.rank; ++axis) {
-    if (checked.tensor.strides[axis] != 0 && __builtin_mul_overflow(bytes, checked.tensor.shape[axis], &bytes)) {
-      return false;
+/// Whether two tensors share a byte. Counting the first's addresses up from its lowest and the second's down from its
+/// highest, they do if the distance between those is a sum of steps, each taken no more often than its axis allows.
+class SharedByte {
+ public:
+  SharedByte(const Tensor& first, const Tensor& second) {
+    for (const Tensor* tensor : {&first, &second}) {
+      add(1, element_bytes(*tensor) - 1);
+      for (int axis = 0; axis < tensor->rank; ++axis) {
+        if (tensor->shape[axis] > 1)
+          add(std::abs(tensor->strides[axis]) * element_bytes(*tensor), tensor->shape[axis] - 1);
+      }
+    }
+    const std::span steps(steps_.data(), count_);
+    std::ranges::sort(steps, {}, &Step::bytes);
+    std::int64_t reach = 0;
+    std::int64_t divisor = 0;
+    for (Step& step : steps) {
+      step.reach_below = std::exchange(reach, reach + step.bytes * step.most);
+      step.divisor = divisor = std::gcd(divisor, step.bytes);
     }
   }
-  return bytes == checked.footprint.bytes();
-}
+
+  /// Views of one array are decided in a few tries. Strides so irregular that the budget runs out count as sharing.
+  bool exists(std::int64_t distance) { return is_reached(count_, distance); }
+
+ private:
+  struct Step {
+    std::int64_t bytes, most, reach_below, divisor;
+  };
+
+  void add(std::int64_t bytes, std::int64_t most) {
+    if (bytes == 0 || most == 0) return;
+    Step* same =
+        std::find_if(steps_.data(), steps_.data() + count_, [&](const Step& step) { return step.bytes == bytes; });
+    if (same == steps_.data() + count_) steps_[count_++].bytes = bytes;
+    same->most += most;
+  }
+
+  /// By the `count` shortest steps.
+  bool is_reached(std::size_t count, std::int64_t distance) {
+    if (count == 0) return distance == 0;
+    const Step& step = steps_[count - 1];
+    if (distance % step.divisor != 0) return false;
+    for (std::int64_t times = std::min(step.most, distance / step.bytes); times >= 0; --times) {
+      const std::int64_t rest = distance - times * step.bytes;
+      if (rest > step.reach_below) break;
+      if (--budget_ < 0 || is_reached(count - 1, rest)) return true;
+    }
+    return false;
+  }
+
+  std::array<Step, 2 * Tensor::max_rank + 1> steps_{};
+  std::size_t count_ = 0;
+  int budget_ = 1 << 22;
+};
 
 }  // namespace
 
@@ -134,7 +183,8 @@ void check_apart(const Checked& output, const Checked& other) {
                                                   reinterpret_cast<std::uintptr_t>(output.tensor.data));
   const bool meet = distance < output.footprint.end - other.footprint.begin &&
                     distance > output.footprint.begin - other.footprint.end;
-  if (meet && (distance == 0 || (has_no_gaps(output) && has_no_gaps(other)))) {
+  if (meet &&
+      SharedByte(output.tensor, other.tensor).exists(distance + other.footprint.end - 1 - output.footprint.begin)) {
     fail(ErrorCode::argument, "'{}' must not share memory with '{}'; they start at {} and {}", output.name, other.name,
          output.tensor.data, other.tensor.data);
   }

@@ -54,7 +54,7 @@ struct Checked {
 
 /// No two elements of an output may share memory.
 void check_writable(const Checked& output);
-/// Fails when an output certainly shares memory with another tensor. Interleaved views pass.
+/// Fails when an output shares a byte with another tensor. Interleaved views pass.
 void check_apart(const Checked& output, const Checked& other);
 
 }  // namespace maskl::api

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <random>
 
 #include "api/arguments/checks.hpp"
 #include "api/arguments/layout.hpp"
@@ -60,6 +61,11 @@ runtime::PerHead sinks_of(const std::optional<Tensor>& sinks, std::int64_t heads
   return {static_cast<const float*>(sinks->data), sinks->strides[0]};
 }
 
+std::int64_t fresh_seed() {
+  thread_local std::random_device source;
+  return std::uniform_int_distribution<std::int64_t>()(source);
+}
+
 abi::Dropout dropout_of(const Inputs& inputs) {
   const double probability = inputs.dropout;
   if (std::isnan(probability) || probability < 0 || probability >= 1) {
@@ -67,11 +73,15 @@ abi::Dropout dropout_of(const Inputs& inputs) {
   }
   abi::Dropout dropout{nullptr, 0, static_cast<abi::u32>(std::ldexp(probability, 32)),
                        static_cast<float>(1 / (1 - probability))};
-  if (const auto* number = std::get_if<std::int64_t>(&inputs.seed.held)) {
+  if (!inputs.seed) {
+    if (probability > 0) dropout.seed = fresh_seed();
+    return dropout;
+  }
+  if (const auto* number = std::get_if<std::int64_t>(&inputs.seed->held)) {
     dropout.seed = *number;
     return dropout;
   }
-  const auto* tensor = std::get_if<Tensor>(&inputs.seed.held);
+  const auto* tensor = std::get_if<Tensor>(&inputs.seed->held);
   if (tensor == nullptr) fail(ErrorCode::argument, "seed must be an int or a 0-d i64 tensor; got a bool or a float");
   check_readable("seed", *tensor, inputs.q.device);
   check_dtype("seed", *tensor, {DType::i64});
@@ -209,6 +219,9 @@ runtime::Operands operands_of(const Inputs& inputs, const abi::Batch& batch, con
 runtime::GradientOperands gradients_of(const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,
                                        const std::vector<Parameter>& parameters, const RunOptions& options) {
   if (!outputs.lse) fail(ErrorCode::argument, "backward needs the lse that forward wrote, but the outputs have none");
+  if (inputs.dropout > 0 && !inputs.seed) {
+    fail(ErrorCode::argument, "backward must drop what forward did, so give both calls the same seed; it has none");
+  }
   const Tensor& lse = *outputs.lse;
   GradientChecker checker(inputs);
   checker.note("q", inputs.q);

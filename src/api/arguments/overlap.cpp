@@ -1,5 +1,7 @@
 #include "api/arguments/overlap.hpp"
 
+#include "maskl/experimental_options.hpp"
+
 namespace maskl::api {
 namespace {
 
@@ -7,39 +9,17 @@ namespace {
 struct Apart {
   const Checked& written;
 
-  void from(std::string_view name, const Tensor& other) const {
-    check_apart(written, {name, other, check_shape(name, other)});
-  }
-  template <class Held>
-  void from(std::string_view name, const std::optional<Held>& other) const {
-    if (other) from(name, *other);
-  }
-  void from(std::string_view name, const Value& other) const { from_variant(name, other.held); }
-  void from(std::string_view name, const Offset& other) const { from_variant(name, other.held); }
-  void from(const Params& params) const {
-    for (const auto& [name, value] : params) from(name, value);
-  }
-  void from_variant(std::string_view name, const auto& held) const {
-    if (const auto* tensor = std::get_if<Tensor>(&held)) from(name, *tensor);
+  void from(std::string_view name, const auto& option) const {
+    if (const Tensor* other = experimental::tensor_in(option))
+      check_apart(written, {name, *other, check_shape(name, *other)});
   }
 };
 
 }  // namespace
 
 void check_apart_from_settings(const Checked& written, const Inputs& inputs) {
-  const Apart apart{written};
-  apart.from(inputs.params);
-  apart.from("q_offset", inputs.q_offset);
-  apart.from("kv_offset", inputs.kv_offset);
-  apart.from("cu_seqlens_q", inputs.cu_seqlens_q);
-  apart.from("cu_seqlens_kv", inputs.cu_seqlens_kv);
-  apart.from("q_lens", inputs.q_lens);
-  apart.from("kv_lens", inputs.kv_lens);
-  apart.from("page_table", inputs.page_table);
-  apart.from("k_scale", inputs.k_scale);
-  apart.from("v_scale", inputs.v_scale);
-  apart.from("sinks", inputs.sinks);
-  apart.from("seed", inputs.seed);
+  experimental::for_each_setting(inputs,
+                                 [&](std::string_view name, const Tensor& other) { Apart{written}.from(name, other); });
 }
 
 void check_apart(const Region& region, const Inputs& inputs, const Outputs* outputs, const Gradients* gradients) {
@@ -60,7 +40,7 @@ void check_apart(const Region& region, const Inputs& inputs, const Outputs* outp
   apart.from("dq", gradients->dq);
   apart.from("dk", gradients->dk);
   apart.from("dv", gradients->dv);
-  apart.from(gradients->d_params);
+  for (const auto& [name, value] : gradients->d_params) apart.from(name, value);
   apart.from("d_sinks", gradients->d_sinks);
 }
 

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "maskl/experimental_options.hpp"
+
 namespace maskl::c {
 namespace {
 
@@ -99,9 +101,9 @@ std::optional<Value> optional_value(std::string_view name, const maskl_value& gi
   return is_given(name, given) ? std::optional(value_of(name, given)) : std::nullopt;
 }
 
-std::optional<float> scale_of(const maskl_value& given) {
-  if (!is_given("scale", given)) return std::nullopt;
-  if (given.kind != MASKL_VALUE_FLOAT) refuse("scale", "MASKL_VALUE_FLOAT", given);
+std::optional<float> real_of(std::string_view name, const maskl_value& given) {
+  if (!is_given(name, given)) return std::nullopt;
+  if (given.kind != MASKL_VALUE_FLOAT) refuse(name, "MASKL_VALUE_FLOAT", given);
   return given.real;
 }
 
@@ -117,6 +119,24 @@ Offset offset_of(std::string_view name, const maskl_value& given) {
   if (given.kind == MASKL_VALUE_TENSOR) return tensor_of(name, given.tensor);
   if (given.kind != MASKL_VALUE_INT) refuse(name, "MASKL_VALUE_INT, _TENSOR or _END", given);
   return given.integer;
+}
+
+/// An option's type in Inputs decides what it accepts.
+template <class Given, class Option>
+void read(std::string_view name, const Given& given, Option& option) {
+  if constexpr (std::is_same_v<Option, std::optional<Tensor>>) {
+    option = optional_tensor(name, given);
+  } else if constexpr (std::is_same_v<Option, std::optional<Value>>) {
+    option = optional_value(name, given);
+  } else if constexpr (std::is_same_v<Option, std::optional<float>>) {
+    option = real_of(name, given);
+  } else if constexpr (std::is_same_v<Option, std::optional<std::int64_t>>) {
+    option = bound_of(name, given);
+  } else if constexpr (std::is_same_v<Option, Offset>) {
+    option = offset_of(name, given);
+  } else {
+    option = given;
+  }
 }
 
 /// Keeps the memory that `params` has.
@@ -155,22 +175,10 @@ const Inputs& inputs_of(const maskl_inputs* given) {
   inputs = {.q = tensor_of("q", in.q),
             .k = tensor_of("k", in.k),
             .v = tensor_of("v", in.v),
-            .params = refilled(std::move(inputs.params), "params", in.params, in.param_count),
-            .scale = scale_of(in.scale),
-            .q_offset = offset_of("q_offset", in.q_offset),
-            .kv_offset = offset_of("kv_offset", in.kv_offset),
-            .cu_seqlens_q = optional_tensor("cu_seqlens_q", in.cu_seqlens_q),
-            .cu_seqlens_kv = optional_tensor("cu_seqlens_kv", in.cu_seqlens_kv),
-            .q_lens = optional_tensor("q_lens", in.q_lens),
-            .kv_lens = optional_tensor("kv_lens", in.kv_lens),
-            .max_q_len = bound_of("max_q_len", in.max_q_len),
-            .max_kv_len = bound_of("max_kv_len", in.max_kv_len),
-            .page_table = optional_tensor("page_table", in.page_table),
-            .k_scale = optional_value("k_scale", in.k_scale),
-            .v_scale = optional_value("v_scale", in.v_scale),
-            .sinks = optional_tensor("sinks", in.sinks),
-            .dropout = in.dropout,
-            .seed = optional_value("seed", in.seed).value_or(Value{})};
+            .params = refilled(std::move(inputs.params), "params", in.params, in.param_count)};
+#define MASKL_READ(name, is_planned) read(#name, in.name, inputs.name);
+  MASKL_INPUT_OPTIONS(MASKL_READ)
+#undef MASKL_READ
   return inputs;
 }
 
@@ -209,15 +217,14 @@ Signature signature_of(const maskl_signature* given) {
 RunOptions options_of(const maskl_run_options* given) {
   if (given == nullptr) return {};
   const maskl_run_options options = current("options", given);
-  check_flags(options.flags,
-              MASKL_RUN_CHECK_READS | MASKL_RUN_BATCH_INVARIANT | MASKL_RUN_FOR_BACKWARD | MASKL_RUN_DETERMINISTIC);
-  return {.stream = options.stream,
-          .workspace = {options.workspace, options.workspace_bytes},
-          .check_reads = (options.flags & MASKL_RUN_CHECK_READS) != 0,
-          .batch_invariant = (options.flags & MASKL_RUN_BATCH_INVARIANT) != 0,
-          .threads = options.threads,
-          .for_backward = (options.flags & MASKL_RUN_FOR_BACKWARD) != 0,
-          .deterministic = (options.flags & MASKL_RUN_DETERMINISTIC) != 0};
+  RunOptions converted{
+      .stream = options.stream, .workspace = {options.workspace, options.workspace_bytes}, .threads = options.threads};
+  std::uint32_t known = 0;
+#define MASKL_READ(name, flag) converted.name = (options.flags & (flag)) != 0, known |= (flag);
+  MASKL_RUN_FLAGS(MASKL_READ)
+#undef MASKL_READ
+  check_flags(options.flags, known);
+  return converted;
 }
 
 ExportOptions options_of(const maskl_export_options* given) {

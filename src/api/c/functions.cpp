@@ -63,6 +63,11 @@ maskl_status giving(const char* name, Result* result, Make make) {
 
 const maskl::Attention& held(const maskl_attention* attention) { return required("attention", attention).held; }
 
+void check(const maskl::Status& status, std::uint32_t flags) {
+  check_flags(flags, MASKL_CHECK_NO_WAIT);
+  (flags & MASKL_CHECK_NO_WAIT) != 0 ? status.poll() : status.check();
+}
+
 void* copy_for_caller(const void* data, std::size_t bytes) {
   void* copy = std::malloc(std::max<std::size_t>(bytes, 1));
   if (copy == nullptr) throw std::bad_alloc();
@@ -157,6 +162,14 @@ maskl_status maskl_backward(const maskl_attention* attention, const maskl_plan* 
   });
 }
 
+maskl_status maskl_check(const maskl_attention* attention, uint32_t flags) {
+  return guarded([&] { check(held(attention).status(), flags); });
+}
+
+maskl_status maskl_plan_check(const maskl_plan* plan, uint32_t flags) {
+  return guarded([&] { check(required("plan", plan).held.status(), flags); });
+}
+
 maskl_status maskl_merge(const maskl_outputs* first, const maskl_outputs* second, const maskl_outputs* merged,
                          const maskl_run_options* options) {
   return guarded([&] { merge(outputs_of(first), outputs_of(second), outputs_of(merged), options_of(options)); });
@@ -167,7 +180,7 @@ maskl_status maskl_block_mask(const maskl_attention* attention, const maskl_inpu
   return giving("blocks", blocks, [&] {
     const maskl::RunOptions run = options_of(options);
     const maskl::BlockMask mask = held(attention).block_mask(
-        inputs_of(inputs), {block_rows, block_columns, run.stream, run.check_reads, run.threads});
+        inputs_of(inputs), {block_rows, block_columns, run.stream, run.check_reads, run.threads, run.trust_reads});
     const std::array shape{mask.batch, mask.heads, mask.rows, mask.columns};
     return maskl_view(copy_for_caller(mask.blocks.data(), mask.blocks.size()), MASKL_U8, {}, 4, shape.data());
   });

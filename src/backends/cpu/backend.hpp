@@ -10,6 +10,8 @@
 
 namespace maskl::cpu {
 
+const runtime::Backend& backend();
+
 /// The signature's value_dim and kv_dtype are filled in.
 std::unique_ptr<runtime::Kernels> make_kernels(const passes::Optimised& program, const Signature& signature);
 /// For a lowered program without a score.

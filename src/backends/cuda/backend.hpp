@@ -13,6 +13,8 @@
 
 namespace maskl::cuda {
 
+const runtime::Backend& backend();
+
 /// The signature's value_dim and kv_dtype are filled in. One that no kernel serves is an `unsupported` error.
 std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const Signature& signature);
 std::unique_ptr<runtime::BlockMasker> make_block_masker(passes::Optimised program, Device device);
@@ -35,17 +37,14 @@ std::string emit(const passes::Optimised& program, const experimental::EmitOptio
 /// The driver's stream-ordered pool.
 std::shared_ptr<Allocator> default_allocator();
 
-/// Tracks work on other streams that uses memory which will be released on its home stream. Thread-safe.
-class ForeignUses {
+class ForeignUses final : public runtime::StreamUses {
  public:
   ForeignUses(Device device, Stream home);
-  /// Makes later work on the home stream wait for every use. Release the memory after this.
-  ~ForeignUses();
+  ~ForeignUses() override;
   ForeignUses(const ForeignUses&) = delete;
   ForeignUses& operator=(const ForeignUses&) = delete;
 
-  /// Call after queueing the work. The home stream costs nothing. What a graph captures is its owner's to keep alive.
-  void note(Stream stream);
+  void note(Stream stream) override;
 
  private:
   struct Events;

@@ -95,6 +95,8 @@ Optimised optimise(const ir::Program& program, const PipelineOptions& options) {
 
   Optimised result;
   result.graph = std::move(simple.graph);
+  result.written_mask = program.mask;
+  result.written_score = program.score;
   Builder builder(result.graph);
   result.mask = hoist(builder[simple.mask], Hoist::AllCostlyWork);
   if (options.backward) {

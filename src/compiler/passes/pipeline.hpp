@@ -77,6 +77,7 @@ struct Optimised {
   TileBounds bounds;
   Hoisted score;  ///< Its tables, numbered apart from the mask's, are filled by each call. Most scores have none.
   std::optional<Derivatives> derivatives;  ///< They read the score's tables.
+  ir::Id written_mask{}, written_score{};  ///< As they were lowered, which decides whether a read is guarded.
 };
 
 struct PipelineOptions {

@@ -9,6 +9,7 @@
 #include <stdexcept>
 
 #include "core/floats.hpp"
+#include "maskl/experimental_options.hpp"
 
 namespace maskl::test {
 namespace {
@@ -139,20 +140,8 @@ Tensor Arena::send(const Tensor& host) {
 }
 
 Inputs Arena::send(Inputs inputs) {
-  const auto send_held = [&](auto& value) {
-    if (auto* tensor = std::get_if<Tensor>(&value.held)) *tensor = send(*tensor);
-  };
   for (Tensor* tensor : {&inputs.q, &inputs.k, &inputs.v}) *tensor = send(*tensor);
-  for (auto* tensor : {&inputs.cu_seqlens_q, &inputs.cu_seqlens_kv, &inputs.q_lens, &inputs.kv_lens, &inputs.page_table,
-                       &inputs.sinks}) {
-    if (*tensor) *tensor = send(**tensor);
-  }
-  for (Param& param : inputs.params) send_held(param.value);
-  send_held(inputs.seed);
-  send_held(inputs.q_offset);
-  send_held(inputs.kv_offset);
-  if (inputs.k_scale) send_held(*inputs.k_scale);
-  if (inputs.v_scale) send_held(*inputs.v_scale);
+  experimental::for_each_setting(inputs, [&](std::string_view, Tensor& tensor) { tensor = send(tensor); });
   return inputs;
 }
 

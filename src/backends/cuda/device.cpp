@@ -1,0 +1,50 @@
+// A GPU as a runtime::Backend.
+#include "backends/cuda/auxiliary/merge.hpp"
+#include "backends/cuda/backend.hpp"
+#include "backends/cuda/driver/driver.hpp"
+
+namespace maskl::cuda {
+namespace {
+
+class DeviceBackend final : public runtime::Backend {
+ public:
+  std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const Signature& signature) const override {
+    return cuda::make_kernels(std::move(program), signature);
+  }
+
+  std::unique_ptr<runtime::BlockMasker> make_block_masker(const ir::Program& mask, Device device) const override {
+    return cuda::make_block_masker(passes::optimise(mask), device);
+  }
+
+  void merge(const abi::MergeArguments& arguments, Device device, Stream stream) const override {
+    cuda::merge(arguments, device, stream);
+  }
+
+  std::shared_ptr<Allocator> default_allocator() const override { return cuda::default_allocator(); }
+
+  std::unique_ptr<runtime::StreamUses> track_uses(Device device, Stream home) const override {
+    return std::make_unique<ForeignUses>(device, home);
+  }
+
+  bool is_host() const override { return false; }
+
+  void copy_to_host(void* host, const void* source, std::size_t bytes, Device device, Stream stream) const override {
+    cuda::copy_to_host(host, source, bytes, device, stream);
+  }
+
+  bool is_capturing(Device device, Stream stream) const override {
+    const ContextScope scope(gpu_of(device));
+    return cuda::is_capturing(stream_of(stream));
+  }
+
+  void synchronize(Device device) const override { experimental::synchronize(device); }
+};
+
+}  // namespace
+
+const runtime::Backend& backend() {
+  static const auto& only = *new DeviceBackend;
+  return only;
+}
+
+}  // namespace maskl::cuda
