@@ -11,13 +11,18 @@ for argument in "$@"; do
   esac
 done
 
-# The first toolkit that has both cuda.h and NVRTC.
+driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -o '^[0-9]*' || true)
+newest_cuda=$((${driver:-580} >= 580 ? 13 : 12))  # CUDA 13 runs on no older driver
+
+# The first toolkit that has cuda.h, and an NVRTC that the driver can use and that does not serialise wgmma.
 find_toolkit() {
-  local root library
+  local root library version
   for root in "${CUDA_HOME:-}" "${CUDA_PATH:-}" /usr/local/cuda /opt/cuda /usr; do
     [[ -f $root/include/cuda.h ]] || continue
-    for library in "$root"/{lib64,lib,lib/*-linux-gnu}/libnvrtc.so.1[23]; do
-      if [[ -f $library ]]; then
+    for library in "$root"/{lib64,lib,lib/*-linux-gnu}/libnvrtc-builtins.so.1[23].*; do
+      [[ -f $library ]] || continue
+      IFS=. read -ra version <<<"${library##*.so.}"
+      if ((version[0] <= newest_cuda && 100 * version[0] + version[1] >= 1208)); then
         cuda_include=$root/include nvrtc_folder=$(dirname "$library")
         return 0
       fi
@@ -27,9 +32,8 @@ find_toolkit() {
 }
 
 fetch_wheels() {
-  local driver folder wheels
-  driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -o '^[0-9]*' || true)
-  if ((${driver:-580} >= 580)); then  # CUDA 13 runs on no older driver
+  local folder wheels
+  if ((newest_cuda == 13)); then
     folder=$PWD/.deps/cuda-13 wheels=('nvidia-cuda-nvrtc==13.0.*' 'nvidia-cuda-runtime==13.0.*')
     cuda_include=$folder/nvidia/cu13/include nvrtc_folder=$folder/nvidia/cu13/lib
   else
@@ -37,10 +41,8 @@ fetch_wheels() {
     cuda_include=$folder/nvidia/cuda_runtime/include nvrtc_folder=$folder/nvidia/cuda_nvrtc/lib
   fi
   [[ -f $cuda_include/cuda.h && -d $nvrtc_folder ]] && return
-  need python3-pip ca-certificates
-  say "No CUDA toolkit was found. Installing NVIDIA's wheels (about 90 MB) into $folder: ${wheels[*]}"
-  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-deps --only-binary :all: --upgrade \
-    --target "$folder" "${wheels[@]}"
+  say "No suitable CUDA toolkit was found"
+  unpack_wheels "$folder" "${wheels[@]}"
 }
 
 need g++ cmake ninja-build llvm-dev zlib1g-dev libzstd-dev libfmt-dev libxxhash-dev libcli11-dev nlohmann-json3-dev \

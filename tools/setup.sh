@@ -3,6 +3,7 @@
 #   tools/setup.sh [-DCMAKE_OPTION=VALUE...]
 source "$(dirname "$0")/scripts/common.sh"
 
+need python3-dev python3-venv git  # for a later `pip install`
 tools/build.sh "$@" masklc packed_documents
 
 say "What MaskL found on this machine"

@@ -1,4 +1,4 @@
-# libFuzzer targets, which tools/fuzz.sh builds with clang and sanitizers. Other builds only list them in
+# libFuzzer targets, which tools/checks/fuzz.sh builds with clang and sanitizers. Other builds only list them in
 # compile_commands.json, for editors and clang-tidy.
 option(MASKL_FUZZ "Build the fuzz targets, which need clang's libFuzzer" OFF)
 

@@ -1,4 +1,4 @@
-// What the fuzz targets share. tools/fuzz.sh builds and runs them.
+// What the fuzz targets share. tools/checks/fuzz.sh builds and runs them.
 #pragma once
 
 #include <cstddef>

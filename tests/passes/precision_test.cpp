@@ -1,4 +1,4 @@
-// How much the prover decides. tools/check_prover.py asks the same of the back ends, at 128k tokens.
+// How much the prover decides. tools/checks/prover.py asks the same of the back ends, at 128k tokens.
 #include <algorithm>
 #include <deque>
 #include <functional>

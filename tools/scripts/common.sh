@@ -29,3 +29,10 @@ need() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends \
     -o Dpkg::Use-Pty=0 "${missing[@]}" >/dev/null
 }
+
+# unpack_wheels FOLDER WHEEL...: for NVIDIA's wheels, which are wanted for their files alone.
+unpack_wheels() {
+  need python3-pip ca-certificates
+  say "Installing into $1: ${*:2}"
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-deps --only-binary :all: --upgrade --target "$@"
+}

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Draws the pictures of docs/gallery.md again, by running the commands on that page.
-source "$(dirname "$0")/scripts/common.sh"
+source "$(dirname "$0")/../scripts/common.sh"
 
 PATH=$(realpath "$build/bin"):$PATH
 mkdir -p docs/gallery

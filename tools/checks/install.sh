@@ -1,7 +1,7 @@
 #!/bin/bash
 # Installs MaskL as a user would, from a wheel and then from git (both of the last commit), each into a new virtual
 # environment outside the checkout, and runs the README's Python example and masklc there. It takes several minutes.
-#   tools/python/check_install.sh
+#   tools/checks/install.sh
 source "$(dirname "$0")/../scripts/common.sh"
 
 checkout=$PWD

@@ -1,9 +1,9 @@
 #!/bin/bash
 # Builds the fuzz targets of tests/fuzz under ASan and UBSan, and runs them. The input of a finding is saved, and the
 # target runs it again when given that file.
-#   tools/fuzz.sh                       a brief run from a fixed seed, as CI does
-#   tools/fuzz.sh SECONDS [TARGET...]   that much CPU time for each, on a corpus that grows from run to run
-source "$(dirname "$0")/scripts/common.sh"
+#   tools/checks/fuzz.sh                       a brief run from a fixed seed, as CI does
+#   tools/checks/fuzz.sh SECONDS [TARGET...]   that much CPU time for each, on a corpus that grows from run to run
+source "$(dirname "$0")/../scripts/common.sh"
 
 seconds=${1:-} targets=("${@:2}")
 ((${#targets[@]})) || targets=(language bindings stored)

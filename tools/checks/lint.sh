@@ -1,6 +1,6 @@
 #!/bin/bash
 # The linters. It follows tools/test.sh, whose compile commands and virtual environment it uses.
-source "$(dirname "$0")/scripts/common.sh"
+source "$(dirname "$0")/../scripts/common.sh"
 
 need clang-format clang-tidy
 sources() { find include src kernels tools tests -type f -regextype egrep -regex ".*\.($1)" -print0; }

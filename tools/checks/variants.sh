@@ -1,7 +1,7 @@
 #!/bin/bash
 # Compiles the common variants of every attention kernel for every architecture, and fails on a spill or a warning.
 # It needs no GPU, and takes about five minutes.
-source "$(dirname "$0")/scripts/common.sh"
+source "$(dirname "$0")/../scripts/common.sh"
 
 tools/build.sh test_cuda
 "$build/bin/test_cuda" '[every_variant]'

@@ -1,8 +1,8 @@
 #!/bin/bash
 # The slow sweep: the C++ tests of host code under ASan and UBSan, the concurrent ones under TSan, and each fuzzer for
 # ten minutes.
-#   tools/sanitize.sh [address] [thread] [fuzz]
-source "$(dirname "$0")/scripts/common.sh"
+#   tools/checks/sanitize.sh [address] [thread] [fuzz]
+source "$(dirname "$0")/../scripts/common.sh"
 
 sweeps=("$@")
 ((${#sweeps[@]})) || sweeps=(address thread fuzz)
@@ -25,7 +25,7 @@ for name in "${sweeps[@]}"; do
   case $name in
     address) sweep address,undefined '~[.]' core cache api c_api lang simplify passes cpu limits attention ;;
     thread) sweep thread '*thread*,[threads]~[fork]' cache c_api cpu attention ;;
-    fuzz) tools/fuzz.sh 600 ;;
+    fuzz) tools/checks/fuzz.sh 600 ;;
     *) echo "There is no sweep '$name'; they are address, thread and fuzz." >&2 && exit 2 ;;
   esac
 done
