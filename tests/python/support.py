@@ -62,6 +62,16 @@ def dropout_factors(device, shape, dropout, seed=None):
     return (torch.cat(parts, -1)[..., :kv_len] != 0).double() / (1 - dropout)
 
 
+def turned(x, angles, interleaved):
+    """Rotary embedding of [..., heads, dim] by [..., pairs], as a product of complex numbers."""
+    pairs = torch.arange(angles.shape[-1])
+    real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
+    product = torch.complex(x[..., real].double(), x[..., imaginary].double()) * (1j * angles[..., None, :]).exp()
+    x = x.clone()
+    x[..., real], x[..., imaginary] = product.real.to(x.dtype), product.imag.to(x.dtype)
+    return x
+
+
 def learned(*tensors):
     return [each.detach().requires_grad_() for each in tensors]
 

@@ -2,6 +2,7 @@ import copy
 import pickle
 import threading
 import zlib
+from itertools import product
 from types import MappingProxyType
 
 import maskl
@@ -130,6 +131,32 @@ def test_a_stale_plan_is_refused_until_it_is_updated(device):
         attention(q, k, v, params=params, plan=plan)
     plan.update(params=params)
     assert_attention(attention(q, k, v, params=params, plan=plan), q, k, v, keep)
+
+
+def test_a_call_that_repeats_is_planned_once_and_any_other_anew(device):
+    attention, inputs = maskl.compile("q - kv < w && kv - q < 7"), qkv(device, 50)
+    for _ in range(2):
+        attention(*inputs, params={"w": 9})
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert torch.equal(attention(*inputs, params={"w": 9}), attention(*inputs, params={"w": np.int64(9)}))
+    assert "maskl.plan" not in {event.key for event in profile.key_averages()}
+
+    in_memory = torch.tensor(0, device=device)
+    for w, offset, length in product([9, 9.0, 20, in_memory], [0, 5], [50, 20]):
+        q, k, v = qkv(device, length)
+        for _ in range(3):
+            in_memory.data += 1
+            out = attention(q, k, v, params={"w": w}, q_offset=offset)
+            assert_attention(out, q, k, v, lambda b, h, q, kv, w=w: (q - kv < w) & (kv - q < 7), q_offset=offset)
+
+
+def test_no_kept_plan_misses_a_table_by_which_the_score_masks(device):
+    q, k, v = qkv(device)
+    n = torch.tensor(0, device=device)
+    for _ in range(3):
+        n.data += 65
+        out = maskl.attention(q, k, v, score="kv < n ? score : -inf", params={"n": n})
+        assert_attention(out, q, k, v, lambda b, h, q, kv: kv < n)
 
 
 def test_plans_work_in_inference_mode(device):

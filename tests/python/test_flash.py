@@ -1,10 +1,11 @@
 import pytest
 import torch
 from maskl import flash
-from maskl.flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from maskl.flash import bert_padding, blocksparse, flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from support import (
     assert_attention,
     assert_gradients,
+    assert_output,
     causal,
     dropout_factors,
     ints,
@@ -13,6 +14,7 @@ from support import (
     raises,
     randn,
     reference,
+    turned,
 )
 
 
@@ -115,13 +117,98 @@ def test_kvcache_takes_one_length_or_none(device):
         assert_attention(out.transpose(1, 2), q, k[:, :, :length], v[:, :, :length])
 
 
-@pytest.mark.parametrize(
-    ("function", "name", "value"),
-    [
-        (flash_attn_with_kvcache, "rotary_cos", torch.ones(1)),
-        (flash_attn_with_kvcache, "num_splits", 4),
-    ],
-)
-def test_what_is_not_supported_raises(function, name, value):
-    with raises("unsupported", name):
-        function(*swapped(*qkv("cpu", 8)), **{name: value})
+@pytest.mark.parametrize("interleaved", [True, False])
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_kvcache_turns_the_queries_and_the_new_keys(device, interleaved, is_causal):
+    q, (k, v), caches = randn(device, 2, 3, 4, 64), randn(device, 2, 2, 3, 2, 64), randn(device, 2, 2, 40, 2, 64)
+    angles, lengths = torch.rand(40, 16, device=device) * 6, ints(device, [5, 37])
+    positions = lengths[:, None] + torch.arange(3, device=device)
+    expected, arguments = caches.clone(), {"cache_seqlens": lengths, "causal": is_causal, "num_splits": 4}
+    plain = turned(q, angles[positions if is_causal else positions[:, :1]], interleaved), *expected
+    wanted = flash_attn_with_kvcache(*plain, turned(k, angles[positions], interleaved), v, **arguments)
+    out = flash_attn_with_kvcache(
+        q, *caches, k, v, angles.cos(), angles.sin(), rotary_interleaved=interleaved, **arguments
+    )
+    torch.testing.assert_close(caches, expected)
+    assert_output(out, wanted.double())
+
+
+def test_a_cache_without_room_is_refused_before_it_is_written(device):
+    (q, k, v), caches = randn(device, 3, 1, 1, 2, 64), randn(device, 2, 4, 16, 2, 64)
+    before, table = caches.clone(), ints(device, [[0]])
+    for length, new in [(17, ()), (16, (k, v))]:
+        with raises("argument", "17 keys.*block_table"):
+            flash_attn_with_kvcache(q, *caches, *new, cache_seqlens=ints(device, [length]), block_table=table)
+    if device == "cpu":  # on a GPU these are torch's device-side assertions
+        for length, pages in [(16, None), (-1, None), (3, table - 1)]:
+            with raises("argument", "outside the cache"):
+                flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=length, block_table=pages)
+    assert torch.equal(caches, before)
+
+
+def test_forward_keeps_the_keys_past_max_seqlen_k_and_leaves_unused_tokens_out(device):
+    q, (k, v) = randn(device, 10, 4, 64), randn(device, 2, 60, 2, 64)
+    layout = ints(device, [0, 3, 10]), ints(device, [0, 10, 60]), 7, 35
+    out = flash_attn_varlen_func(q, k, v, *layout, causal=True, seqused_q=ints(device, [3, 5]))
+    assert_attention(*swapped(out[None, 3:8], q[None, 3:8], k[None, 10:], v[None, 10:]), causal, q_offset=45)
+    assert not out[8:].any()
+
+
+def test_autocast_changes_nothing(device):
+    q, k, v = swapped(*qkv(device, 8, dtype=torch.float16))
+    with torch.autocast(device, torch.bfloat16):
+        outs = flash_attn_func(q, k, v), flash_attn_with_kvcache(q, k, v)
+    for out in outs:
+        assert out.dtype == torch.float16
+        assert_attention(*swapped(out, q, k, v))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_signs_of_the_weights_show_what_dropout_dropped(device, packed):
+    q, k, v = qkv(device, 30, 150)
+    if packed:
+        layout = ints(device, [0, 30, 60]), ints(device, [0, 150, 300]), 30, 150
+        tokens = [each.flatten(0, 1) for each in swapped(q, k, v)]
+        out, _, weights = flash_attn_varlen_func(*tokens, *layout, 0.3, causal=True, return_attn_probs=True)
+    else:
+        out, _, weights = flash_attn_func(*swapped(q, k, v), 0.3, causal=True, return_attn_probs=True)
+    assert weights.shape == (2, 4, 128, 256)
+    torch.testing.assert_close(weights[:, :, :30].abs().sum(-1), q.new_ones(2, 4, 30), atol=1e-2, rtol=0)
+    factors = (weights[:, :, :30, :150] >= 0) / 0.7
+    assert_attention(out.view(2, 30, 4, 64).transpose(1, 2), q, k, v, causal, q_offset=120, factors=factors)
+
+
+def test_padding_is_taken_out_and_put_back(device):
+    (x,), real = learned(randn(device, 2, 4, 3)), ints(device, [[0, 1, 1, 0], [1, 0, 0, 0]])
+    tokens, indices, starts, longest, used = bert_padding.unpad_input(x, real, ints(device, [[0] * 4, [0, 1, 1, 0]]))
+    assert (indices.tolist(), starts.tolist(), longest, used.tolist()) == ([1, 2, 4, 5, 6], [0, 2, 5], 3, [2, 1])
+    assert starts.dtype == used.dtype == torch.int32 and torch.equal(tokens, x.flatten(0, 1)[indices])
+    again = bert_padding.pad_input(*bert_padding.unpad_input(x, real)[:2], 2, 4)
+    assert torch.equal(again, x * real[..., None])
+    assert torch.equal(torch.autograd.grad(again.sum(), x)[0], real[..., None].expand_as(x).to(x.dtype))
+    lengths = ints(device, [[2, 1, 0, 0], [4, 0, 0, 0]])
+    _, indices, starts, longest = bert_padding.unpad_input_for_concatenated_sequences(x, lengths)
+    assert (indices.tolist(), starts.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 2, 3, 7], 4)
+
+
+def test_a_block_layout_is_converted_as_flash_attn_does():
+    converted = blocksparse.convert_blockmask(torch.tensor([[1, 0, 1], [0, 0, 0], [0, 0, 1], [1, 1, 1]]), False)
+    assert converted.dtype == torch.int32
+    assert converted.tolist() == [[1, 13, -1, -1], [12, -1, -1, -1], [2, 11, 14, -1]]
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_blocksparse_trains_on_packed_sequences(device, converted):
+    (packed,), layout = learned(randn(device, 320, 3, 2, 64)), torch.rand(32, 2, device=device) < 0.7
+    given = blocksparse.convert_blockmask(layout, False) if converted else layout.int()
+    out, weights, lse = blocksparse.flash_blocksparse_attn_func(
+        packed, ints(device, [0, 20, 320]), given, 0.0, 300, None, True, True, not converted
+    )
+
+    def exact(x):
+        keep = lambda b, h, q, kv: (q >= kv) & layout[q // 16, kv // 256]  # noqa: E731
+        parts = [reference(*swapped(*part[None].unbind(2)), keep)[0] for part in x.split([20, 300])]
+        return torch.cat(parts, 2)[0].transpose(0, 1)
+
+    assert_gradients(out, [packed], exact)
+    assert weights.shape == (2, 2, 512, 512) and lse.shape == (2, 2, 512)

@@ -6,8 +6,8 @@
     plan = attention.plan(q, k, v)          # plan once a step...
     out = attention(q, k, v, plan=plan)     # ...and run it for every layer
 
-Tensors are torch tensors or NumPy arrays, [batch, heads, length, dim] with any strides. `trace` and the modules `flex`,
-`flash` and `hf` need torch, which is imported only when they are used.
+Tensors are torch tensors or NumPy arrays, [batch, heads, length, dim] with any strides. `trace` and the drop-ins need
+torch, which is imported only when they are used.
 """
 
 import importlib as _importlib
@@ -47,17 +47,24 @@ if _sys.modules.get("torch") is not None:
 
 if _TYPE_CHECKING:
     from maskl import flash as flash
+    from maskl import flash3 as flash3
     from maskl import flex as flex
     from maskl import hf as hf
+    from maskl._route_sdpa import route_sdpa as route_sdpa
+    from maskl._sdpa import scaled_dot_product_attention as scaled_dot_product_attention
     from maskl._trace import Traced as Traced
     from maskl._trace import trace as trace
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("flash", "flex", "hf"):
+        if name in ("flash", "flash3", "flex", "hf"):
             return _importlib.import_module(f"maskl.{name}")
         if name in ("Traced", "trace"):
-            import maskl._trace as tracing
-
-            return getattr(tracing, name)
-        raise AttributeError(f"module 'maskl' has no attribute {name!r}")
+            import maskl._trace as home
+        elif name == "route_sdpa":
+            import maskl._route_sdpa as home
+        elif name == "scaled_dot_product_attention":
+            import maskl._sdpa as home
+        else:
+            raise AttributeError(f"module 'maskl' has no attribute {name!r}")
+        return getattr(home, name)

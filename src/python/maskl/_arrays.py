@@ -1,7 +1,7 @@
 """What MaskL needs from the library that owns the tensors. This class serves NumPy, and _torch.py has torch's."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
@@ -27,6 +27,10 @@ class Arrays:
 
     def stream(self, q: Any) -> int:
         return 0
+
+    def queue(self, q: Any) -> Hashable:
+        """Tells apart the places where work on q may run now. Work in one place runs in order."""
+        return None
 
     def is_capturing(self, q: Any) -> bool:
         """Whether work on q's device now goes into a CUDA graph."""

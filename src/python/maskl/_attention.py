@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from maskl import _block_mask, _max_scores, _passes
+from maskl import _block_mask, _max_scores, _passes, _recent_plans
 from maskl._arrays import QKV, Arrays
 from maskl._block_mask import BlockMask
 from maskl._error import Error, as_mapping
@@ -155,6 +155,8 @@ class Attention:
                 options["seed"] = arrays.new_seed(qkv[0])
 
         if arrays.is_direct(*qkv, out, workspace, *params.values(), *options.values()):
+            if plan is None and workspace is None:
+                plan = _recent_plans.plan_for(arrays, self._program, qkv, params, options)
             return _passes.attend(arrays, self._program, qkv, params, options, plan, out, workspace, with_lse)
         import maskl._routing as routing
 

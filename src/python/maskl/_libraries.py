@@ -11,9 +11,9 @@ from maskl._error import Error
 def arrays_of(q: object) -> Arrays:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(q, torch.Tensor):
-        import maskl._torch as with_torch
+        import maskl._routing as routing  # registers the operators too, if torch was imported after maskl
 
-        return with_torch.TORCH
+        return routing.TORCH
     if isinstance(q, np.ndarray):
         return NUMPY
     raise Error(f"q must be a torch tensor or a NumPy array, not {type(q).__name__}")

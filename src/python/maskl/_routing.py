@@ -12,7 +12,7 @@ from maskl._error import Error, unsupported
 from maskl._flat_call import flattened
 from maskl._plan import Plan
 from maskl._program import Source, load
-from maskl._torch import TORCH
+from maskl._torch import TORCH as TORCH
 
 
 def attend(

@@ -1,6 +1,6 @@
 """torch's streams, allocator, generator and modes."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -49,6 +49,12 @@ class _TorchArrays(Arrays):
     def stream(self, q: torch.Tensor) -> int:
         # torch.cuda.current_stream takes several microseconds.
         return torch._C._cuda_getCurrentRawStream(q.get_device()) if q.is_cuda else 0
+
+    def queue(self, q: torch.Tensor) -> Hashable:
+        if not q.is_cuda:
+            return q.is_cpu
+        device = q.get_device()
+        return device, torch._C._cuda_getCurrentRawStream(device)
 
     def is_capturing(self, q: torch.Tensor) -> bool:
         return q.is_cuda and torch.cuda.is_current_stream_capturing()
