@@ -134,14 +134,24 @@ def test_an_encoder_and_decoder_with_position_biases_match_eager():
     pair.assert_same_gradients(lambda model: model(pair.tokens, pair.real, labels=pair.tokens[:, :9].clone()).loss)
 
 
-def test_a_model_compiles_as_one_graph():
-    pair = Pair("gemma2")
+@pytest.fixture
+def plans_made(monkeypatch):
+    made, build = [], maskl.Plan._build
+    monkeypatch.setattr(maskl.Plan, "_build", lambda *args: made.append(1) or build(*args))
+    return made
+
+
+def test_a_model_compiles_as_one_graph_whose_layers_share_plans(plans_made):
+    pair = Pair("gemma2", **SMALL | MODELS["gemma2"] | {"num_hidden_layers": 3})
+    compiled = torch.compile(pair.ours, fullgraph=True, backend="eager")
 
     def run(model):
-        model = torch.compile(model, fullgraph=True, backend="eager") if model is pair.ours else model
-        return model(pair.tokens, pair.real, use_cache=False).logits[pair.real]
+        return (compiled if model is pair.ours else model)(pair.tokens, pair.real, use_cache=False).logits[pair.real]
 
-    pair.assert_same(run)
+    for _ in range(2):
+        pair.assert_same(run)
+        pair.real[0, :9] = False
+    assert len(plans_made) == 4  # for each run, one for the sliding layers and one for the other
 
 
 def test_a_compiled_model_trains_with_checkpointing():
@@ -228,12 +238,11 @@ def test_a_mask_is_a_tensor_to_whoever_touches_it(mode):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
-def test_the_layers_of_a_pass_share_one_plan(mode, monkeypatch):
-    pair, made, plan = Pair("llama"), [], maskl.Attention.plan
-    monkeypatch.setattr(maskl.Attention, "plan", lambda *args, **kwargs: made.append(1) or plan(*args, **kwargs))
+def test_the_layers_of_a_pass_share_one_plan(mode, plans_made):
+    pair = Pair("llama")
     with mode():
         pair.ours(pair.tokens, pair.real)
-    assert len(made) == 1
+    assert len(plans_made) == 1
 
 
 def test_a_mask_that_is_used_again_follows_the_positions():

@@ -1,6 +1,5 @@
 """Puts a user's mask or score inside an adapter's own text."""
 
-import re
 from collections.abc import Iterable
 
 from maskl._error import Error
@@ -11,7 +10,9 @@ PREFIX = "maskl_"
 
 def split(program: str) -> tuple[str, str]:
     """The definitions, and the expression in brackets."""
-    definitions, end, expression = re.sub("#.*", "", program).rstrip().removesuffix(";").rpartition(";")
+    # torch.compile reads this, and cannot follow a regular expression.
+    code = "\n".join([line.partition("#")[0] for line in program.split("\n")])
+    definitions, end, expression = code.rstrip().removesuffix(";").rpartition(";")
     return definitions + end, f"({expression.strip()})"
 
 

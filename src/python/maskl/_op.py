@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from maskl import _flops, _gradients, _passes
+from maskl import _flops, _gradients, _pass_plans, _passes
 from maskl._arrays import QKV
 from maskl._flat_call import LENGTH, SCHEMA, FlatCall, flattened, holds_varying_floats, restored, tensor_keys
 from maskl._plan import Plan, find_plan
@@ -48,9 +48,16 @@ def gradients(
     return list(operator("backward", call)(*call, *results, d_out, d_lse, indices))
 
 
-def _restored(call: FlatCall) -> tuple[Program, QKV, dict[str, Any], dict[str, Any], Plan | None]:
+def _restored(
+    call: FlatCall, backward: bool = False
+) -> tuple[Program, QKV, dict[str, Any], dict[str, Any], Plan | None]:
     source, qkv, params, options = restored(call)
-    return load(source), qkv, params, options, None if call.plan is None else find_plan(call.plan, call.tensors)
+    program, plan = load(source), None
+    if call.plan is not None and call.plan.dtype == _pass_plans.TOKEN_TYPE:
+        plan = _pass_plans.shared(call.plan, program, qkv, params, options, backward)
+    elif call.plan is not None:
+        plan = find_plan(call.plan, call.tensors)
+    return program, qkv, params, options, plan
 
 
 def _attention(*arguments: Any) -> None:
@@ -72,7 +79,7 @@ def _backward(*arguments: Any) -> list[torch.Tensor]:
     call = FlatCall(*arguments[:LENGTH])
     out, lse, d_out, d_lse, wanted = arguments[LENGTH:]
     keys = tensor_keys(call)
-    return _gradients.gradients(*_restored(call), (out, lse), d_out, d_lse, [keys[index] for index in wanted])
+    return _gradients.gradients(*_restored(call, True), (out, lse), d_out, d_lse, [keys[index] for index in wanted])
 
 
 def _fake_backward(*arguments: Any) -> list[torch.Tensor]:
@@ -125,4 +132,11 @@ _define(
 for _overload in OVERLOADS:
     torch.library.register_autograd(f"maskl::forward{_overload}", _differentiate, setup_context=_save, lib=LIBRARY)
     torch.library.register_autograd(f"maskl::backward{_overload}", _gradients.refuse_second_derivative, lib=LIBRARY)
+
+# Each run needs a new token. `unique` keeps torch from merging two of them, and the tag from folding one to a constant.
+LIBRARY.define("new_token(int unique, Device device) -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))  # type: ignore[no-untyped-call]
+torch.library.impl("maskl::new_token", "default", _pass_plans.new_token, lib=LIBRARY)
+torch.library.register_fake(
+    "maskl::new_token", lambda _, device: torch.empty(1, dtype=_pass_plans.TOKEN_TYPE, device=device), lib=LIBRARY
+)
 _flops.register(torch.ops.maskl)

@@ -30,7 +30,7 @@ class Pattern:
         if padding is not None:
             self.is_real = masking_utils.prepare_padding_mask(padding, shape[3], self.kv_offset).clone()
         self.is_bidirectional = function is masking_utils.bidirectional_mask_function
-        self.plans = SharedPlans()
+        self.plans = SharedPlans(device)
         self._function, self._device, self._use_vmap = function, device, use_vmap
         self._dense: torch.Tensor | None = None
         self._is_plain = self.is_bidirectional or function is masking_utils.causal_mask_function

@@ -1,12 +1,14 @@
 """What the layers of one forward pass share."""
 
+import itertools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from maskl._attention import Attention
+import maskl._op  # noqa: F401 (registers the operators)
+from maskl._attention import Attention, attention_of
 from maskl._plan import Plan
 from maskl.hf._layer import Layer
 
@@ -25,17 +27,34 @@ def _on(device: torch.device, values: dict[str, Any]) -> dict[str, Any]:
     return {name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in values.items()}
 
 
-def attend_alone(layer: Layer, mask: Mask) -> torch.Tensor:
+def attend_alone(layer: Layer, mask: Mask, plan: Plan | None = None) -> torch.Tensor:
     device = layer.qkv[0].device
     params = _on(device, {**mask.params, **layer.params})
-    attention = Attention(mask.text, layer.score)
-    return attention(*layer.qkv, params=params, **_on(device, mask.layout), **layer.options)
+    attention = attention_of(mask.text, layer.score)
+    return attention(*layer.qkv, params=params, plan=plan, **_on(device, mask.layout), **layer.options)
+
+
+_numbers = itertools.count()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _next_number() -> int:
+    return next(_numbers)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _graph_being_compiled() -> str:
+    return str(torch._guards.CompileContext.current_compile_id())
 
 
 class SharedPlans:
     """Plans that last for one pass, which ends when a layer comes again. Whatever changes between passes is seen."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
+        """With a device, layers also share within the graph that torch.compile is making now."""
+        self._token: tuple[str, torch.Tensor] | None = None
+        if device is not None and torch.compiler.is_dynamo_compiling():
+            self._token = _graph_being_compiled(), torch.ops.maskl.new_token(_next_number(), device)
         self._served: set[int] = set()
         self._entries: dict[Hashable, tuple[Attention, Mask, Plan, tuple[Any, ...]]] = {}
 
@@ -45,7 +64,7 @@ class SharedPlans:
     def attend(self, layer: Layer, make_mask: Callable[..., Mask], *sources: Any) -> torch.Tensor:
         """Layers with the very same `sources` have the same mask, which is `make_mask(layer, *sources)`."""
         if torch.compiler.is_compiling():
-            return attend_alone(layer, make_mask(layer, *sources))
+            return attend_alone(layer, make_mask(layer, *sources), self._plan_in_graph(layer))
         if id(layer.module) in self._served:
             self._served, self._entries = set(), {}
         self._served.add(id(layer.module))
@@ -56,7 +75,7 @@ class SharedPlans:
         if (entry := self._entries.get(key)) is None:
             mask = make_mask(layer, *sources)
             mask = Mask(mask.text, _on(q.device, mask.params), _on(q.device, mask.layout))
-            attention = Attention(mask.text, layer.score)
+            attention = attention_of(mask.text, layer.score)
             params = {**_on(q.device, layer.params), **mask.params}
             plan = attention.plan(q, k, v, params=params, **mask.layout, **layer.options)
             # The entry holds what its key has the ids of, so that no other object can get one of them.
@@ -64,3 +83,12 @@ class SharedPlans:
         attention, mask, plan, _ = entry
         params = {**_on(q.device, layer.params), **mask.params} if layer.params else mask.params
         return attention(q, k, v, params=params, plan=plan, **mask.layout, **layer.options)
+
+    def _plan_in_graph(self, layer: Layer) -> Plan | None:
+        """Under one text, a user's tables may differ from layer to layer."""
+        own = () if layer.custom is None or layer.custom.mask is None else layer.custom.params.values()
+        if self._token is None or self._token[0] != _graph_being_compiled() or any(map(torch.is_tensor, own)):
+            return None
+        plan = Plan(None, {})
+        plan._memory = self._token[1]
+        return plan
