@@ -1,1 +1,1 @@
-maskl_test(passes maskl_passes maskl_lang maskl_random_program)
+maskl_test(passes maskl_schedule maskl_lang maskl_random_program)
