@@ -67,10 +67,11 @@ def test_a_graph_can_compile_plan_and_write_to_out(device, backend):
     @torch.compile(fullgraph=True, backend=backend)
     def attend(q, k, v, out):
         attention = maskl.compile("window(w)", constants={"w": 9})
-        attention(q, k, v, plan=attention.plan(q, k, v), out=out, scale=0.1, batch_invariant=True)
+        return attention(q, k, v, plan=attention.plan(q, k, v), out=out, scale=0.1, batch_invariant=True)
 
     q, k, v = qkv(device)
-    attend(q, k, v, out := torch.empty_like(q))
+    out = torch.empty_like(q)
+    assert attend(q, k, v, out) is out
     assert_attention(out, q, k, v, window(9), scale=0.1)
 
 

@@ -48,6 +48,13 @@ def test_each_sample_gets_its_own_gradients(device):
         torch.func.jvp(loss, (q[0], gain), (q[0], gain))
 
 
+def test_a_jacobian_maps_over_backward_alone():
+    q, k, v = qkv("cpu", 2, batch=1, heads=1, kv_heads=1)
+    exact = torch.func.jacrev(lambda q: reference(q, k, v, causal)[0])(q)
+    torch.testing.assert_close(torch.func.jacrev(CAUSAL)(q, k, v), exact.float())
+    assert_attention(torch.func.functionalize(CAUSAL)(q, k, v), q, k, v, causal)
+
+
 def test_jagged_tensors_train_and_keep_their_structure(device):
     inputs, offsets = learned(*randn(device, 3, 50, 4, 64)), torch.tensor([0, 9, 9, 50], device=device)
     q, k, v = [torch.nested.nested_tensor_from_jagged(each, offsets).transpose(1, 2) for each in inputs]

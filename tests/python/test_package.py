@@ -42,7 +42,8 @@ def test_the_package_carries_masklc():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/serving.md", "docs/training.md", "docs/transformers.md"]
+    "page",
+    ["README.md", "docs/flash.md", "docs/python.md", "docs/serving.md", "docs/training.md", "docs/transformers.md"],
 )
 def test_the_examples_run(device, page, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: device == "cuda")

@@ -67,7 +67,7 @@ def time_maskl(problem: Problem) -> None:
             "planned, with out= and workspace=": lambda: attention(
                 q, k, v, params=params, plan=plan, out=out, workspace=workspace
             ),
-            "maskl.attention, which plans too": lambda: maskl.attention(q, k, v, mask, params=params),
+            "maskl.attention, without a plan": lambda: maskl.attention(q, k, v, mask, params=params),
         }
         for name, call in calls.items():
             report(f"host time, {mask}: {name}", problem.host_us(call), "us")

@@ -14,7 +14,7 @@ import importlib as _importlib
 import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from maskl import _native, _nvrtc, experimental
+from maskl import _libraries, _native, _nvrtc, experimental
 from maskl._attention import Attention, attention, compile
 from maskl._block_mask import BlockMask
 from maskl._bundles import export_bundle, load_bundle
@@ -60,11 +60,13 @@ else:
         if name in ("flash", "flash3", "flex", "hf"):
             return _importlib.import_module(f"maskl.{name}")
         if name in ("Traced", "trace"):
-            import maskl._trace as home
-        elif name == "route_sdpa":
-            import maskl._route_sdpa as home
-        elif name == "scaled_dot_product_attention":
-            import maskl._sdpa as home
-        else:
-            raise AttributeError(f"module 'maskl' has no attribute {name!r}")
-        return getattr(home, name)
+            import maskl._trace as tracing
+
+            return getattr(tracing, name)
+        if name in ("route_sdpa", "scaled_dot_product_attention"):
+            import maskl._route_sdpa as sdpa
+
+            if not _libraries.is_compiling():
+                globals()[name] = getattr(sdpa, name)  # spares each call this lookup
+            return getattr(sdpa, name)
+        raise AttributeError(f"module 'maskl' has no attribute {name!r}")

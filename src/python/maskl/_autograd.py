@@ -159,4 +159,6 @@ class _Final(torch.autograd.Function):
     def forward(ctx: Any, compute: Callable[[], tuple[torch.Tensor, ...]], *_: Any) -> tuple[torch.Tensor, ...]:
         return compute()
 
-    backward = staticmethod(refuse_second_derivative)
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        refuse_second_derivative()

@@ -70,7 +70,7 @@ def flattened(
                 if _varies(value):
                     # torch compiles again for each float that an operator is given, but not for one in arithmetic.
                     kind = "varying"
-                    tensors.append(torch.ones((), dtype=torch.float64, device="cpu") * value)
+                    tensors.append(torch.ones((), dtype=torch.float64, device="cpu") * value)  # type: ignore[operator]
                 else:
                     kind = "float"
                     floats.append(value)  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from maskl._flat_call import flattened
 from maskl._plan import Plan
 from maskl._program import Source, load
 from maskl._torch import TORCH as TORCH
+from maskl._torch import is_exporting
 
 
 def attend(
@@ -53,20 +54,24 @@ def attend(
         _refuse_out(out, "under a transform of torch.func")
         result, lse = transforms.attend(*flattened(source, qkv, params, options, None))
         return result, lse
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):
         raise unsupported("forward mode differentiation")
 
     call = flattened(source, qkv, params, options, plan)
     # torch.compile guards on what requires grad. Any other recording may be run on inputs that do.
-    trains = trains or torch.compiler.is_exporting() or not torch.compiler.is_compiling()
+    trains = trains or is_exporting() or not torch.compiler.is_compiling()
     if out is None and trains:
         return _op.attend(call)
-    if torch.is_grad_enabled() and (torch.compiler.is_exporting() or TORCH.wants_gradients(qkv, params, options)):
+    if torch.is_grad_enabled() and (is_exporting() or TORCH.wants_gradients(qkv, params, options)):
         _op.attend_into(call, out, None, workspace)
         return _op.attend(call)
     results = TORCH.new_results(qkv, options, out, with_lse)
     _op.attend_into(call, *results, workspace)
     return results
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _refuse_out(out: Any, when: str) -> None:

@@ -8,7 +8,7 @@ import torch
 from maskl._arrays import QKV
 from maskl._attention import Attention, attention_of
 from maskl._error import Error, as_mapping, unsupported
-from maskl._torch import TORCH, with_contiguous_rows
+from maskl._torch import TORCH, is_exporting, with_contiguous_rows
 from maskl._types import Params
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -74,9 +74,9 @@ def _batched(qkv: QKV, enable_gqa: bool) -> tuple[tuple[int, ...], QKV]:
     q, k, v = [each[(None,) * (max(rank, 4) - each.ndim)] for each in qkv]
     heads, k_heads, v_heads = [each.shape[-3] for each in (q, k, v)]
     try:
-        batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+        batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])  # type: ignore[no-untyped-call]
         if not enable_gqa:
-            (heads,) = torch.broadcast_shapes((heads,), (k_heads,), (v_heads,))
+            (heads,) = torch.broadcast_shapes((heads,), (k_heads,), (v_heads,))  # type: ignore[no-untyped-call]
     except RuntimeError:
         shapes = ", ".join(str(tuple(each.shape)) for each in qkv)
         advice = "" if enable_gqa else "; for fewer key heads than query heads, pass enable_gqa=True"
@@ -127,7 +127,7 @@ def _indexed(table: torch.Tensor, shape: tuple[int, ...]) -> tuple[list[str], di
     """The indices of a pair's entry, and what they need bound. Axes that broadcast drop out, so plans need not ask."""
     # An expanded tensor has a gradient for each entry, and only torch.compile notices when other strides come.
     trusts_strides = not table.requires_grad and (
-        TORCH.is_concrete(table) or (torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting())
+        TORCH.is_concrete(table) or (torch.compiler.is_dynamo_compiling() and not is_exporting())
     )
     sizes, strides = table.shape, table.stride()
     varies = [size != 1 and not (trusts_strides and size and not strides[axis]) for axis, size in enumerate(sizes)]

@@ -14,6 +14,11 @@ _SCALARS = frozenset([type(None), bool, int, float, str])
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
+def is_exporting() -> bool:
+    # torch.compile 2.11 takes torch.compiler.is_exporting() to be always true.
+    return torch.compiler._is_exporting_flag
+
+
 def _is_recording() -> bool:
     """Whether a compiler, a dispatch mode or a transform of torch.func has to see each operator."""
     return bool(
@@ -95,6 +100,8 @@ class _TorchArrays(Arrays):
 
     def autocast(self, qkv: QKV, options: Mapping[str, Any]) -> QKV:
         """As torch's own attention functions do, but a whole cache is never copied."""
+        if not torch._C._is_any_autocast_enabled():
+            return qkv
         device = "cuda" if qkv[0].is_cuda else "cpu"
         if not torch.is_autocast_enabled(device) or reads_a_cache(qkv, options):
             return qkv

@@ -7,9 +7,9 @@ import torch
 from torch.utils._pytree import tree_map
 
 from maskl import _op
-from maskl._flat_call import LENGTH, FlatCall, named_values
+from maskl._flat_call import LENGTH, FlatCall, named_values, restored
 from maskl._gradients import refuse_second_derivative
-from maskl._text import names_in
+from maskl._program import load
 
 
 class _Form:
@@ -27,6 +27,9 @@ class _Form:
 def attend(*arguments: Any) -> Any:
     """Takes the fields of a FlatCall."""
     call = FlatCall(*arguments)
+    innermost = torch._C._functorch.peek_interpreter_stack()
+    if innermost is not None and innermost.key() == torch._C._functorch.TransformType.Functionalize:
+        return _op.attend(call)  # that transform takes no autograd function
     return _Forward.apply(_Form(call), call.q, call.k, call.v, *call.tensors)  # type: ignore[no-untyped-call]
 
 
@@ -64,7 +67,9 @@ class _Backward(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         pass
 
-    backward = staticmethod(refuse_second_derivative)
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        refuse_second_derivative()
 
 
 def _folds(call: FlatCall, axes: FlatCall) -> bool:
@@ -74,7 +79,7 @@ def _folds(call: FlatCall, axes: FlatCall) -> bool:
         all(axis is None for axis in axes.tensors)
         and not any(torch.is_tensor(value) for name, value in options.items() if name != "sinks")
         and not options.get("dropout")
-        and "b" not in names_in(call.mask) | names_in(call.score)
+        and "b" not in load(restored(call)[0]).native.variables()
     )
 
 
@@ -93,7 +98,9 @@ def _mapped(name: str, size: int, axes: tuple[Any, ...], arguments: tuple[Any, .
             return value
         return (value.expand(size, *value.shape) if axis is None else value.movedim(axis, 0)).flatten(0, 1)
 
-    return [each.unflatten(0, (size, -1)) for each in run(*map(fold, arguments, axes))]
+    folded = list(map(fold, arguments, axes))
+    folded[LENGTH : LENGTH + 2] = [each.contiguous() for each in folded[LENGTH : LENGTH + 2]]  # backward's out and lse
+    return [each.unflatten(0, (size, -1)) for each in run(*folded)]
 
 
 def _vmap_forward(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:

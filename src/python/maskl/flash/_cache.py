@@ -29,7 +29,8 @@ class Rotary(NamedTuple):
             raise Error(f"rotary_cos turns {width} dims, but a head has {x.shape[-1]}")
         cos, sin = [table[positions].unsqueeze(-2).float() for table in (self.cos, self.sin)]
         axis = -1 if self.interleaved else -2
-        real, imaginary = x[..., :width].float().unflatten(-1, (-1, 2) if self.interleaved else (2, -1)).unbind(axis)
+        pairs = torch.unflatten(x[..., :width].float(), -1, (-1, 2) if self.interleaved else (2, -1))
+        real, imaginary = pairs.unbind(axis)
         turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], axis).flatten(-2).to(x.dtype)
         return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)
 
