@@ -8,6 +8,9 @@ namespace maskl::abi {
 constexpr i32 most_backward_warps = 8;
 constexpr i32 backward_pass_threads = 256;
 
+/// The most that the statistics of a block of queries take.
+MASKL_SHARED constexpr i32 statistics_bytes(i32 queries) { return (3 * queries + 4) * 4; }
+
 /// See exact_sums.cuh. Null digits mean that sums are plain floats.
 constexpr i32 exact_digits = 9;
 struct ExactSums {
@@ -33,7 +36,7 @@ struct BackwardArguments {
   i32 query_rows, key_rows;  ///< That the tensors have for each sequence, or when packed in all.
   float* d_sinks;
   ExactSums parameter_sums;
-  float* statistics;  ///< [head][query block][2][query]
+  float* statistics;  ///< [head][query block], as backward/statistics.cuh has them
   float* dq_sums;     ///< [head][query block][query][dim], in the order of backward/dq_sums.cuh
   u32* progress;      ///< [item][warp], zero on entry, in the deterministic mode; else null.
   Dropout dropout;

@@ -70,7 +70,7 @@ class PortableBackward {
     SharedTile<Element, queries, Config::head_dim> q;
     SharedTile<Element, queries, Config::value_dim> d_out;
     Pairs weights, d_scores;  ///< Keys by queries.
-    Statistics<queries> statistics;
+    StatisticsFor<Config> statistics;
     TileQueue queue;
     const Element *first_q, *first_d_out;  ///< Of the sequence, for the item's first head.
     i64 first_block;
@@ -128,12 +128,12 @@ class PortableBackward {
   MASKL_INLINE void start_step(const QueuedTile& tile) const {
     const u32 head = tile.head;
     const i32 end = item_.sequence.kv.len;
-    const float* statistics = args_.statistics + block_of(tile) * 2 * queries;
+    const float* statistics = statistics_of<Config>(args_, block_of(tile)).shift;
     copy<queries>(shared_.q, Config::head_dim, args_.q, shared_.first_q + head * args_.q.head_stride, tile.first_column,
                   end);
     copy<queries>(shared_.d_out, Config::value_dim, args_.d_out, shared_.first_d_out + head * args_.d_out.head_stride,
                   tile.first_column, end);
-    if (4 * threadIdx.x < 2 * queries) {
+    if (threadIdx.x < sizeof(shared_.statistics) / chunk_bytes) {
       copy_chunk(reinterpret_cast<float*>(&shared_.statistics) + 4 * threadIdx.x, statistics + 4 * threadIdx.x, true);
     }
     commit_copies();
@@ -177,7 +177,11 @@ class PortableBackward {
 #pragma unroll
     for (i32 block = 0; block < PairShare::blocks; ++block) {
       const i32 row = first_row + block * warp_rows;
-      const PairsOfWarp pairs{shared_.statistics.shift + first, shared_.statistics.delta + first, bits[block],
+      const PairsOfWarp pairs{shared_.statistics.shift + first,
+                              shared_.statistics.delta + first,
+                              shared_.statistics.residues(first),
+                              shared_.statistics.has_residues(),
+                              bits[block],
                               is_masked};
       differentiate_pairs<Config, Score>(args_, score_,
                                          {transposed(c), item_.first_row + row, tile.first_column + first}, pairs,

@@ -1,6 +1,7 @@
 // Gradients. Tests share expressions, dtypes and dims, because a GPU compiles each combination.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <memory>
 
 #include "attention/harness/gradients.hpp"
@@ -216,6 +217,18 @@ TEST_CASE("a masked pair's NaN, and a score of -inf, never reach a gradient", "[
   Gradients gradients = poisoned_gradients(arena, in, {"weight"});
   gradients.d_lse = arena.filled(DType::f32, {1, 2, 200}, 1);
   CHECK(training_fault(arena, attention, in, gradients) == no_fault);
+}
+
+TEST_CASE("rows whose keys all carry a huge penalty have right gradients", "[backward][pitfalls]") {
+  // The first penalty swallows every logit, in float64 too. The others replace it, by steps that f32 holds exactly.
+  const Attention attention =
+      compile({.mask = "causal", .score = "q % 5 < 2 ? score + penalty[q % 5] : penalty[q % 5] + kv % 3 * 0.5"});
+  Arena arena;
+  const DType dtype = GENERATE(DType::bf16, DType::f32);
+  Inputs in = arena.inputs({.q_len = 150, .heads = 2, .kv_heads = 1, .dim = 40, .dtype = dtype});
+  in.params = {{"penalty", arena.list({0, 0, -10'000, -1'000'000, 4'000'000}, DType::f32)}};
+  set(std::get<Tensor>(in.params[0].value.held), {0}, std::numeric_limits<float>::lowest());
+  CHECK(training_fault(arena, attention, in) == no_fault);
 }
 
 TEST_CASE("rows past the end do not leak into gradients", "[backward][pitfalls]") {

@@ -1,17 +1,11 @@
 // From a warp's scores, 16 keys by some queries, to their weights and gradients.
 #pragma once
 
+#include "attention/backward/statistics.cuh"
 #include "attention/dropout_pattern.cuh"
 #include "language/gradients.cuh"
 
 namespace maskl::device {
-
-/// For each query of a block.
-template <i32 queries>
-struct alignas(16) Statistics {
-  float shift[queries];  ///< Minus the log-sum-exp: in bits without a score, else natural.
-  float delta[queries];  ///< dO . O - dLSE
-};
 
 /// Counted from the start of the sequence.
 struct PlaceOfPairs {
@@ -48,10 +42,18 @@ template <i32 held>
 struct PairsOfWarpWith {
   ColumnValues<held> shifts;  ///< The Statistics, from the warp's first query on.
   ColumnValues<held> deltas;
+  ColumnValues<0> residues;  ///< Read only with a score.
+  bool has_residues;
   PairBits bits;
   bool is_masked;  ///< If not, all bits are set.
 };
 using PairsOfWarp = PairsOfWarpWith<0>;
+
+/// Of accumulator i, whose score has been shifted.
+template <class Score, class Pairs>
+MASKL_INLINE float weight_of(const Pairs& pairs, i32 i, float shifted) {
+  return fast_exp2(Score::is_identity ? shifted : fmaf(shifted, log2_e, pairs.residues.of_accumulator(i)));
+}
 
 /// Where a pair has no weight, its derivatives may be NaN.
 MASKL_INLINE float weighted(float weight, float derivative) { return weight == 0 ? 0 : weight * derivative; }
@@ -92,14 +94,18 @@ MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const t
         const bool survives = pattern.keeps(pattern.query(positions.of_bit(bit)), key_words[row]);
         if (survives) survivors.rows[row] |= 1U << bit;
         const float shift = pairs.shifts.of_accumulator(first + i);
-        scores[i] = Score::is_identity ? fmaf(scores[i], args.scale * log2_e, shift) : (score.value + shift) * log2_e;
+        scores[i] = Score::is_identity ? fmaf(scores[i], args.scale * log2_e, shift) : score.value + shift;
         slope = score.by_score;
-        if constexpr (weighs_first<Config, Score>) continue;
+        if constexpr (weighs_first<Config, Score>) {
+          if (!Score::is_identity) scores[i] *= log2_e;
+          continue;
+        }
         const float d_weight = d_weights[i] * dropout_factor<Config::dropout>(args.dropout, survives) -
                                pairs.deltas.of_accumulator(first + i);
         d_weights[i] = d_weight * slope;
 
-        const float weight = Score::reads > 0 && pairs.bits.has(row, bit) ? fast_exp2(scores[i]) : 0;
+        const float weight =
+            Score::reads > 0 && pairs.bits.has(row, bit) ? weight_of<Score>(pairs, first + i, scores[i]) : 0;
 #pragma unroll(Score::is_large ? 1 : 16)
         for (i32 read = 0; read < Score::reads; ++read) {
           runs[read].add(args.parameter_sums, score.of[read].gradient,
@@ -132,7 +138,13 @@ MASKL_INLINE void differentiate_pairs(const BackwardArguments& args, const typen
   float slope;
   const PairBits survivors = apply_derived_score<Config, Score>(args, data, place, pairs, scores, d_weights, slope);
   // With a slope, ptxas spills unless it can interleave the two halves, which a branch would prevent.
-  if (pairs.is_masked || !Score::has_constant_slope) drop_masked(scores, pairs.bits);
+  if (pairs.is_masked || pairs.has_residues || !Score::has_constant_slope) {
+    drop_masked(scores, pairs.bits);
+    // Residues are rare, and behind this branch they cost the other steps nothing.
+#pragma unroll
+    for (i32 i = 0; in_two_passes && !Score::is_identity && i < count; ++i)
+      scores[i] += pairs.residues.of_accumulator(i);
+  }
   if constexpr (in_two_passes) {
 #pragma unroll
     for (float& score : scores) score = fast_exp2(score);
@@ -143,7 +155,7 @@ MASKL_INLINE void differentiate_pairs(const BackwardArguments& args, const typen
     float weights[2], d_scores[2];
 #pragma unroll
     for (i32 i = first; i < first + 2; ++i) {
-      const float weight = in_two_passes ? scores[i] : fast_exp2(scores[i]);
+      const float weight = in_two_passes ? scores[i] : weight_of<Score>(pairs, i, scores[i]);
       if constexpr (in_two_passes) d_weights[i] = (d_weights[i] - pairs.deltas.of_accumulator(i)) * slope;
       const bool survives = survivors.has(row_of_accumulator(i), bit_of_accumulator(i));
       weights[i % 2] = weight * dropout_factor<Config::dropout>(args.dropout, survives);

@@ -2,7 +2,7 @@
 // dims, each in the order that lets a warp add its accumulators with the fewest transactions.
 #pragma once
 
-#include "abi/backward.h"
+#include "attention/backward/statistics.cuh"
 #include "attention/items.cuh"
 #include "plan/pair_bits.cuh"
 
@@ -12,14 +12,6 @@ constexpr i32 unit_columns = 8;
 constexpr i32 unit_sums = warp_rows * unit_columns;
 /// A unit is [lane][accumulator] where one instruction adds four floats, and otherwise [accumulator][lane].
 constexpr bool adds_four_at_once = instruction_set >= 90;
-
-/// Numbers the blocks of queries, for their sums and statistics.
-template <u32 size>
-MASKL_INLINE i64 query_block(const BackwardArguments& args, i32 b, i32 h, const Extent& queries, u32 query) {
-  const Tiling& blocks = args.query_blocks;
-  const i32 first = args.batch.q.starts != nullptr ? queries.start / size + b : b * blocks.per_sequence;
-  return h * blocks.slots + first + query / size;
-}
 
 /// The unit that starts at this row and column of a block.
 template <class Config>

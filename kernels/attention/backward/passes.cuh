@@ -2,46 +2,13 @@
 #pragma once
 
 #include "attention/backward/dq_sums.cuh"
-#include "plan/tiling.cuh"
 #include "ptx/shared_memory.cuh"
 
 namespace maskl::device {
 
 /// The block of queries that this thread block works on. Neighbours take the heads of the same tokens.
-struct QueryBlock {
-  Corner at;
-  i32 rows;  ///< That exist, or more; not positive for an unused slot.
-  i64 number;
-
-  MASKL_INLINE explicit QueryBlock(const BackwardArguments& args) {
-    const Batch& batch = args.batch;
-    const i32 head = static_cast<i32>(blockIdx.x) % batch.heads;
-    const i32 slot = static_cast<i32>(blockIdx.x) / batch.heads;
-    const Piece piece = piece_at(batch.sequences, batch.q, args.query_blocks, slot);
-    const Extent queries = sequence_of(batch, piece.b).q;
-    const i32 first = piece.index * args.query_blocks.size;
-    at = corner_of(batch.q, queries, piece.b, head, first);
-    rows = first >= 0 ? queries.len - first : 0;
-    number = static_cast<i64>(head) * args.query_blocks.slots + slot;
-  }
-};
-
-template <class Element>
-MASKL_INLINE float add_dot(uint4 a, uint4 b, float sum) {
-  const auto add = [&](u32 x, u32 y) {
-    if constexpr (is_same<Element, float>) {
-      sum = fmaf(__uint_as_float(x), __uint_as_float(y), sum);
-    } else {
-      sum = fmaf(unpack<Element>(x).x, unpack<Element>(y).x, fmaf(unpack<Element>(x).y, unpack<Element>(y).y, sum));
-    }
-  };
-  add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w);
-  return sum;
-}
-
-template <class Element>
-MASKL_INLINE constexpr i32 chunks_in(i32 columns) {
-  return columns * sizeof(Element) / chunk_bytes;
+MASKL_INLINE QueryBlock my_query_block(const BackwardArguments& args) {
+  return {args, static_cast<i32>(blockIdx.x) % args.batch.heads, static_cast<i32>(blockIdx.x) / args.batch.heads};
 }
 
 /// Writes a block's statistics, and clears its sums.
@@ -52,8 +19,12 @@ MASKL_INLINE void statistics_kernel(const BackwardArguments& args) {
   constexpr i32 row_lanes = 8;
   constexpr i32 rows_at_once = backward_pass_threads / row_lanes;
   constexpr i32 rounds = round_up(queries, rows_at_once) / rows_at_once;
-  const QueryBlock block(args);
-  if (block.rows <= 0) return;
+  const QueryBlock block = my_query_block(args);
+  StatisticsFor<Config>& statistics = statistics_of<Config>(args, block.number);
+  if (block.rows <= 0) {
+    if (Config::has_score && threadIdx.x < queries) statistics.shift[threadIdx.x] = -infinity();
+    return;
+  }
   const i32 lane = static_cast<i32>(threadIdx.x % row_lanes);
   const auto row_in = [](i32 round) { return round * rows_at_once + static_cast<i32>(threadIdx.x / row_lanes); };
 
@@ -86,9 +57,12 @@ MASKL_INLINE void statistics_kernel(const BackwardArguments& args) {
   const float lse = row < block.rows ? *row_of<float>(args.results.lse, block.at, row) : -infinity();
   const bool has_weight = lse != -infinity();
   if (has_weight && args.d_lse.data != nullptr) delta -= *row_of<float>(args.d_lse, block.at, row);
-  float* statistics = args.statistics + block.number * 2 * queries;
-  statistics[row] = has_weight ? -lse * (Config::has_score ? 1 : log2_e) : -infinity();
-  statistics[queries + row] = has_weight ? delta : 0;
+  statistics.shift[row] = has_weight ? -lse * (Config::has_score ? 1 : log2_e) : -infinity();
+  statistics.delta[row] = has_weight ? delta : 0;
+  if constexpr (Config::has_score) {
+    statistics.residue[row] = 0;
+    if (row == 0) statistics.is_corrected = 0;
+  }
 }
 
 /// Turns a block's sums into dQ. A thread takes two rows of a unit at a time.
@@ -96,7 +70,7 @@ template <class Config>
 MASKL_INLINE void finish_dq_kernel(const BackwardArguments& args) {
   using Element = typename Config::Element;
   constexpr i32 row_units = Config::head_dim / unit_columns;
-  const QueryBlock block(args);
+  const QueryBlock block = my_query_block(args);
   if (block.rows <= 0) return;
 #pragma unroll 2
   for (i32 task = threadIdx.x; task < Config::tile_columns / 2 * row_units; task += backward_pass_threads) {
@@ -133,8 +107,9 @@ MASKL_INLINE void sink_gradients_kernel(const BackwardArguments& args) {
     const Extent queries = sequence_of(batch, b).q;
     for (i32 row = static_cast<i32>(threadIdx.x); row < queries.len; row += full_block_threads) {
       const Corner at = corner_of(batch.q, queries, b, h, row);
-      const float delta = args.statistics[(query_block<size>(args, b, h, queries, row) * 2 + 1) * size + row % size];
-      sum -= __expf(sink - *row_of<float>(args.results.lse, at, 0)) * delta;
+      const auto& statistics = statistics_of<Config>(args, query_block<size>(args, b, h, queries, row));
+      const float residue = Config::has_score ? *statistics.residues(row % size) : 0;
+      sum -= __expf(sink - *row_of<float>(args.results.lse, at, 0) + residue * ln_2) * statistics.delta[row % size];
     }
   }
   __shared__ float of_warps[warp_size];

@@ -49,8 +49,8 @@ class BackwardLoader {
     const i32 head = item.first_head + tile.head_in_item();
     const Corner at = corner_of(args_.batch.q, queries, item.b, head, tile.first_column);
     const i64 block = query_block<Shared::step_queries>(args_, item.b, head, queries, tile.first_column);
-    constexpr u32 statistics_bytes = sizeof(Statistics<Shared::step_queries>);
-    const float* statistics = args_.statistics + block * (statistics_bytes / sizeof(float));
+    constexpr u32 bytes = sizeof(StatisticsFor<Config>);
+    const void* statistics = &statistics_of<Config>(args_, block);
     const i32 kept = has_neighbours(args_.batch.q) ? queries.len - tile.first_column : Shared::step_queries;
     const i32 warp = lane_index();
     if (warp < Config::warps) {
@@ -70,8 +70,8 @@ class BackwardLoader {
       return;
     }
     if (elected()) {
-      filled.expect(statistics_bytes);
-      load_bytes(shared_address(&shared_.statistics[stage]), statistics, statistics_bytes, filled);
+      filled.expect(bytes);
+      load_bytes(shared_address(&shared_.statistics[stage]), statistics, bytes, filled);
     }
     load_pair<Shared::step_queries>(shared_.q[stage], args_.q_map, shared_.d_out[stage], args_.d_out_map, at, kept,
                                     filled);

@@ -41,7 +41,7 @@ class NarrowConsumer {
       PairBits bits{all_lanes, all_lanes};
       if ((flags & (Tile::last | Tile::before_masked)) != 0)
         bits = open_step(number, __reduce_or_sync(all_lanes, arriving));
-      const Statistics<queries>& statistics = shared_.statistics[number % Config::stages];
+      const StatisticsFor<Config>& statistics = shared_.statistics[number % Config::stages];
       const ColumnValues<held_columns> shifts(statistics.shift);
 
       steps_.multiply_scores(item_, number, scores_, d_weights_);
@@ -49,7 +49,8 @@ class NarrowConsumer {
       const bool stops = (flags & Tile::stop) != 0;
       const bool is_masked = (flags & (Tile::masked | Tile::stop)) != 0;
 
-      differentiate(number, {shifts, statistics.delta, bits, is_masked});
+      differentiate(number,
+                    {shifts, statistics.delta, statistics.residues(0), statistics.has_residues(), bits, is_masked});
 
       float* const sums = number > 0 ? shared_.dq_sums[(number - 1) % (2 * Config::stages)][warp_] : nullptr;
       if (shares_first) share_score_gradients(number);
@@ -161,13 +162,14 @@ class NarrowConsumer {
   const WarpSteps<Config, Mask> steps_;
 
   u32 item_ = ~0U;
-  float scores_[thread_pairs];
-  float d_weights_[thread_pairs];
+  // Before 12.9, ptxas serialises all products if one of them is given a register that was never set.
+  float scores_[thread_pairs]{};
+  float d_weights_[thread_pairs]{};
   u32 weights_[thread_pairs / 2];
   u32 d_scores_[thread_pairs / 2];
-  float dq_[accumulators_for(slab_columns)];
-  float dk_[accumulators_for(Config::head_dim)];
-  float dv_[accumulators_for(Config::value_dim)];
+  float dq_[accumulators_for(slab_columns)]{};
+  float dk_[accumulators_for(Config::head_dim)]{};
+  float dv_[accumulators_for(Config::value_dim)]{};
 };
 
 }  // namespace maskl::device

@@ -30,7 +30,7 @@ struct alignas(1024) BackwardStorage {
   char q[Config::stages][query_bytes];
   char d_out[Config::stages][query_bytes];
   char d_scores[2][(is_wide ? 2 : 1) * pair_bytes];  ///< Keys by queries. Wide ones are followed by weights().
-  Statistics<step_queries> statistics[Config::stages];
+  StatisticsFor<Config> statistics[Config::stages];
   /// Where each warp adds its share of a step. Null if it is blank.
   float* dq_sums[2 * Config::stages][Config::warps];
   TileStream<Config::stages> stream;

@@ -55,9 +55,10 @@ class WideConsumer {
   /// Leaves this warp's weights and their scores' gradients in shared memory. The buffers' last readers, two steps ago,
   /// had finished when they wrote the step between.
   MASKL_INLINE void differentiate(u32 number, u32 flags) {
-    const Statistics<Shared::step_queries>& statistics = shared_.statistics[number % Config::stages];
+    const StatisticsFor<Config>& statistics = shared_.statistics[number % Config::stages];
     const i32 first_query = Shared::first_query(warp_);
-    const PairsOfWarpWith<held_columns> pairs{statistics.shift + first_query, statistics.delta + first_query,
+    const PairsOfWarpWith<held_columns> pairs{statistics.shift + first_query,         statistics.delta + first_query,
+                                              statistics.residues(first_query),       statistics.has_residues(),
                                               steps_.kept_bits(item_, number, flags), (flags & Tile::masked) != 0};
     float scores[thread_pairs], d_weights[thread_pairs];
     steps_.multiply_scores(item_, number, scores, d_weights);
@@ -144,8 +145,9 @@ class WideConsumer {
   const WarpSteps<Config, Mask> steps_;
 
   u32 item_ = ~0U;
-  float dq_[dq_accumulators];
-  float dv_or_dk_[accumulators];
+  // Before 12.9, ptxas serialises all products if one of them is given a register that was never set.
+  float dq_[dq_accumulators]{};
+  float dv_or_dk_[accumulators]{};
 };
 
 }  // namespace maskl::device

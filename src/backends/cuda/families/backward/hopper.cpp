@@ -24,8 +24,8 @@ int bytes_of(const Tiles& tiles) {
   const bool is_wide = tiles.widest > 128;
   const int keys = (is_wide ? 2 : 4) * swizzled_tile_bytes(tiles.rows, tiles.widest);
   const int pairs = (is_wide ? 4 : 2) * swizzled_tile_bytes(tiles.rows, tiles.columns);
-  const int step = 2 * swizzled_tile_bytes(tiles.columns, tiles.widest) + 2 * tiles.columns * 4;
-  return abi::round_up(keys + tiles.stages * step + pairs + tile_stream_bytes / 2, 1024) + 1024;
+  const int step = 2 * swizzled_tile_bytes(tiles.columns, tiles.widest) + abi::statistics_bytes(tiles.columns);
+  return abi::round_up(keys + tiles.stages * step + pairs + tile_stream_bytes * 5 / 8, 1024);
 }
 
 class HopperBackward final : public TiledBackward {

@@ -25,7 +25,8 @@ int bytes_of(const Tiles& tiles, const Formats& formats) {
   const int tokens = tiles.rows + tiles.columns;
   return padded_tile_bytes(tokens, formats.head_dim, formats.dtype) +
          padded_tile_bytes(tokens, tiles.value_part, formats.dtype) +
-         2 * padded_tile_bytes(tiles.rows, tiles.columns, formats.dtype) + 2 * tiles.columns * 4 + tile_queue_bytes;
+         2 * padded_tile_bytes(tiles.rows, tiles.columns, formats.dtype) + abi::statistics_bytes(tiles.columns) +
+         tile_queue_bytes;
 }
 
 }  // namespace

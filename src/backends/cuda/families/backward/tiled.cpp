@@ -20,23 +20,37 @@ TiledBackward::TiledBackward(const DeviceProgram& program, const Tiles& tiles, s
     : BackwardKernel(describe(title, tiles, true)),
       program_(program),
       tiles_(tiles),
-      main_(
-          [this, include] { return source(include); },
-          [this](const Module& module, const Gpu&) {
-            return Main{module.kernel("maskl_backward", tiles_.shared_bytes), {module, program_.derived_score.value()}};
-          }),
+      main_([this, include] { return source(include); },
+            [this](const Module& module, const Gpu&) {
+              return Main{module.kernel("maskl_backward", tiles_.shared_bytes),
+                          has_score() ? module.kernel("maskl_residues") : Kernel(),
+                          {module, program_.derived_score.value()}};
+            }),
       passes_([this] { return passes_source(); },
               [](const Module& module, const Gpu&) {
                 return Passes{module.kernel("maskl_statistics"), module.kernel("maskl_finish_dq"),
                               module.kernel("maskl_sink_gradients"), module.kernel("maskl_clear_unused")};
               }) {}
 
+std::string TiledBackward::config() const {
+  return fmt::format("static constexpr bool has_score = {};\n", has_score());
+}
+
 std::string TiledBackward::source(std::string_view include) const {
+  std::vector includes{include};
+  std::string entries = attention_entry("backward", "BackwardArguments", tiles_);
+  if (has_score()) {
+    Tiles of_pass{};
+    of_pass.warps = abi::backward_pass_threads / abi::warp_size;
+    includes.emplace_back("attention/backward/residues.cuh");
+    entries += attention_entry("residues", "BackwardArguments", of_pass);
+  }
   return attention_source(program_, program_.derived_score.value(),
                           {.title = name(),
                            .tiles = tiles_,
-                           .includes = {include},
-                           .entries = attention_entry("backward", "BackwardArguments", tiles_),
+                           .includes = includes,
+                           .config = config(),
+                           .entries = entries,
                            .fills_score_tables = true});
 }
 
@@ -44,13 +58,12 @@ std::string TiledBackward::passes_source() const {
   const auto entry = [](const char* pass, int threads = abi::backward_pass_threads) {
     return plain_entry(pass, "BackwardArguments", threads);
   };
-  return plain_source(program_,
-                      {.title = name(),
-                       .tiles = tiles_,
-                       .includes = {"attention/backward/passes.cuh"},
-                       .config = fmt::format("static constexpr bool has_score = {};\n", !program_.score.is_identity()),
-                       .entries = entry("statistics") + entry("finish_dq") + entry("sink_gradients", sink_threads) +
-                                  entry("clear_unused")});
+  return plain_source(program_, {.title = name(),
+                                 .tiles = tiles_,
+                                 .includes = {"attention/backward/passes.cuh"},
+                                 .config = config(),
+                                 .entries = entry("statistics") + entry("finish_dq") +
+                                            entry("sink_gradients", sink_threads) + entry("clear_unused")});
 }
 
 std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& problem,
@@ -117,7 +130,7 @@ abi::BackwardArguments TiledBackward::lay_out_workspace(const abi::Batch& batch,
   arguments.batch = batch;
   const abi::Tiling& blocks = arguments.query_blocks =
       tiling_of(batch.q, {batch.sequences, batch.heads}, tiles_.columns);
-  arguments.statistics = workspace.take<float>({batch.heads, blocks.slots, 2, blocks.size});
+  arguments.statistics = workspace.take<float>({batch.heads, blocks.slots, abi::statistics_bytes(blocks.size) / 4});
   arguments.dq_sums = workspace.take<float>({batch.heads, blocks.slots, blocks.size, program_.formats.head_dim});
   if (deterministic) {
     const int key_tiles = tiling_of(batch.kv, {batch.sequences, batch.kv_heads}, tiles_.rows).slots;
@@ -183,6 +196,10 @@ void TiledBackward::launch_main(abi::BackwardArguments& arguments, const abi::Pl
           "clear the progress counters");
   }
   main_->score_tables.launch(batch, bindings.score, bindings.stream);
+  if (has_score()) {
+    main_->residues.launch({2 * program_.target.multiprocessors, abi::backward_pass_threads, 1, true}, bindings.stream,
+                           {&arguments, bindings.mask, bindings.score});
+  }
   if (draws_tickets() || work.keeps_order) bindings.counter.prepare(bindings.stream);
   main_->backward.launch({blocks, tiles_.threads()}, bindings.stream, {&arguments, bindings.mask, bindings.score});
 }

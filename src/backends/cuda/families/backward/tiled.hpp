@@ -33,13 +33,15 @@ class TiledBackward : public BackwardKernel {
 
  private:
   struct Main {
-    Kernel backward;
+    Kernel backward, residues;
     TableKernels score_tables;
   };
   struct Passes {
     Kernel statistics, finish_dq, sink_gradients, clear_unused;
   };
 
+  bool has_score() const { return !program_.score.is_identity(); }
+  std::string config() const;
   std::string source(std::string_view include) const;
   std::string passes_source() const;
   std::int64_t cached_queries(const abi::Batch& batch) const;
