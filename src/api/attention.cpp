@@ -2,6 +2,7 @@
 #include "api/arguments/overlap.hpp"
 #include "api/state.hpp"
 #include "core/fail.hpp"
+#include "core/fork.hpp"
 
 namespace maskl {
 
@@ -26,7 +27,10 @@ const detail::AttentionState& Access::state_of(const Attention& attention) {
   return *attention.state_;
 }
 
-Attention compile(const Source& source) { return Access::attention(std::make_shared<detail::AttentionState>(source)); }
+Attention compile(const Source& source) {
+  const ForkGuard guard;  // The first call sets up the front end's static tables.
+  return Access::attention(std::make_shared<detail::AttentionState>(source));
+}
 
 const char* version() { return MASKL_VERSION; }
 

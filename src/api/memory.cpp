@@ -37,9 +37,10 @@ void* Memory::take(std::size_t bytes) {
   const RunOptions& options = *std::exchange(options_, nullptr);
   if (has_workspace(options)) return static_cast<std::byte*>(options.workspace.data) + reserved_;
   if (bytes == 0) return nullptr;
+  return take_from(options.allocator ? options.allocator : backend_of(device_).default_allocator(), bytes);
+}
 
-  std::shared_ptr<Allocator> allocator =
-      options.allocator ? options.allocator : backend_of(device_).default_allocator();
+void* Memory::take_from(std::shared_ptr<Allocator> allocator, std::size_t bytes) {
   data_ = allocator->allocate(bytes, device_, stream_);
   if (data_ == nullptr) fail(ErrorCode::out_of_memory, "cannot allocate {} bytes on {}", bytes, text_of(device_));
   allocator_ = std::move(allocator);

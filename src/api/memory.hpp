@@ -28,6 +28,8 @@ class Memory final : public runtime::Scratch {
   /// Only while the options that it was made with live.
   void* take(std::size_t bytes) override;
   void* allocate(std::size_t bytes) override;
+  /// In place of take(), whatever the options say.
+  void* take_from(std::shared_ptr<Allocator> allocator, std::size_t bytes);
   bool is_allocated() const { return allocator_ != nullptr; }
 
  private:

@@ -142,8 +142,8 @@ PlanState::PlanState(std::shared_ptr<const AttentionState> owner, const api::Cal
   if (!api::has_queries(planned.batch)) return;
   bytes = api::plan_bytes_of(planned, kind);
   if (api::has_workspace(options)) api::check_workspace(options.workspace, bytes, "plan_bytes()");
-  data = memory.take(bytes);
-  if (memory.is_allocated()) foreign_uses = api::backend_of(call.device()).track_uses(call.device(), options.stream);
+  if (bytes != 0 && !api::has_workspace(options)) tracker = api::backend_of(call.device()).tracking(options.allocator);
+  data = tracker ? memory.take_from(tracker, bytes) : memory.take(bytes);
 }
 
 void PlanState::check_shapes(const api::Call& call) const {
@@ -203,7 +203,7 @@ void PlanState::fill(const RunOptions& options) const {
 }
 
 void PlanState::note_use(Stream stream) const {
-  if (foreign_uses) foreign_uses->note(stream);
+  if (tracker) tracker->note_use(stream);
 }
 
 const PlanState& Access::state_of(const Plan& plan) {

@@ -48,8 +48,8 @@ struct PlanState {
   api::Memory memory;
   void* data = nullptr;
   std::size_t bytes = 0;
-  /// After `memory`, so that it is destroyed first.
-  std::unique_ptr<runtime::StreamUses> foreign_uses;
+  /// What `memory` came from, on a GPU and without a workspace.
+  std::shared_ptr<runtime::TrackingAllocator> tracker;
 };
 
 struct Access {

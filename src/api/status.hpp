@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "maskl/maskl.hpp"
+#include "core/fork.hpp"
 #include "runtime/faults.hpp"
 
 namespace maskl::detail {
@@ -26,7 +27,7 @@ struct StatusState {
 
  private:
   std::atomic<bool> follows_{false};
-  std::mutex following_;
+  Mutex following_;
   std::vector<std::weak_ptr<StatusState>> followed_;
 };
 

@@ -88,7 +88,7 @@ class Variant {
   Lazy<Compiled> compiled_;
   Lazy<runtime::BlockMasker> block_masker_;
   mutable std::atomic<bool> plans_backward_{false};
-  mutable std::mutex finding_backward_;
+  mutable Mutex finding_backward_;
   mutable std::unordered_map<passes::ParameterSet, std::unique_ptr<runtime::Kernels>> backward_kernels_;
 };
 
@@ -113,7 +113,7 @@ class Variants {
   lang::Parsed parsed_;
   std::optional<Bundled> bundled_;
   mutable std::atomic<const Link*> first_{nullptr};
-  mutable std::mutex adding_;
+  mutable Mutex adding_;
   mutable std::vector<std::unique_ptr<Link>> links_;
 };
 

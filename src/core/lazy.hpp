@@ -4,6 +4,8 @@
 #include <memory>
 #include <mutex>
 
+#include "core/fork.hpp"
+
 namespace maskl {
 
 /// Made by the first thread that asks, while others wait. Later reads take no lock. If making it throws, the next
@@ -25,7 +27,7 @@ class Lazy {
 
  private:
   mutable std::atomic<const T*> ready_{nullptr};
-  mutable std::mutex making_;
+  mutable Mutex making_;
   mutable std::unique_ptr<T> value_;
 };
 

@@ -74,13 +74,11 @@ class BlockMasker {
                                const Queue& queue) const = 0;
 };
 
-/// Tracks work on other streams that uses memory which will be released on its home stream.
-class StreamUses {
+/// Serves one block that outlives its call, and releases it only after the work of every stream that used it.
+class TrackingAllocator : public Allocator {
  public:
-  /// Makes later work on the home stream wait for every use. Release the memory after this.
-  virtual ~StreamUses() = default;
-  /// Call after queueing the work. The home stream costs nothing. What a graph captures is its owner's to keep alive.
-  virtual void note(Stream stream) = 0;
+  /// Call after queueing work that uses the block. What a graph captures is its owner's to keep alive.
+  virtual void note_use(Stream stream) = 0;
 };
 
 /// All that the API needs of one kind of device.
@@ -96,8 +94,8 @@ class Backend {
   virtual void merge(const abi::MergeArguments& arguments, Device device, Stream stream) const = 0;
 
   virtual std::shared_ptr<Allocator> default_allocator() const = 0;
-  /// Null where work ends with its call.
-  virtual std::unique_ptr<StreamUses> track_uses(Device device, Stream home) const = 0;
+  /// Over the caller's allocator, or if that is null the default one. Null where work ends with its call.
+  virtual std::shared_ptr<TrackingAllocator> tracking(std::shared_ptr<Allocator> callers) const = 0;
 
   /// Whether the host can read its memory directly.
   virtual bool is_host() const = 0;

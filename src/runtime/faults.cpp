@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/fail.hpp"
+#include "core/fork.hpp"
 
 namespace maskl::runtime {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 using abi::Cause;
 
 struct Subjects {
-  std::mutex mutex;
+  Mutex mutex;
   std::map<std::string, abi::u32> numbers;
   std::vector<std::string> names{"a parameter"};
 };

@@ -60,6 +60,20 @@ TEST_CASE("a fresh bundle plans, decodes, trains and merges without NVRTC") {
   CHECK(kernels_made() == 0);
 }
 
+// Hidden, because no other bundle may have brought the same kernels to its process.
+TEST_CASE("kernels from an NVRTC that is too new for the driver count as stale", "[.with_nvrtc]") {
+  std::string body = contents_of(fresh_path);
+  body.erase(0, body.find('\n') + 1);
+  for (std::size_t at = 0; (at = body.find("\ncompiler ", at)) != std::string::npos;) {
+    at = body.find(' ', body.find('\n', at + 1));
+    body.replace(at + 1, 2, "99");
+  }
+  const Bundle bundle = load_bundle(with_checksum(body), {.allow_compiling = false});
+  const Error error = error_of([&] { bundle.attention.prepare(bundle.signatures.at(0)); });
+  CHECK(error.code() == ErrorCode::unavailable);
+  CHECK(mentions(error, "cannot load PTX from NVRTC 99."));
+}
+
 // Hidden, because it needs a process of its own.
 TEST_CASE("stale kernels are compiled again where NVRTC is", "[.with_nvrtc]") {
   std::string body = contents_of(fresh_path);
@@ -160,7 +174,7 @@ TEST_CASE("malformed records are refused even under a good checksum") {
        {"mask 4\ntrue\n", "remark 99\nshort\n", "remark 2\nlong\n", "remark -1\n", "remark",
         "remark 18446744073709551615\n\n", "constant 7\nw i64 x\n", "constant 6\nw u8 1\n", "signature 4\nbf16\n",
         "signature 20\nbf16 0 64 bf16 0 0 0\n", "signature 21\nbf16 64 64 bf16 2 0 0\n", "parameter 9\nw i64 7 1\n",
-        "gradient 0\n\n", "kernel 0\n\n"}) {
+        "gradient 0\n\n", "compiler 8\nt 13 0 0\n", "kernel 0\n\n"}) {
     CAPTURE(record);
     CHECK(code_of(whole + record) == ErrorCode::argument);
   }

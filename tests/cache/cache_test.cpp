@@ -2,7 +2,6 @@
 
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -12,42 +11,16 @@
 #include <future>
 #include <thread>
 
-#include "backends/cuda/driver/nvrtc.hpp"
+#include "cache/home.hpp"
 #include "core/counters.hpp"
-#include "runtime/cache/disk.hpp"
-#include "support/catch.hpp"
+#include "core/lazy.hpp"
 
 namespace maskl::test {
 namespace {
 
-namespace fs = std::filesystem;
 using namespace std::chrono_literals;
-using cache::Disk;
-using cache::Key;
 
 constexpr uid_t nobody = 65534;
-
-/// A new, empty home for the cache, which does not exist yet.
-class Home {
- public:
-  Home() {
-    std::string pattern = fs::temp_directory_path() / "maskl-cache-test-XXXXXX";
-    REQUIRE(::mkdtemp(pattern.data()) != nullptr);
-    root_ = pattern;
-    ::setenv("MASKL_CACHE_DIR", folder().c_str(), 1);
-  }
-  ~Home() { fs::remove_all(root_); }
-  Home(const Home&) = delete;
-  Home& operator=(const Home&) = delete;
-
-  fs::path folder() const { return root_ / "deep" / "cache"; }
-  fs::path entry(const Key& key) const { return folder() / (key.digest() + ".maskl"); }
-  Disk disk(std::int64_t cap = 1 << 20) const { return {folder(), cap}; }
-  std::ptrdiff_t files() const { return std::distance(fs::directory_iterator(folder()), {}); }
-
- private:
-  fs::path root_;
-};
 
 /// One that this process has not asked for, so that memory cannot answer.
 Key new_key() {
@@ -59,25 +32,7 @@ std::string get(const Key& key, const std::string& built) {
   return *cache::get_or_build(key, [&] { return built; });
 }
 
-std::string read_file(const fs::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  return {std::istreambuf_iterator<char>(file), {}};
-}
-
 void write_file(const fs::path& path, const std::string& bytes) { std::ofstream(path, std::ios::binary) << bytes; }
-
-template <class Action>
-pid_t start_child(Action action) {
-  const pid_t child = ::fork();
-  if (child == 0) ::_exit(action() ? 0 : 1);
-  return child;
-}
-
-int status_of(pid_t child) {
-  int status = 0;
-  REQUIRE(::waitpid(child, &status, 0) == child);
-  return status;
-}
 
 void limit_files_to(rlim_t bytes) {
   const rlimit size{bytes, bytes};
@@ -172,27 +127,6 @@ TEST_CASE("a read-only folder still serves its entries, and new ones stay in mem
   fs::permissions(home.folder(), fs::perms::owner_all);
 }
 
-TEST_CASE("another NVRTC compiles anew, be it another release or a patch of the same", "[cache]") {
-  const Home home;
-  const fs::path library = home.folder().parent_path() / "libnvrtc.so.13";
-  fs::create_directories(library.parent_path());
-  fs::copy(MASKL_MOCK_NVRTC, library);
-  const auto compiles = [&](const char* minor_version) {
-    return 0 == status_of(start_child([&] {
-             ::setenv("MASKL_NVRTC_DIR", library.parent_path().c_str(), 1);
-             ::setenv("MOCK_NVRTC_MINOR", minor_version, 1);
-             const std::int64_t before = counted::compilations;
-             return *cuda::cached_image("source", "sm_90a") == minor_version && counted::compilations == before + 1;
-           }));
-  };
-  CHECK(compiles("1"));
-  CHECK(!compiles("1"));
-  CHECK(compiles("2"));
-  std::ofstream(library, std::ios::app) << "a patch";
-  CHECK(compiles("2"));
-  CHECK(experimental::cache_info().entries == 3);
-}
-
 TEST_CASE("a folder that cannot be made leaves entries in memory", "[cache]") {
   const Home home;
   write_file(home.folder().parent_path(), "a file, where a folder should be");
@@ -224,7 +158,7 @@ TEST_CASE("a process killed in mid-write leaves no entry, and its remains are sw
   REQUIRE(home.files() == 1);
   CHECK(experimental::cache_info().entries == 0);
   fs::last_write_time(*fs::directory_iterator(home.folder()), fs::file_time_type::clock::now() - 1h);
-  CHECK(get(key, "rebuilt") == "rebuilt");
+  home.disk(1000).write(key.digest(), "rebuilt");  // A cache this small is swept at every write.
   CHECK(home.files() == 1);
   CHECK(experimental::cache_info().entries == 1);
 }
@@ -279,6 +213,57 @@ TEST_CASE("the cap evicts the entries that were used longest ago", "[cache]") {
   CHECK(disk.read(keys[0].digest()));
   disk.write(keys[3].digest(), contents);
   for (int i = 0; i < 4; ++i) CHECK(fs::exists(home.entry(keys[i])) == (i != 1));
+}
+
+TEST_CASE("few writes read the whole folder, and yet the cap holds", "[cache]") {
+  const Home home;
+  constexpr std::int64_t cap = 1 << 18;
+  const Disk disk = home.disk(cap);
+  disk.write(new_key().digest(), "makes the folder");
+  // Each sweep removes this.
+  const fs::path remains = home.entry(new_key()) += "-unfinished-000000";
+  int sweeps = 0;
+  for (int i = 0; i < 1500; ++i) {
+    if (!fs::exists(remains)) {
+      ++sweeps;
+      write_file(remains, "");
+      fs::last_write_time(remains, fs::file_time_type::clock::now() - 1h);
+    }
+    disk.write(Key().add("small", std::to_string(i)).digest(), std::string(200, 'x'));
+  }
+  CHECK(sweeps < 150);
+  CHECK(disk.info().bytes <= cap);
+  CHECK(disk.info().bytes > cap / 2);
+}
+
+TEST_CASE("root's entries serve every user", "[cache]") {
+  if (::geteuid() != 0) return;  // Only root can make one.
+  const Home home;
+  const Key key = new_key();
+  home.disk().write(key.digest(), "code");
+  for (fs::path path = home.entry(key); path != fs::temp_directory_path(); path = path.parent_path()) {
+    fs::permissions(path, static_cast<fs::perms>(0755));
+  }
+  CHECK(status_of(start_child([&] { return ::setuid(nobody) == 0 && home.disk().read(key.digest()) == "code"; })) == 0);
+}
+
+TEST_CASE("a child forked while another thread builds finds nothing locked", "[cache][fork]") {
+  const Home home;
+  const Key key = new_key();
+  const Lazy<std::string> lazy;
+  std::atomic<bool> is_building = false;
+  const auto build = [&] {
+    is_building = true;
+    std::this_thread::sleep_for(100ms);
+    return std::string("built");
+  };
+  const auto ask = [&] { return lazy.get([&] { return std::make_unique<std::string>(*cache::get_or_build(key, build)); }); };
+  const std::jthread builder(ask);
+  while (!is_building) std::this_thread::sleep_for(1ms);
+  CHECK(status_of(start_child([&] {
+          ::alarm(20);
+          return ask() == "built" && get(key, "built again") == "built";
+        })) == 0);
 }
 
 TEST_CASE("clearing removes the cache's own files and no others", "[cache]") {

@@ -4,7 +4,11 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR} OUTPUT_VARIABLE bin_to_lib)
-set_target_properties(masklc PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
+# One run path serves the build tree too. Otherwise CMake pads that tree's with an empty entry, which the loader reads as
+# the current folder.
+set(run_path $ORIGIN/${bin_to_lib} $ORIGIN/../lib)
+list(REMOVE_DUPLICATES run_path)
+set_target_properties(masklc PROPERTIES INSTALL_RPATH "${run_path}" BUILD_WITH_INSTALL_RPATH ON)
 
 install(TARGETS maskl EXPORT maskl INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(TARGETS masklc)

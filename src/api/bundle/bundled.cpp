@@ -56,10 +56,16 @@ void check(const Bundled& bundled, const Signature& signature, Sources sources) 
     fail(ErrorCode::unavailable, "a bundle holds no code for the CPU, and this one was loaded without allow_compiling");
   }
   const auto is_there = [&](const std::string& source) { return cuda::is_bundled(source, signature.device); };
-  if (std::ranges::all_of(sources(), is_there)) return;
+  const std::vector<std::string> needed = sources();
+  const auto lacking = std::ranges::find_if_not(needed, is_there);
+  if (lacking == needed.end()) return;
   if (bundled.options.allow_compiling && cuda::find_nvrtc().found) return;
 
   const char* obstacle = bundled.options.allow_compiling ? "NVRTC was not found" : "allow_compiling is off";
+  if (const std::string cause = cuda::obstacle_to_bundled(*lacking, signature.device); !cause.empty()) {
+    fail(ErrorCode::unavailable, "the bundle is too new for this machine, and {}: {}; then export it again", obstacle,
+         cause);
+  }
   if (exported_for(bundled, signature, signature.params) != nullptr) {
     fail(ErrorCode::unavailable,
          "the bundle's kernels for {} (by {}) are not for this GPU and this build of MaskL {}, and {}; export it again",

@@ -132,7 +132,14 @@ void read_record(std::string_view kind, Reader fields, BundleContents& contents)
     latest_signature(contents).d_params.push_back(fields.name());
   } else if (kind == "kernel") {
     const std::string tag = fields.name();
-    contents.images_by_tag[tag] = std::make_shared<const std::string>(fields.rest());
+    contents.images_by_tag[tag] = std::make_shared<const cuda::Image>(cuda::Image{std::string(fields.rest())});
+  } else if (kind == "compiler") {
+    const auto found = contents.images_by_tag.find(fields.name());
+    if (found == contents.images_by_tag.end()) refuse("a compiler comes before its kernel");
+    if (found->second->compiler != cuda::Version{}) refuse("a kernel has two compilers");
+    const cuda::Version compiler{fields.number<int>(), fields.number<int>()};
+    if (compiler.major <= 0) refuse("a compiler has no version");
+    found->second = std::make_shared<const cuda::Image>(cuda::Image{found->second->bytes, compiler, fields.flag()});
   }
 }
 
@@ -156,7 +163,12 @@ std::string write_bundle(const BundleContents& contents) {
   body += record("origin", contents.origin);
   for (const Param& constant : contents.source.constants) body += record("constant", text_of(constant));
   for (const Signature& signature : contents.signatures) body += records_of(signature);
-  for (const auto& [tag, image] : contents.images_by_tag) body += record("kernel", fmt::format("{} {}", tag, *image));
+  for (const auto& [tag, image] : contents.images_by_tag) {
+    body += record("kernel", fmt::format("{} {}", tag, image->bytes));
+    if (image->compiler == cuda::Version{}) continue;
+    body += record("compiler", fmt::format("{} {} {} {:d}", tag, image->compiler.major, image->compiler.minor,
+                                           image->is_serialised));
+  }
   return fmt::format("{}{} {}\n{}", magic, format_version, cache::digest_of(body), body);
 }
 

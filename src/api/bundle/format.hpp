@@ -1,12 +1,11 @@
 // The bytes of a bundle, as docs/bundles.md specifies them. Every later release must read what this one writes.
 #pragma once
 
-#include <map>
-#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "backends/cuda/driver/images.hpp"
 #include "maskl/maskl.hpp"
 
 namespace maskl::api {
@@ -14,7 +13,7 @@ namespace maskl::api {
 struct BundleContents {
   Source source{};
   std::vector<Signature> signatures{};  ///< With their defaults filled in.
-  std::map<std::string, std::shared_ptr<const std::string>> images_by_tag{};
+  cuda::ImagesByTag images_by_tag{};
   std::string origin{};  ///< In words: which release exported it, for which GPUs.
 };
 

@@ -37,22 +37,6 @@ std::string emit(const passes::Optimised& program, const experimental::EmitOptio
 /// The driver's stream-ordered pool.
 std::shared_ptr<Allocator> default_allocator();
 
-class ForeignUses final : public runtime::StreamUses {
- public:
-  ForeignUses(Device device, Stream home);
-  ~ForeignUses() override;
-  ForeignUses(const ForeignUses&) = delete;
-  ForeignUses& operator=(const ForeignUses&) = delete;
-
-  void note(Stream stream) override;
-
- private:
-  struct Events;
-  Device device_;
-  Stream home_;
-  std::unique_ptr<Events> events_;
-};
-
 /// Waits for the stream, then copies.
 void copy_to_host(void* host, const void* source, std::size_t bytes, Device device, Stream stream);
 

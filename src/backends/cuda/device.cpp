@@ -1,7 +1,7 @@
 // A GPU as a runtime::Backend.
 #include "backends/cuda/auxiliary/merge.hpp"
 #include "backends/cuda/backend.hpp"
-#include "backends/cuda/driver/driver.hpp"
+#include "backends/cuda/driver/memory.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -22,8 +22,8 @@ class DeviceBackend final : public runtime::Backend {
 
   std::shared_ptr<Allocator> default_allocator() const override { return cuda::default_allocator(); }
 
-  std::unique_ptr<runtime::StreamUses> track_uses(Device device, Stream home) const override {
-    return std::make_unique<ForeignUses>(device, home);
+  std::shared_ptr<runtime::TrackingAllocator> tracking(std::shared_ptr<Allocator> callers) const override {
+    return std::make_shared<TrackingAllocator>(std::move(callers));
   }
 
   bool is_host() const override { return false; }

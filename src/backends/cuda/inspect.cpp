@@ -1,7 +1,7 @@
-// What can be learnt without running anything: generated code, and what this machine has.
+// What can be learnt without running anything: generated code and tile sizes.
 #include "backends/cuda/backend.hpp"
 #include "backends/cuda/catalogue.hpp"
-#include "backends/cuda/driver/nvrtc.hpp"
+#include "backends/cuda/driver/images.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -15,15 +15,6 @@ std::string source_of(const passes::Optimised& program, const experimental::Emit
     if (source.find(fmt::format("maskl_{}(", options.kernel)) != std::string::npos) return source;
   }
   fail(ErrorCode::unsupported, "{} has no {} kernel for these types and dims", options.arch, options.kernel);
-}
-
-template <class Describe>
-experimental::Finding find(Describe describe) {
-  try {
-    return {true, describe()};
-  } catch (const Error& error) {
-    return {false, error.what()};
-  }
 }
 
 }  // namespace
@@ -41,23 +32,12 @@ std::vector<std::string> module_sources(const passes::Optimised& program, const 
 std::string emit(const passes::Optimised& program, const experimental::EmitOptions& options) {
   std::string source = source_of(program, options);
   if (options.format == experimental::Format::ptx) return compile(source, options.arch).ptx;
-  if (options.format == experimental::Format::cubin) return *cached_image(source, options.arch);
+  if (options.format == experimental::Format::cubin) {
+    const std::shared_ptr<const Image> image = cached_image(source, options.arch);
+    warn_if_serialised(*image);
+    return image->bytes;
+  }
   return source;
-}
-
-experimental::Finding find_nvrtc() { return find(describe_nvrtc); }
-
-experimental::Finding find_driver() {
-  return find([] { return fmt::format("for CUDA {}.{}", driver().version / 1000, driver().version % 1000 / 10); });
-}
-
-experimental::Finding find_gpu() {
-  return find([] {
-    const Gpu& gpu = gpu_of(Device::cuda());
-    const Target target = Target::of(gpu);
-    describe_nvrtc();
-    return fmt::format("{} ({}, {} SMs)", gpu.name, target.arch, gpu.multiprocessors);
-  });
 }
 
 }  // namespace maskl::cuda

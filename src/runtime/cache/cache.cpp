@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "core/counters.hpp"
+#include "core/fork.hpp"
 #include "runtime/cache/disk.hpp"
 #include "runtime/cache/hash.hpp"
 
@@ -16,7 +17,7 @@ namespace {
 constexpr std::size_t memory_cap = std::size_t{256} << 20;
 
 struct Slot {
-  std::mutex building;
+  Mutex building;
   std::shared_ptr<const std::string> entry;
 };
 
@@ -38,7 +39,7 @@ class Memory {
   }
 
  private:
-  std::mutex mutex_;
+  Mutex mutex_;
   std::unordered_map<std::string, std::shared_ptr<Slot>> slots_;
   std::size_t bytes_ = 0;
 };

@@ -12,6 +12,8 @@
 #include <cstdlib>
 #include <ctime>
 #include <filesystem>
+#include <functional>
+#include <system_error>
 #include <vector>
 
 #include "runtime/cache/hash.hpp"
@@ -24,6 +26,8 @@ constexpr std::string_view entry_suffix = ".maskl";
 constexpr std::string_view unfinished_suffix = ".maskl-unfinished-";
 /// An unfinished file this old was left by a process that died.
 constexpr std::time_t abandoned_after_seconds = 600;
+constexpr std::int64_t evictions_per_cap = 64;
+constexpr std::int64_t spare_intervals = 8;
 
 class File {
  public:
@@ -58,9 +62,10 @@ std::string header_of(const std::string& key, std::string_view contents) {
   return fmt::format("maskl-cache {} {} {}\n", format_version, key, digest_of(contents));
 }
 
-/// Entries hold code that will run, so only the user's own count.
-bool is_private(const struct stat& status) {
-  return S_ISREG(status.st_mode) && status.st_uid == ::geteuid() && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+/// Entries hold code that will run, so only the user's own count, and root's, as in an image.
+bool is_trusted(const struct stat& status) {
+  const bool has_trusted_owner = status.st_uid == ::geteuid() || status.st_uid == 0;
+  return S_ISREG(status.st_mode) && has_trusted_owner && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
 }
 
 void make_private_folders(const std::string& folder) {
@@ -73,6 +78,7 @@ struct Stored {
   std::int64_t bytes;
   std::pair<std::time_t, long> last_used;
   bool finished;
+  bool trusted;
 };
 
 std::vector<Stored> files_in(const std::string& folder) {
@@ -85,7 +91,7 @@ std::vector<Stored> files_in(const std::string& folder) {
     const bool finished = suffix == entry_suffix;
     struct stat status {};
     if ((finished || suffix.starts_with(unfinished_suffix)) && ::lstat(next->path().c_str(), &status) == 0) {
-      files.push_back({next->path(), status.st_size, {status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, finished});
+      files.push_back({next->path(), status.st_size, {status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, finished, is_trusted(status)});
     }
   }
   return files;
@@ -122,7 +128,7 @@ std::optional<std::string> Disk::read(const std::string& key) const {
   const File file(::open(path_of(key).c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
   struct stat status {};
   if (!file.is_open() || ::fstat(file.descriptor(), &status) != 0) return {};
-  if (!is_private(status) || status.st_size > cap_bytes_) return {};
+  if (!is_trusted(status) || status.st_size > cap_bytes_) return {};
 
   std::string bytes(static_cast<std::size_t>(status.st_size), '\0');
   if (!transfer(::read, file, bytes.data(), bytes.size())) return {};
@@ -142,26 +148,51 @@ void Disk::write(const std::string& key, std::string_view contents) const {
   if (!file.is_open()) return;
   const bool written = transfer(::write, file, bytes.data(), bytes.size());
   if (!written || std::rename(unfinished.c_str(), path_of(key).c_str()) != 0) ::unlink(unfinished.c_str());
-  evict();
+
+  // Eviction reads the whole folder, so it runs once for each `interval` bytes that are written, on average. The key
+  // draws the lot, which needs no count that processes share. It leaves room for the writes until the next.
+  const std::int64_t interval = cap_bytes_ / evictions_per_cap;
+  if (std::ssize(bytes) >= interval) {
+    evict(cap_bytes_);
+  } else if (std::hash<std::string>()(key) % static_cast<std::size_t>(interval) < bytes.size()) {
+    evict(cap_bytes_ - spare_intervals * interval);
+  }
 }
 
-void Disk::evict() const {
+void Disk::evict(std::int64_t kept_bytes) const {
   std::vector<Stored> files = files_in(folder_);
   std::ranges::sort(files, std::greater{}, &Stored::last_used);
   const std::time_t now = std::time(nullptr);
   std::int64_t newer_bytes = 0;
   for (const Stored& file : files) {
     if (file.finished) newer_bytes += file.bytes;
-    const bool goes = file.finished ? newer_bytes > cap_bytes_ : now - file.last_used.first > abandoned_after_seconds;
+    const bool goes = file.finished ? newer_bytes > kept_bytes : now - file.last_used.first > abandoned_after_seconds;
     if (goes) ::unlink(file.path.c_str());
   }
 }
 
+/// It tries the nearest folder that exists, so that asking leaves none behind.
+std::string Disk::obstacle_to_writing() const {
+  if (folder_.empty()) return "none of MASKL_CACHE_DIR, XDG_CACHE_HOME and HOME is set";
+  if (cap_bytes_ == 0) return "MASKL_CACHE_MAX_MIB is 0";
+  std::error_code error;
+  std::filesystem::path nearest = std::filesystem::absolute(folder_, error);
+  while (!std::filesystem::exists(nearest, error) && nearest.has_relative_path()) nearest = nearest.parent_path();
+
+  std::string trial = fmt::format("{}/{}{}XXXXXX", nearest.string(), digest_of("trial"), unfinished_suffix);
+  const File file(::mkostemp(trial.data(), O_CLOEXEC));
+  const bool is_written = file.is_open() && transfer(::write, file, trial.data(), trial.size());
+  const std::error_code cause(errno, std::generic_category());
+  if (file.is_open()) ::unlink(trial.c_str());
+  return is_written ? "" : fmt::format("{}: {}", nearest.string(), cause.message());
+}
+
 experimental::CacheInfo Disk::info() const {
-  experimental::CacheInfo info{.directory = folder_};
+  experimental::CacheInfo info{.directory = folder_, .obstacle = obstacle_to_writing()};
   for (const Stored& file : files_in(folder_)) {
     info.entries += file.finished ? 1 : 0;
     info.bytes += file.bytes;
+    info.ignored += file.finished && (!file.trusted || ::eaccess(file.path.c_str(), R_OK) != 0) ? 1 : 0;
   }
   return info;
 }

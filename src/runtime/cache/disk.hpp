@@ -20,9 +20,9 @@ class Disk {
   /// MASKL_CACHE_DIR, else $XDG_CACHE_HOME/maskl, else ~/.cache/maskl; capped at MASKL_CACHE_MAX_MIB.
   static Disk from_environment();
 
-  /// Ignores an entry that another user could have written.
+  /// Ignores an entry that anyone but this user or root could have written.
   std::optional<std::string> read(const std::string& key) const;
-  /// The entry appears whole or not at all. Then the least recently used entries go, until the cap holds.
+  /// The entry appears whole or not at all. Now and then, the least recently used entries go.
   void write(const std::string& key, std::string_view contents) const;
 
   experimental::CacheInfo info() const;
@@ -31,7 +31,8 @@ class Disk {
 
  private:
   std::string path_of(const std::string& key) const;
-  void evict() const;
+  void evict(std::int64_t kept_bytes) const;
+  std::string obstacle_to_writing() const;
 
   std::string folder_;
   std::int64_t cap_bytes_;

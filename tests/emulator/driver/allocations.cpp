@@ -1,4 +1,5 @@
 // Allocations, copies and fills.
+#include <cstdlib>
 #include <cstring>
 
 #include "emulator/driver/streams.hpp"
@@ -19,6 +20,11 @@ u64 reserve(u64 bytes) {
 void* host_or_device(CUdeviceptr address, u64 bytes) {
   return GlobalMemory::is_device_address(address) ? global_memory().at(address, bytes)
                                                   : reinterpret_cast<void*>(address);
+}
+
+bool has_memory_pools() {
+  const char* setting = std::getenv("MASKL_EMULATOR_POOLS");
+  return setting == nullptr || *setting != '0';
 }
 
 void require_blocking_call() {
@@ -44,6 +50,7 @@ void offer_memory(Functions& functions) {
   });
   MASKL_OFFER(MemPoolCreate, [](CUmemoryPool* pool, const CUmemPoolProps*) {
     forbid_during_capture();
+    require(has_memory_pools(), "the GPU has no memory pools", CUDA_ERROR_NOT_SUPPORTED);
     *pool = reinterpret_cast<CUmemoryPool>(&global_memory());
   });
   MASKL_OFFER(MemPoolSetAttribute, [](CUmemoryPool, CUmemPool_attribute, void*) {});

@@ -1,6 +1,8 @@
 // One device, with one context.
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
+#include <string>
 
 #include "emulator/driver/entry.hpp"
 #include "emulator/machine/card.hpp"
@@ -13,6 +15,11 @@ thread_local int context_depth = 0;
 CUcontext the_context() {
   static int context;
   return reinterpret_cast<CUcontext>(&context);
+}
+
+int setting(const char* name, int usual) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::stoi(text) : usual;
 }
 
 u32 attribute(CUdevice_attribute which) {
@@ -28,7 +35,7 @@ u32 attribute(CUdevice_attribute which) {
       return card().shared_bytes + card().reserved_shared_bytes();
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: return card().threads_per_multiprocessor();
     case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR: return registers_per_multiprocessor;
-    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: return 1;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: return setting("MASKL_EMULATOR_POOLS", 1);
     default: fault("the emulator lacks device attribute {}", static_cast<int>(which));
   }
 }
@@ -39,7 +46,7 @@ void require_context() { require(context_depth > 0, "no context is current", CUD
 
 void offer_devices(Functions& functions) {
   MASKL_OFFER(Init, [](unsigned) { card(); });
-  MASKL_OFFER(DriverGetVersion, [](int* version) { *version = CUDA_VERSION; });
+  MASKL_OFFER(DriverGetVersion, [](int* version) { *version = setting("MASKL_EMULATOR_DRIVER", CUDA_VERSION); });
   MASKL_OFFER(DeviceGetCount, [](int* count) { *count = 1; });
   MASKL_OFFER(DeviceGet, [](CUdevice* device, int index) {
     require(index == 0, "there is one device", CUDA_ERROR_INVALID_DEVICE);

@@ -11,6 +11,7 @@
 struct CUkern_st {
   maskl::emulator::Kernel kernel;
   maskl::emulator::u32 dynamic_shared_limit;
+  bool is_unloaded = false;
 };
 
 struct CUlib_st {
@@ -29,7 +30,7 @@ CUlibrary load(const char* image) {
   const Module& module = library->module;
   require(module.is_for_target_alone ? module.target == card().capability : module.target <= card().capability,
           "the PTX is for another GPU", CUDA_ERROR_NO_BINARY_FOR_GPU);
-  // Never unloaded, but kept in reach of a leak checker.
+  // Never freed, so that a launch after unloading is noticed.
   static auto& libraries = *new std::vector<std::unique_ptr<CUlib_st>>;
   return libraries.emplace_back(std::move(library)).get();
 }
@@ -88,7 +89,8 @@ void launch_kernel(const CUlaunchConfig& config, const CUkern_st& loaded, void**
   for (const Span& parameter : kernel.parameters) {
     std::memcpy(&launch.parameters[parameter.address - parameter_window], *arguments++, parameter.bytes);
   }
-  enqueue(config.hStream, [launch, overlaps = overlaps_previous(config)](Progress& progress) mutable {
+  enqueue(config.hStream, [launch, &loaded, overlaps = overlaps_previous(config)](Progress& progress) mutable {
+    require(!loaded.is_unloaded, "the kernel was unloaded", CUDA_ERROR_INVALID_HANDLE);
     static u32 launches = 0;
     launch.number = ++launches;
     if (!overlaps || progress.first_running == 0) progress.first_running = launch.number;
@@ -102,6 +104,10 @@ void launch_kernel(const CUlaunchConfig& config, const CUkern_st& loaded, void**
 void offer_kernels(Functions& functions) {
   MASKL_OFFER(LibraryLoadData, [](CUlibrary* library, const void* image, auto... /*options*/) {
     *library = load(static_cast<const char*>(image));
+  });
+  MASKL_OFFER(LibraryUnload, [](CUlibrary library) {
+    forbid_during_capture();
+    for (auto& [name, kernel] : library->kernels) kernel.is_unloaded = true;
   });
   MASKL_OFFER(LibraryGetKernel,
               [](CUkernel* kernel, CUlibrary library, const char* name) { *kernel = kernel_in(*library, name); });

@@ -53,6 +53,7 @@ void offer_events(Functions& functions) {
     require(!resolved(stream).capture, "a capture cannot wait for work outside it",
             CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
   });
+  MASKL_OFFER(EventQuery, [](CUevent) { forbid_during_capture(); });
   MASKL_OFFER(EventElapsedTime, [](float* milliseconds, CUevent start, CUevent end) {
     require(start->recorded && end->recorded, "an event was never recorded", CUDA_ERROR_INVALID_HANDLE);
     *milliseconds = std::chrono::duration<float, std::milli>(*end->recorded - *start->recorded).count();

@@ -6,6 +6,7 @@
 #include "abi/launch.h"
 #include "backends/cuda/driver/module.hpp"
 #include "core/lazy.hpp"
+#include "core/fork.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 constexpr int rows_per_block = 8;
 
 const Lazy<Kernel>& kernel_on(Device device) {
-  static std::mutex mutex;
+  static Mutex mutex;
   static auto& kernels = *new std::map<int, Lazy<Kernel>>;
   const std::scoped_lock lock(mutex);
   return kernels[device.index];

@@ -4,8 +4,10 @@
 #include <cuda.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 
+#include "backends/cuda/driver/version.hpp"
 #include "maskl/error.hpp"
 #include "maskl/tensor.hpp"
 
@@ -22,18 +24,21 @@ namespace maskl::cuda {
   X(StreamGetId) X(StreamWaitEvent) X(ThreadExchangeStreamCaptureMode) X(EventCreate) X(EventDestroy) X(EventRecord) \
   X(EventElapsedTime) X(TensorMapEncodeTiled) X(StreamCreate) X(StreamDestroy) X(StreamBeginCapture) \
   X(StreamEndCapture) X(GraphInstantiateWithFlags) X(GraphLaunch) X(GraphDestroy) X(GraphExecDestroy) X(MemcpyAsync) \
-  X(MemGetInfo)
+  X(MemGetInfo) X(LibraryUnload) X(EventQuery)
 // clang-format on
 
 struct Driver {
 #define MASKL_DECLARE(name) decltype(&cu##name) name;  // NOLINT(bugprone-macro-parentheses)
   MASKL_DRIVER_FUNCTIONS(MASKL_DECLARE)
 #undef MASKL_DECLARE
-  int version;  ///< 1000 * major + 10 * minor
+  Version version;
 };
 
 /// Throws `unavailable`, saying what to install, when there is no driver or no GPU.
 const Driver& driver();
+
+/// The release of CUDA that the driver is for, if there is one. Asking does not start CUDA.
+std::optional<Version> installed_driver();
 
 [[noreturn]] void throw_driver_error(CUresult result, const char* action);
 
@@ -47,6 +52,10 @@ inline CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUd
 
 bool is_capturing(CUstream stream);
 
+/// Unlike its handle, a stream's id is never used again.
+using StreamId = unsigned long long;
+StreamId id_of(CUstream stream);
+
 /// Such as "sm_86" for 86, and "sm_90a" for 90.
 std::string arch_of(int capability);
 
@@ -57,12 +66,16 @@ struct Gpu {
   int multiprocessors;
   int l2_bytes;
   int shared_bytes;  ///< The most for one block.
+  bool has_memory_pools;
 
   /// NVRTC's name for this GPU's own instruction set.
   std::string arch() const { return arch_of(capability); }
 };
 
 const Gpu& gpu_of(Device device);
+
+/// How many SMs the stream's work can use, which in a green context are not all of the GPU's.
+int multiprocessors_for(const Gpu& gpu, CUstream stream);
 
 /// Makes a context of the GPU current: the caller's if it is on that GPU, and otherwise the primary one.
 class ContextScope {

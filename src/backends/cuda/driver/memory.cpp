@@ -1,20 +1,25 @@
 // Device memory: the default allocator, lifetimes across streams, and copies.
-#include <map>
+#include "backends/cuda/driver/memory.hpp"
+
+#include <algorithm>
 #include <mutex>
 
 #include "backends/cuda/backend.hpp"
-#include "backends/cuda/driver/driver.hpp"
+#include "core/fail.hpp"
 
 namespace maskl::cuda {
 namespace {
 
-/// A pool of our own, because the device's default one returns its memory at every synchronisation.
+/// A pool of our own, because the device's default one returns its memory at every synchronisation. A GPU
+/// without pools, such as a fraction of a virtual one, gets plain allocations, whose release waits for the stream.
 class PoolAllocator final : public Allocator {
  public:
   void* allocate(std::size_t bytes, Device device, Stream stream) override {
     const ContextScope scope(gpu_of(device));
     CUdeviceptr address = 0;
-    const CUresult result = driver().MemAllocFromPoolAsync(&address, bytes, pool_for(device), stream_of(stream));
+    const CUresult result = gpu_of(device).has_memory_pools
+                                ? driver().MemAllocFromPoolAsync(&address, bytes, pool_for(device), stream_of(stream))
+                                : allocate_plainly(address, bytes, stream_of(stream));
     if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
     check(result, "allocate memory");
     return reinterpret_cast<void*>(address);
@@ -23,13 +28,28 @@ class PoolAllocator final : public Allocator {
   void release(void* data, std::size_t /*bytes*/, Device device, Stream stream) noexcept override {
     try {
       const ContextScope scope(gpu_of(device));
-      driver().MemFreeAsync(address_of(data), stream_of(stream));
+      const RelaxedCapture relaxed;
+      if (gpu_of(device).has_memory_pools) {
+        driver().MemFreeAsync(address_of(data), stream_of(stream));
+      } else {
+        driver().StreamSynchronize(stream_of(stream));
+        driver().MemFree(address_of(data));
+      }
     } catch (const Error&) {
       // The context is gone, and its memory with it.
     }
   }
 
  private:
+  static CUresult allocate_plainly(CUdeviceptr& address, std::size_t bytes, CUstream stream) {
+    if (is_capturing(stream)) {
+      fail(ErrorCode::unsupported,
+           "this GPU has no memory pools, so a call that a graph captures needs a workspace or an allocator");
+    }
+    const RelaxedCapture relaxed;
+    return driver().MemAlloc(&address, bytes);
+  }
+
   CUmemoryPool pool_for(Device device) {
     const std::scoped_lock lock(mutex_);
     CUmemoryPool& pool = pools_[device.index];
@@ -45,7 +65,7 @@ class PoolAllocator final : public Allocator {
     return pool;
   }
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::map<int, CUmemoryPool> pools_;
 };
 
@@ -56,36 +76,54 @@ std::shared_ptr<Allocator> default_allocator() {
   return allocator;
 }
 
-/// Events rather than streams, because a stream may be destroyed before the memory is released.
-struct ForeignUses::Events {
-  std::mutex mutex;
-  std::map<unsigned long long, CUevent> by_stream;
-};
+Allocator& TrackingAllocator::source() const { return callers_ ? *callers_ : *default_allocator(); }
 
-ForeignUses::ForeignUses(Device device, Stream home)
-    : device_(device), home_(home), events_(std::make_unique<Events>()) {}
-
-ForeignUses::~ForeignUses() {
-  if (events_->by_stream.empty()) return;
+void* TrackingAllocator::allocate(std::size_t bytes, Device device, Stream stream) {
+  device_ = device;
+  home_ = stream;
+  {
+    // A block that a graph allocates is freed by that graph too.
+    const ContextScope scope(gpu_of(device));
+    returns_home_ = callers_ || is_capturing(stream_of(stream));
+  }
+  void* data = source().allocate(bytes, device, stream);
   try {
-    const ContextScope scope(gpu_of(device_));
-    for (const auto& [stream, event] : events_->by_stream) {
-      driver().StreamWaitEvent(stream_of(home_), event, 0);
+    if (data != nullptr) note_use(stream);
+  } catch (const Error&) {
+    source().release(data, bytes, device, stream);
+    throw;
+  }
+  return data;
+}
+
+void TrackingAllocator::release(void* data, std::size_t bytes, Device device, Stream stream) noexcept {
+  std::shared_ptr<CUstream_st> own;
+  try {
+    const ContextScope scope(gpu_of(device));
+    const RelaxedCapture relaxed;
+    if (!returns_home_) {
+      CUstream created = nullptr;
+      check(driver().StreamCreate(&created, CU_STREAM_NON_BLOCKING), "create a stream");
+      own = owned(gpu_of(device), created, driver().StreamDestroy);
+      stream = created;
+    }
+    for (const auto& [id, event] : last_uses_) {
+      driver().StreamWaitEvent(stream_of(stream), event, 0);
       driver().EventDestroy(event);
     }
   } catch (const Error&) {
-    // The context is gone, and its work with it.
+    if (!callers_) return;  // The context is gone, and its memory with it.
   }
+  source().release(data, bytes, device, stream);
 }
 
-void ForeignUses::note(Stream stream) {
-  if (stream == home_ && stream != CU_STREAM_PER_THREAD) return;
+void TrackingAllocator::note_use(Stream stream) {
+  if (returns_home_ && stream == home_ && stream != CU_STREAM_PER_THREAD) return;
   const ContextScope scope(gpu_of(device_));
   if (is_capturing(stream_of(stream))) return;
-  unsigned long long id = 0;
-  check(driver().StreamGetId(stream_of(stream), &id), "use the stream");
-  const std::scoped_lock lock(events_->mutex);
-  CUevent& event = events_->by_stream[id];
+  const StreamId id = id_of(stream_of(stream));
+  const std::scoped_lock lock(mutex_);
+  CUevent& event = last_uses_[id];
   if (event == nullptr) check(driver().EventCreate(&event, CU_EVENT_DISABLE_TIMING), "create an event");
   check(driver().EventRecord(event, stream_of(stream)), "record an event");
 }

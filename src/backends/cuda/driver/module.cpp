@@ -1,29 +1,12 @@
 #include "backends/cuda/driver/module.hpp"
 
 #include <limits>
-#include <mutex>
-#include <unordered_map>
 
 #include "backends/cuda/driver/images.hpp"
+#include "backends/cuda/driver/library.hpp"
 #include "core/fail.hpp"
 
 namespace maskl::cuda {
-namespace {
-
-CUlibrary load_once(const std::string& bytes) {
-  static std::mutex mutex;
-  static auto& loaded = *new std::unordered_map<std::string, CUlibrary>;
-  const std::scoped_lock lock(mutex);
-  auto& [image, library] = *loaded.try_emplace(bytes, nullptr).first;
-  if (library == nullptr) {
-    const RelaxedCapture relaxed;
-    check(driver().LibraryLoadData(&library, image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
-          "load a kernel (is the driver as new as NVRTC's major version?)");
-  }
-  return library;
-}
-
-}  // namespace
 
 void Kernel::launch(const LaunchShape& shape, CUstream stream, std::initializer_list<const void*> arguments) const {
   if (shape.blocks > std::numeric_limits<std::int32_t>::max()) {
@@ -40,27 +23,28 @@ void Kernel::launch(const LaunchShape& shape, CUstream stream, std::initializer_
   config.sharedMemBytes = shared_bytes_;
   config.hStream = stream;
   config.attrs = &overlap;
-  config.numAttrs = shape.overlaps_previous && can_overlap_ ? 1 : 0;
+  config.numAttrs = shape.overlaps_previous && library_->gpu().capability >= 90 ? 1 : 0;
+  library_->note_launch(stream);
   check(driver().LaunchKernelEx(&config, reinterpret_cast<CUfunction>(handle_), const_cast<void**>(arguments.begin()),
                                 nullptr),
         "launch a kernel");
 }
 
 Module::Module(const std::string& source, const Gpu& gpu)
-    : gpu_(&gpu), library_(load_once(*image_of(source, gpu.arch()))) {}
+    : library_(Library::load(image_of(source, gpu.arch()), gpu)) {}
 
 Kernel Module::kernel(const char* name, int shared_bytes) const {
   const RelaxedCapture relaxed;
   CUkernel handle = nullptr;
-  check(driver().LibraryGetKernel(&handle, library_, name), "find a kernel");
+  check(driver().LibraryGetKernel(&handle, library_->handle(), name), "find a kernel");
   if (shared_bytes > 0) {
     check(driver().KernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes, handle,
-                                      gpu_->handle),
+                                      library_->gpu().handle),
           "give a kernel its shared memory");
   }
   CUfunction in_context = nullptr;
   check(driver().KernelGetFunction(&in_context, handle), "load a kernel");
-  return {handle, shared_bytes, gpu_->capability >= 90};
+  return {library_, handle, shared_bytes};
 }
 
 }  // namespace maskl::cuda

@@ -3,11 +3,15 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
 #include <string>
+#include <utility>
 
 #include "backends/cuda/driver/driver.hpp"
 
 namespace maskl::cuda {
+
+class Library;
 
 struct LaunchShape {
   std::int64_t blocks = 1;
@@ -21,19 +25,19 @@ struct LaunchShape {
 class Kernel {
  public:
   Kernel() = default;
-  Kernel(CUkernel handle, int shared_bytes, bool can_overlap)
-      : handle_(handle), shared_bytes_(shared_bytes), can_overlap_(can_overlap) {}
+  Kernel(std::shared_ptr<Library> library, CUkernel handle, int shared_bytes)
+      : library_(std::move(library)), handle_(handle), shared_bytes_(shared_bytes) {}
 
   /// Takes the address of each argument. A context of the kernel's GPU must be current.
   void launch(const LaunchShape& shape, CUstream stream, std::initializer_list<const void*> arguments) const;
 
  private:
+  std::shared_ptr<Library> library_;
   CUkernel handle_ = nullptr;
   int shared_bytes_ = 0;
-  bool can_overlap_ = false;
 };
 
-/// Never unloaded, since a captured graph may hold its kernels. Equal images are loaded once.
+/// It stays loaded for as long as it, or one of its kernels, lives.
 class Module {
  public:
   /// Compiles, unless a bundle or the cache has it.
@@ -43,8 +47,7 @@ class Module {
   Kernel kernel(const char* name, int shared_bytes = 0) const;
 
  private:
-  const Gpu* gpu_;
-  CUlibrary library_;
+  std::shared_ptr<Library> library_;
 };
 
 }  // namespace maskl::cuda

@@ -1,14 +1,13 @@
-// NVRTC, loaded at first use. It needs no GPU.
+// Compiling with NVRTC. It needs no GPU.
 #pragma once
 
 #include <memory>
 #include <string>
 #include <vector>
 
-namespace maskl::cuda {
+#include "backends/cuda/driver/version.hpp"
 
-/// Its version and path. Throws `unavailable`, saying what to install, when it is missing.
-std::string describe_nvrtc();
+namespace maskl::cuda {
 
 struct Compiled {
   std::string ptx;
@@ -27,7 +26,14 @@ Compiled compile(const std::string& source, const std::string& target);
 /// launch interface can have. NVRTC's version is left out, so that finding a bundled module needs no NVRTC.
 std::string tag_of(const std::string& source, const std::string& target);
 
-/// Through the cache: the cubin, or for a virtual target the PTX.
-std::shared_ptr<const std::string> cached_image(const std::string& source, const std::string& target);
+/// What the driver loads.
+struct Image {
+  std::string bytes{};  ///< A cubin, or for a virtual target the PTX.
+  Version compiler{};   ///< Zero if a bundle does not say.
+  bool is_serialised = false;  ///< ptxas made its wgmma products wait for each other.
+};
+
+/// Through the cache.
+std::shared_ptr<const Image> cached_image(const std::string& source, const std::string& target);
 
 }  // namespace maskl::cuda

@@ -35,7 +35,7 @@ abi::TensorMap tensor_map_of(const runtime::Rows& tensor, const MapShape& shape)
   static_assert(sizeof(map) == sizeof(encoded));
   std::memcpy(&map, &encoded, sizeof(map));
   // Drivers through CUDA 13.1 can set a bit that is wrong for a tensor under 128 KiB.
-  if (driver().version <= 13010 && span_bytes < (128 << 10)) map.opaque[1] &= ~(1ULL << 21);
+  if (driver().version <= Version{13, 1} && span_bytes < (128 << 10)) map.opaque[1] &= ~(1ULL << 21);
   return map;
 }
 

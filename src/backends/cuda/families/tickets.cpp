@@ -3,6 +3,7 @@
 #include <mutex>
 #include <unordered_map>
 #include <utility>
+#include "core/fork.hpp"
 
 namespace maskl::cuda {
 
@@ -13,7 +14,7 @@ TicketCounter TicketCounter::of(CUstream stream) {
   thread_local std::pair<unsigned long long, int> latest{0, -1};
   if (latest.second >= 0 && latest.first == id) return {latest.second};
 
-  static std::mutex mutex;
+  static Mutex mutex;
   static auto& indices = *new std::unordered_map<unsigned long long, int>;
   const std::scoped_lock lock(mutex);
   if (indices.size() == abi::stream_counters && !indices.contains(id)) return {};

@@ -1,0 +1,28 @@
+#!/bin/bash
+# Fails if NVRTC 12.8, which torch's cu128 build ships, serialises the wgmma products of Hopper's kernels. It needs no
+# GPU. Given the folder of another NVRTC, it tries that one.
+#   tools/checks/serialisation.sh [NVRTC_FOLDER]
+source "$(dirname "$0")/../scripts/common.sh"
+
+export MASKL_NVRTC_DIR=${1:-$PWD/.deps/nvrtc-12.8/nvidia/cuda_nvrtc/lib}
+[[ $# != 0 || -d $MASKL_NVRTC_DIR ]] || unpack_wheels .deps/nvrtc-12.8 'nvidia-cuda-nvrtc-cu12==12.8.*'
+# MaskL would go on to another.
+compgen -G "$MASKL_NVRTC_DIR/libnvrtc.so.1[23]" >/dev/null || { echo "There is no NVRTC in $MASKL_NVRTC_DIR" >&2 && exit 1; }
+
+status=0
+# try KERNEL HEAD_DIM MASK [FLAG...]: the library warns of a serialised kernel, so any message fails.
+try() {
+  local said
+  said=$("$build/bin/masklc" emit cubin --arch sm_90a -o /dev/null --kernel "$1" --head-dim "${@:2}" 2>&1) || status=1
+  [[ -z $said ]] || status=1
+  echo "$*: ${said:-ok}"
+}
+
+say "Hopper's kernels, with the NVRTC in $MASKL_NVRTC_DIR"
+try forward 128 causal
+try forward 64 'causal && doc[q] == doc[kv]'
+try forward 256 causal --score 'softcap(score, 50)'
+try backward 64 'causal && doc[q] == doc[kv]'
+try backward 128 causal
+try backward 256 causal
+exit $status
