@@ -71,6 +71,24 @@ TEST_CASE("the products are right for every remainder of their blocks", "[math]"
   }
 }
 
+TEST_CASE("a softmax step of one row is that of its panel", "[math]") {
+  for (const cpu::Math& math : all_maths()) {
+    for (const int count : {1, 21, 64}) {
+      CAPTURE(math.name, count);
+      std::vector<float> panel = normal(count * panel_rows);
+      std::vector<cpu::KeepBits> keep(count);
+      for (int key = 0; key < count; ++key) keep[key] = key % 3 != 1 ? 1 : 0;
+      std::vector<float> row = panel;
+      std::vector<float> state(3 * panel_rows, 0.5F);
+      std::array<float, 3> row_state{0.5F, 0.5F, 0.5F};
+      math.softmax(panel.data(), keep.data(), count, state.data(), &state[panel_rows], &state[2 * panel_rows]);
+      math.softmax_of_row(row.data(), keep.data(), count, row_state.data(), &row_state[1], &row_state[2]);
+      CHECK(row == panel);
+      for (int i = 0; i < 3; ++i) CHECK(row_state[i] == Approx(state[i * panel_rows]).epsilon(1e-6));
+    }
+  }
+}
+
 TEST_CASE("a softmax step weighs kept pairs alone, whatever the others hold", "[math]") {
   constexpr int count = 9;
   for (const cpu::Math& math : all_maths()) {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "backends/cpu/backward.hpp"
+#include "backends/cpu/cores.hpp"
 #include "backends/cpu/forward.hpp"
-#include "backends/cpu/threads.hpp"
 #include "core/lazy.hpp"
 #include "core/out_of_memory.hpp"
 
@@ -63,7 +63,7 @@ class Kernels final : public runtime::Kernels {
       tables.place(table_memory, code());
       tables.fill(code().score_tokens, queue.threads);
     }
-    const Pass call{code(), *usable_maths().front(), signature_, problem.batch, plan, tables, operands};
+    const Pass call{code(), *usable_maths().front(), signature_, problem.batch, plan, tables, operands, problem.batch_invariant};
     reporting_out_of_memory("a pass over the tiles", [&] { pass(call); });
   }
 
@@ -117,8 +117,8 @@ std::unique_ptr<runtime::BlockMasker> make_block_masker(const ir::Program& mask)
 std::string emit(const passes::Optimised& program) { return optimised_text(write_module(program).text); }
 
 experimental::Finding find_llvm() {
-  return {true, fmt::format("{}, with {} arithmetic on {} cores", compiler_name(), usable_maths().front()->name,
-                            usable_cores())};
+  return {true, fmt::format("{}, with {} arithmetic on {} threads", compiler_name(), usable_maths().front()->name,
+                            default_threads())};
 }
 
 }  // namespace maskl::cpu

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <memory>
+#include <vector>
 
 #include "backends/cpu/threads.hpp"
+#include "backends/cpu/tile_gradient.hpp"
 #include "core/floats.hpp"
 
 namespace maskl::cpu {
@@ -13,24 +16,30 @@ namespace {
 using runtime::GradientOperands;
 using runtime::Rows;
 
-static_assert(tile_rows == tile_columns, "queries and keys share TokenTile, and a tile is transposed in panels");
+/// Below this, rounding an LSE to f32 moves no weight by more than 2e-6 of itself.
+constexpr float least_coarse_lse = 64;
 
-int panels_of(int tokens) { return static_cast<int>(runtime::ceil_div(tokens, panel_rows)); }
-
-int tokens_in_tile(std::int64_t tile, std::int64_t length) {
-  return static_cast<int>(std::min<std::int64_t>(tile_rows, length - tile * tile_rows));
-}
-
-float float_at(const Rows& rows, const ir::Point& at, std::int64_t row) {
-  return load_float(rows.data, DType::f32, runtime::index_of(rows, at.b, at.h, at.q_start + row));
-}
-
-void put_in_panels(Vectors tokens, float scale, float* panels) {
-  for (int token = 0; token < tokens.count; ++token) {
-    float* target = panels + start_in_panels(token, tokens.dim);
-    for (int d = 0; d < tokens.dim; ++d) target[d * panel_rows] = tokens.each[token][d] * scale;
+/// An LSE near -1e9, as in a row whose keys all carry such a penalty, has lost the log of the row's total to rounding.
+/// Weights that are computed from it then add up to that total, not to 1. These factors undo that.
+class Corrections {
+ public:
+  explicit Corrections(const abi::Batch& batch) : first_rows_{0} {
+    for (abi::i32 b = 0; b < batch.sequences; ++b) {
+      first_rows_.push_back(first_rows_.back() + runtime::ceil_div(abi::sequence_of(batch, b).q.len, tile_rows));
+    }
+    factors_.resize(static_cast<std::size_t>(first_rows_.back() * batch.heads));
   }
-}
+
+  /// Null if the item needs none.
+  const float* of(const Item& item) const { return factors_[index_of(item)] ? factors_[index_of(item)]->data() : nullptr; }
+  void set(const Item& item, const RowFactors& factors) { factors_[index_of(item)] = std::make_unique<RowFactors>(factors); }
+
+ private:
+  std::int64_t index_of(const Item& item) const { return item.h * first_rows_.back() + first_rows_[item.row.b] + item.row.row; }
+
+  std::vector<std::int64_t> first_rows_;
+  std::vector<std::unique_ptr<RowFactors>> factors_;
+};
 
 /// The running gradient of a tile of tokens, in panels.
 class Sum {
@@ -70,161 +79,100 @@ class Sum {
   std::array<float, tile_rows> ones_{};
 };
 
+/// For each plane of the plan, the rows of each column.
+using Columns = std::vector<std::vector<std::vector<Run>>>;
+
 /// One thread's state.
 class Sweeper {
  public:
-  Sweeper(const Pass& call, const GradientOperands& gradients, const ParameterSums& sums)
-      : call_(call), gradients_(gradients), sums_(sums), read_slopes_(sums.reads()) {}
+  Sweeper(const Pass& call, const GradientOperands& gradients, const ParameterSums& sums, Corrections& corrections)
+      : call_(call), gradients_(gradients), corrections_(corrections), tile_(call, gradients, sums) {}
+
+  void find_corrections(const Item& item) {
+    const ir::Point at = runtime::first_point(call_.batch, item.row.b, item.h);
+    const Rows& rows = call_.operands.lse;
+    const int count = tokens_in_tile(item.row.row, at.q_len);
+    std::array<float, tile_rows> lse{};
+    for (int i = 0; i < count; ++i) {
+      lse[i] = load_float(rows.data, DType::f32, runtime::index_of(rows, at.b, at.h, at.q_start + item.row.row * tile_rows + i));
+    }
+    const auto is_coarse = [](float x) { return std::isfinite(x) && std::abs(x) >= least_coarse_lse; };
+    if (std::ranges::none_of(lse, is_coarse)) return;
+
+    std::array<double, tile_rows> totals{};
+    load(item);
+    for_each_tile(item, [&](const Tokens& keys, Block block) { tile_.add_weights(keys, block, totals.data()); });
+    RowFactors factors{};
+    for (int i = 0; i < tile_rows; ++i) {
+      const double total = totals[i] + std::exp(double{runtime::value_of(call_.operands.sinks, item.h)} - lse[i]);
+      // A total that rounding cannot explain means that the LSE also covers keys of another call.
+      const bool is_rounding = std::abs(std::log(total)) <= std::abs(lse[i]) * std::numeric_limits<float>::epsilon();
+      factors[i] = is_coarse(lse[i]) && is_rounding ? static_cast<float>(1 / total) : 1;
+    }
+    corrections_.set(item, factors);
+  }
 
   /// Writes dq for a row of tiles, and adds to a share of the parameters' sums.
-  void sweep_row(TileRow row, std::int64_t h, std::int64_t share) {
-    point_at(row.b, h);
-    load_queries(row.row);
-    dq_.start(rows_);
-    call_.plan.for_each_tile(row, h, runtime::ceil_div(at_.kv_len, tile_columns),
-                             [&](std::int64_t column, Block block) {
-                               differentiate(column, block, share);
-                               dq_.add(k_.vectors(0, keys_), d_scores_.get());
-                             });
-    dq_.write(row.b, h, at_.q_start + first_row_);
+  void sweep_row(const Item& item, std::int64_t share) {
+    load(item);
+    dq_.start(tile_.rows());
+    for_each_tile(item, [&](const Tokens& keys, Block block) {
+      if (tile_.differentiate(keys, block, share)) dq_.add(tile_.keys(), tile_.d_scores());
+    });
+    dq_.write(at_.b, at_.h, at_.q_start + item.row.row * tile_rows);
   }
 
   /// Writes dk and dv for a column of tiles, which every query head of the group adds to.
-  void sweep_column(std::int64_t b, std::int64_t column, std::int64_t kv_head) {
-    const abi::Extent keys = abi::sequence_of(call_.batch, static_cast<abi::i32>(b)).kv;
-    for (Sum* sum : {&dk_, &dv_}) sum->start(tokens_in_tile(column, keys.len));
-    for (std::int64_t h = kv_head * group_; h < (kv_head + 1) * group_; ++h) {
-      point_at(b, h);
-      for (std::int64_t row = 0; row * tile_rows < at_.q_len; ++row) {
-        const Block block = call_.plan.tile({b, row}, h, column);
-        if (block == Block::empty) continue;
-        load_queries(row);
-        differentiate(column, block, std::nullopt);
-        dv_.add(d_out_.vectors(0, rows_), transposed(weights_));
-        dk_.add(q_.vectors(0, rows_), transposed(d_scores_));
+  void sweep_column(std::int64_t b, std::int64_t column, std::int64_t kv_head, const Columns& columns) {
+    const abi::Extent extent = abi::sequence_of(call_.batch, static_cast<abi::i32>(b)).kv;
+    const Tokens keys = Tokens::of_tile(column, extent.len);
+    for (Sum* sum : {&dk_, &dv_}) sum->start(keys.count);
+    const std::int64_t group = call_.batch.heads / call_.batch.kv_heads;
+    for (std::int64_t h = kv_head * group; h < (kv_head + 1) * group; ++h) {
+      for (const Run& run : columns[call_.plan.planes().index_of(b, h)][column]) {
+        for (std::int64_t row = run.first; row < run.end; ++row) {
+          load({{b, row}, h});
+          if (!tile_.differentiate(keys, run.block)) continue;
+          dv_.add(tile_.d_out(), tile_.transposed_weights());
+          dk_.add(tile_.queries(), tile_.transposed_d_scores());
+        }
       }
     }
-    for (const Sum* sum : {&dk_, &dv_}) sum->write(b, kv_head, keys.start + column * tile_columns);
+    for (const Sum* sum : {&dk_, &dv_}) sum->write(b, kv_head, extent.start + column * tile_columns);
   }
 
-  /// A sink is a score whose value is 0.
-  float sink_gradient(std::int64_t h) {
+  float sink_gradient(const std::vector<TileRow>& rows, std::int64_t h) {
     const double sink = runtime::value_of(call_.operands.sinks, h);
     if (sink == -std::numeric_limits<double>::infinity()) return 0;
     double total = 0;
-    for (const TileRow row : tile_rows_of(call_.batch, call_.batch.sequences, tile_rows)) {
-      point_at(row.b, h);
-      load_row_terms(row.row);
-      for (int i = 0; i < rows_; ++i) total -= std::exp(sink - lse_[i]) * baselines_[i];
+    for (const TileRow row : rows) {
+      load({row, h});
+      total += tile_.sink_gradient(sink);
     }
     return static_cast<float>(total);
   }
 
  private:
-  void point_at(std::int64_t b, std::int64_t h) {
-    at_ = call_.plan.tables().point_frame_at(mask_frame_, b, h);
-    if (call_.code.derivatives != nullptr) call_.score_tables.point_frame_at(score_frame_, b, h);
+  void load(const Item& item) {
+    at_ = tile_.point_at(item.row.b, item.h);
+    tile_.load_queries(item.row.row * tile_rows, tokens_in_tile(item.row.row, at_.q_len), corrections_.of(item));
   }
 
-  /// A row's baseline is the weighted mean of its weights' gradients, less what arrives through its LSE.
-  void load_row_terms(std::int64_t row) {
-    first_row_ = row * tile_rows;
-    rows_ = tokens_in_tile(row, at_.q_len);
-    for (TokenTile* tile : {&out_, &d_out_}) tile->load(at_.b, at_.h, at_.q_start + first_row_, rows_);
-    const Vectors out = out_.vectors(0, rows_);
-    const Vectors d_out = d_out_.vectors(0, rows_);
-    for (int i = 0; i < rows_; ++i) {
-      lse_[i] = float_at(call_.operands.lse, at_, first_row_ + i);
-      baselines_[i] = call_.math.dot(out.each[i], d_out.each[i], value_dim_);
-      if (gradients_.d_lse.data != nullptr) baselines_[i] -= float_at(gradients_.d_lse, at_, first_row_ + i);
-    }
+  template <class Visit>
+  void for_each_tile(const Item& item, Visit visit) const {
+    call_.plan.for_each_tile(item.row, item.h, 0, runtime::ceil_div(at_.kv_len, tile_columns),
+                             [&](std::int64_t column, Block block) { visit(Tokens::of_tile(column, at_.kv_len), block); });
   }
-
-  void load_queries(std::int64_t row) {
-    load_row_terms(row);
-    q_.load(at_.b, at_.h, at_.q_start + first_row_, rows_);
-    put_in_panels(q_.vectors(0, rows_), call_.operands.scale, q_panels_.get());
-    put_in_panels(d_out_.vectors(0, rows_), 1, d_out_panels_.get());
-  }
-
-  /// Fills weights_, as dropout leaves them, and d_scores_, the gradients of the scaled logits.
-  void differentiate(std::int64_t column, Block block, std::optional<std::int64_t> share) {
-    const std::int64_t first_key = column * tile_columns;
-    keys_ = tokens_in_tile(column, at_.kv_len);
-    kept_.find(call_.code, mask_frame_, block, first_row_, rows_, first_key, keys_);
-    for (TokenTile* tile : {&k_, &v_}) {
-      tile->load(at_.b, at_.h / group_, at_.kv_start + first_key, keys_, kept_.by_any_panel.data());
-    }
-    const Math& math = call_.math;
-    math.by_panel.score(k_.vectors(0, keys_), q_panels_.get(), panels_of(rows_), weights_.get());
-    math.by_panel.score(v_.vectors(0, keys_), d_out_panels_.get(), panels_of(rows_), d_scores_.get());
-
-    for (int panel = 0; panel < panels_of(rows_); ++panel) {
-      const int row = panel * panel_rows;
-      float* weights = weights_.get() + panel * panel_scores;
-      float* d_scores = d_scores_.get() + panel * panel_scores;
-      DerivativesFunction* const derivatives = call_.code.derivatives;
-      if (derivatives != nullptr) {
-        derivatives(score_frame_.data(), first_row_ + row, first_key, keys_, weights, slopes_.get(),
-                    read_slopes_.data());
-      }
-      apply_dropout(call_, at_, first_row_ + row, first_key, keys_, d_scores);
-      math.softmax_gradient(weights, kept_.by_panel[panel].data(), keys_, &lse_[row], &baselines_[row], d_scores);
-      apply_dropout(call_, at_, first_row_ + row, first_key, keys_, weights);
-      if (share) sums_.add(*share, d_scores, read_slopes_.data(), keys_);
-      if (derivatives != nullptr) math.chain(slopes_.get(), keys_, d_scores);
-    }
-  }
-
-  /// The same tile with keys across lanes.
-  const float* transposed(const Buffer& tile) const {
-    for (int row = 0; row < rows_; ++row) {
-      const float* source = tile.get() + start_in_panels(row, tile_columns);
-      for (int first = 0; first < keys_; first += panel_rows) {
-        float* target = transposed_.get() + start_in_panels(first, tile_rows) + row * panel_rows;
-        for (int lane = 0; lane < panel_rows; ++lane) target[lane] = source[(first + lane) * panel_rows];
-      }
-    }
-    return transposed_.get();
-  }
-
-  static constexpr std::size_t tile_scores = std::size_t{tile_panels} * panel_scores;
 
   const Pass& call_;
   const GradientOperands& gradients_;
-  const ParameterSums& sums_;
-  const DType dtype_ = call_.signature.dtype;
-  const int head_dim_ = call_.signature.head_dim;
-  const int value_dim_ = call_.signature.value_dim;
-  const std::int64_t group_ = call_.batch.heads / call_.batch.kv_heads;
-
+  Corrections& corrections_;
+  TileGradient tile_;
   ir::Point at_;
-  Frame mask_frame_;
-  Frame score_frame_;
-  std::int64_t first_row_ = 0;
-  int rows_ = 0;
-  int keys_ = 0;
 
-  TokenTile q_{call_.math, call_.operands.q, dtype_, head_dim_};
-  TokenTile k_{call_.math, call_.operands.k, dtype_, head_dim_};
-  TokenTile v_{call_.math, call_.operands.v, dtype_, value_dim_};
-  TokenTile out_{call_.math, call_.operands.out, dtype_, value_dim_};
-  TokenTile d_out_{call_.math, gradients_.d_out, dtype_, value_dim_};
-  Buffer q_panels_{static_cast<std::size_t>(tile_rows) * head_dim_};
-  Buffer d_out_panels_{static_cast<std::size_t>(tile_rows) * value_dim_};
-  std::array<float, tile_rows> lse_{};
-  std::array<float, tile_rows> baselines_{};
-
-  KeptPairs kept_;
-  Buffer weights_{tile_scores};
-  Buffer d_scores_{tile_scores};
-  Buffer transposed_{tile_scores};
-  Buffer slopes_{panel_scores};
-  std::vector<ReadSlopes> read_slopes_;
-
-  Sum dq_{call_, gradients_.dq, head_dim_, call_.operands.scale};
-  Sum dk_{call_, gradients_.dk, head_dim_, call_.operands.scale};
-  Sum dv_{call_, gradients_.dv, value_dim_, 1};
+  Sum dq_{call_, gradients_.dq, call_.signature.head_dim, call_.operands.scale};
+  Sum dk_{call_, gradients_.dk, call_.signature.head_dim, call_.operands.scale};
+  Sum dv_{call_, gradients_.dv, call_.signature.value_dim, 1};
 };
 
 void fill_with_zeros(const Rows& rows, std::int64_t heads, int dim, DType dtype, int threads) {
@@ -242,9 +190,10 @@ bool uses_every_row(const abi::Axis& axis, const Rows& rows) {
 
 void run_sweeps(const Pass& call, const GradientOperands& gradients, const ParameterSums& sums, int threads) {
   const abi::Batch& batch = call.batch;
+  Corrections corrections(batch);
   const auto sweep = [&](std::int64_t count, const std::function<void(Sweeper&, std::int64_t)>& work) {
     share_tasks(count, threads, [&](Tasks& tasks) {
-      Sweeper sweeper(call, gradients, sums);
+      Sweeper sweeper(call, gradients, sums, corrections);
       while (const std::optional<std::int64_t> task = tasks.next()) work(sweeper, *task);
     });
   };
@@ -253,13 +202,19 @@ void run_sweeps(const Pass& call, const GradientOperands& gradients, const Param
   std::vector<TileRow> rows = tile_rows_of(batch, batch.sequences, tile_rows);
   std::ranges::reverse(rows);
   const std::int64_t row_count = std::ssize(rows) * batch.heads;
+  const auto item_at = [&](std::int64_t index) { return Item{rows[index % std::ssize(rows)], index / std::ssize(rows)}; };
+  sweep(row_count, [&](Sweeper& sweeper, std::int64_t index) { sweeper.find_corrections(item_at(index)); });
+
   const std::int64_t shares = sums.reads() > 0 ? std::min(sums.shares(), row_count) : row_count;
   sweep(shares, [&](Sweeper& sweeper, std::int64_t share) {
-    for (std::int64_t row = share; row < row_count; row += shares) {
-      sweeper.sweep_row(rows[row % std::ssize(rows)], row / std::ssize(rows), share);
-    }
+    for (std::int64_t row = share; row < row_count; row += shares) sweeper.sweep_row(item_at(row), share);
   });
 
+  const runtime::Planes& planes = call.plan.planes();
+  Columns transposed(static_cast<std::size_t>(planes.count()));
+  for_each_task(planes.count(), threads, [&](std::int64_t plane) {
+    transposed[plane] = call.plan.transposed(planes[plane].first, planes[plane].second);
+  });
   std::vector<std::pair<abi::i32, std::int64_t>> columns;
   for (abi::i32 b = 0; b < batch.sequences; ++b) {
     const std::int64_t count = runtime::ceil_div(abi::sequence_of(batch, b).kv.len, tile_columns);
@@ -267,11 +222,11 @@ void run_sweeps(const Pass& call, const GradientOperands& gradients, const Param
   }
   sweep(std::ssize(columns) * batch.kv_heads, [&](Sweeper& sweeper, std::int64_t task) {
     const auto [b, column] = columns[task % std::ssize(columns)];
-    sweeper.sweep_column(b, column, task / std::ssize(columns));
+    sweeper.sweep_column(b, column, task / std::ssize(columns), transposed);
   });
 
   if (gradients.d_sinks == nullptr) return;
-  sweep(batch.heads, [&](Sweeper& sweeper, std::int64_t h) { gradients.d_sinks[h] = sweeper.sink_gradient(h); });
+  sweep(batch.heads, [&](Sweeper& sweeper, std::int64_t h) { gradients.d_sinks[h] = sweeper.sink_gradient(rows, h); });
 }
 
 }  // namespace

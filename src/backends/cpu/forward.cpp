@@ -1,178 +1,161 @@
 #include "backends/cpu/forward.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <limits>
+#include <utility>
+#include <vector>
 
+#include "backends/cpu/cores.hpp"
+#include "backends/cpu/online_softmax.hpp"
 #include "backends/cpu/threads.hpp"
 #include "core/floats.hpp"
 
 namespace maskl::cpu {
 namespace {
 
-/// Up to this many queries are quicker one by one than as a panel.
-constexpr int most_single_rows = 4;
+constexpr std::int64_t span_tiles = 32;
+/// With fewer rows of tiles than this for each thread, keys are split.
+constexpr std::int64_t rows_per_thread = 4;
+
+/// Calls visit(first column) for each span in which the item has a tile.
+template <class Visit>
+void for_each_span(const Pass& call, const Item& item, Visit visit) {
+  const abi::Extent keys = abi::sequence_of(call.batch, static_cast<abi::i32>(item.row.b)).kv;
+  const std::int64_t end = runtime::ceil_div(keys.len, tile_columns);
+  for (std::int64_t first = 0; (first = call.plan.next_tile(item.row, item.h, first, end)) < end; first += span_tiles) {
+    first -= first % span_tiles;
+    visit(first);
+  }
+}
+
+void write_rows(const Pass& call, const Item& item, PartialRows& result) {
+  const runtime::Operands& operands = call.operands;
+  const ir::Point at = runtime::first_point(call.batch, item.row.b, item.h);
+  const float value_scale = runtime::value_of(operands.v_scale, item.h / (call.batch.heads / call.batch.kv_heads));
+  const float sink = runtime::value_of(operands.sinks, item.h);
+  const bool has_sink = sink != -std::numeric_limits<float>::infinity();
+  for (int row = 0; row < tokens_in_tile(item.row.row, at.q_len); ++row) {
+    // A sink is one more score, whose value is 0.
+    constexpr float zero = 0;
+    if (has_sink) result.merge(row, sink, 1, &zero, 0);
+    const std::int64_t token = at.q_start + item.row.row * tile_rows + row;
+    const std::int64_t index = runtime::index_of(operands.out, at.b, at.h, token);
+    const float total = result.total(row);
+    const float factor = value_scale / total;
+    const float* sums = result.sums(row);
+    for (int d = 0; d < call.signature.value_dim; ++d) {
+      store_float(operands.out.data, call.signature.dtype, index + d * operands.out.dim_stride,
+                  total == 0 ? 0 : sums[d] * factor);
+    }
+    if (operands.lse.data == nullptr) continue;
+    store_float(operands.lse.data, DType::f32, runtime::index_of(operands.lse, at.b, at.h, token),
+                result.top(row) + std::log(total));
+  }
+}
 
 /// One thread's state.
-class RowOfTiles {
+class Worker {
  public:
-  explicit RowOfTiles(const Pass& call)
-      : call_(call),
-        operands_(call.operands),
-        head_dim_(call.signature.head_dim),
-        value_dim_(call.signature.value_dim),
-        keys_(call.math, operands_.k, kv_dtype(), head_dim_, operands_.pages),
-        values_(call.math, operands_.v, kv_dtype(), value_dim_, operands_.pages),
-        query_(static_cast<std::size_t>(head_dim_)),
-        queries_(static_cast<std::size_t>(tile_rows) * head_dim_),
-        scores_(std::size_t{tile_panels} * panel_scores),
-        out_(static_cast<std::size_t>(tile_rows) * value_dim_) {}
+  explicit Worker(const Pass& call) : call_(call), softmax_(call) {}
 
-  void attend(TileRow row, std::int64_t h) {
-    at_ = call_.plan.tables().point_frame_at(mask_frame_, row.b, h);
-    if (call_.code.score != nullptr) call_.score_tables.point_frame_at(score_frame_, row.b, h);
-    kv_head_ = h / (call_.batch.heads / call_.batch.kv_heads);
-    first_row_ = row.row * tile_rows;
-    rows_ = static_cast<int>(std::min<std::int64_t>(tile_rows, at_.q_len - first_row_));
-    panels_ = static_cast<int>(runtime::ceil_div(rows_, panel_rows));
-    start();
-    call_.plan.for_each_tile(
-        row, h, runtime::ceil_div(at_.kv_len, tile_columns), [&](std::int64_t column, Block block) {
-          first_key_ = column * tile_columns;
-          const auto count = static_cast<int>(std::min<std::int64_t>(tile_columns, at_.kv_len - first_key_));
-          block == Block::full ? add_full_tile(count) : add_partial_tile(count);
-        });
-    finish();
+  /// Also clears `result` for the item's rows.
+  void start(const Item& item, PartialRows& result) {
+    item_ = item;
+    at_ = softmax_.point_at(item.row.b, item.h);
+    rows_ = tokens_in_tile(item.row.row, at_.q_len);
+    has_queries_ = false;
+    result.clear(rows_, call_.signature.value_dim);
+  }
+
+  void add_span(std::int64_t first, PartialRows& result) {
+    if (!std::exchange(has_queries_, true)) softmax_.load_queries(item_.row.row * tile_rows, rows_);
+    const std::int64_t end = std::min(first + span_tiles, runtime::ceil_div(at_.kv_len, tile_columns));
+    const auto add_tile = [&](std::int64_t column, Block block) { softmax_.add(Tokens::of_tile(column, at_.kv_len), block); };
+    softmax_.attend([&] { call_.plan.for_each_tile(item_.row, item_.h, first, end, add_tile); }, result);
   }
 
  private:
-  DType kv_dtype() const { return call_.signature.kv_dtype.value_or(call_.signature.dtype); }
-  bool by_row() const { return rows_ <= most_single_rows; }
-
-  /// Where a row starts in queries_ or out_, whose elements are then element_step() apart.
-  int start_of(int row, int dim) const { return by_row() ? row * dim : start_in_panels(row, dim); }
-  int element_step() const { return by_row() ? 1 : panel_rows; }
-
-  void start() {
-    const float scale = operands_.scale * runtime::value_of(operands_.k_scale, kv_head_);
-    std::fill_n(queries_.get(), panels_ * panel_rows * head_dim_, 0);
-    std::fill_n(out_.get(), panels_ * panel_rows * value_dim_, 0);
-    const int step = element_step();
-    for (int row = 0; row < rows_; ++row) {
-      const std::int64_t index = runtime::index_of(operands_.q, at_.b, at_.h, at_.q_start + first_row_ + row);
-      call_.math.widen(operands_.q.data, call_.signature.dtype, index, operands_.q.dim_stride, head_dim_,
-                       query_.data());
-      float* scaled = queries_.get() + start_of(row, head_dim_);
-      for (int d = 0; d < head_dim_; ++d) scaled[d * step] = query_[d] * scale;
-    }
-    // A sink is a first score, whose value is 0.
-    const float sink = runtime::value_of(operands_.sinks, at_.h);
-    top_.fill(sink);
-    total_.fill(sink == -std::numeric_limits<float>::infinity() ? 0 : 1);
-  }
-
-  void load_caches(int count, const KeepBits* wanted) {
-    keys_.load(at_.b, kv_head_, at_.kv_start + first_key_, count, wanted);
-    values_.load(at_.b, kv_head_, at_.kv_start + first_key_, count, wanted);
-  }
-
-  void add_full_tile(int count) {
-    load_caches(count, nullptr);
-    add(0, panels_, 0, count, nullptr);
-  }
-
-  /// Each panel goes from the first key that it keeps to the last.
-  void add_partial_tile(int count) {
-    kept_.find(call_.code, mask_frame_, Block::partial, first_row_, rows_, first_key_, count);
-    load_caches(count, kept_.by_any_panel.data());
-    for (int panel = 0; panel < panels_; ++panel) {
-      const KeepBits* keep = kept_.by_panel[panel].data();
-      int first = 0;
-      int end = count;
-      while (first < end && keep[first] == 0) ++first;
-      while (first < end && keep[end - 1] == 0) --end;
-      if (first < end) add(panel, 1, first, end - first, keep + first);
-    }
-  }
-
-  /// One step of online softmax, for some panels and some of the tile's keys.
-  void add(int first_panel, int panels, int first, int count, const KeepBits* keep) {
-    const Products& products = by_row() ? call_.math.by_row : call_.math.by_panel;
-    const int units = by_row() ? rows_ : panels;
-    const int first_row = first_panel * panel_rows;
-    products.score(keys_.vectors(first, count), queries_.get() + first_row * head_dim_, units, scores_.get());
-    for (int panel = 0; panel < panels; ++panel) {
-      float* scores = scores_.get() + panel * panel_scores;
-      const int row = first_row + panel * panel_rows;
-      if (call_.code.score != nullptr)
-        call_.code.score(score_frame_.data(), first_row_ + row, first_key_ + first, count, scores);
-      call_.math.softmax(scores, keep, count, &top_[row], &total_[row], &rescale_[row]);
-      apply_dropout(call_, at_, first_row_ + row, first_key_ + first, count, scores);
-    }
-    products.gather(values_.vectors(first, count), scores_.get(), &rescale_[first_row], units,
-                    out_.get() + first_row * value_dim_);
-  }
-
-  void finish() {
-    const runtime::Rows& out = operands_.out;
-    const float value_scale = runtime::value_of(operands_.v_scale, kv_head_);
-    const int step = element_step();
-    for (int row = 0; row < rows_; ++row) {
-      const std::int64_t token = at_.q_start + first_row_ + row;
-      const std::int64_t index = runtime::index_of(out, at_.b, at_.h, token);
-      const float* sums = out_.get() + start_of(row, value_dim_);
-      const float factor = value_scale / total_[row];
-      for (int d = 0; d < value_dim_; ++d) {
-        store_float(out.data, call_.signature.dtype, index + d * out.dim_stride,
-                    total_[row] == 0 ? 0 : sums[d * step] * factor);
-      }
-      if (operands_.lse.data == nullptr) continue;
-      store_float(operands_.lse.data, DType::f32, runtime::index_of(operands_.lse, at_.b, at_.h, token),
-                  top_[row] + std::log(total_[row]));
-    }
-  }
-
   const Pass& call_;
-  const runtime::Operands& operands_;
-  const int head_dim_;
-  const int value_dim_;
-
+  OnlineSoftmax softmax_;
+  Item item_{};
   ir::Point at_;
-  Frame mask_frame_;
-  Frame score_frame_;
-  std::int64_t kv_head_ = 0;
-  std::int64_t first_row_ = 0;
-  std::int64_t first_key_ = 0;
   int rows_ = 0;
-  int panels_ = 0;
-
-  TokenTile keys_;
-  TokenTile values_;
-  std::vector<float> query_;
-  Buffer queries_;
-  Buffer scores_;
-  Buffer out_;
-  KeptPairs kept_;
-  std::array<float, tile_rows> top_{};
-  std::array<float, tile_rows> total_{};
-  std::array<float, tile_rows> rescale_{};
+  bool has_queries_ = false;
 };
+
+/// Neighbouring items share keys and values. Later rows go first, because under most masks they are the longest.
+class Items {
+ public:
+  explicit Items(const abi::Batch& batch)
+      : rows_(tile_rows_of(batch, batch.sequences, tile_rows)), heads_(batch.heads), group_(batch.heads / batch.kv_heads) {
+    std::ranges::reverse(rows_);
+  }
+
+  std::int64_t count() const { return std::ssize(rows_) * heads_; }
+  Item operator[](std::int64_t index) const {
+    const std::int64_t kv_head = index / group_ / std::ssize(rows_);
+    return {rows_[index / group_ % std::ssize(rows_)], kv_head * group_ + index % group_};
+  }
+
+ private:
+  std::vector<TileRow> rows_;
+  std::int64_t heads_;
+  std::int64_t group_;
+};
+
+void attend_by_items(const Pass& call, const Items& items, int threads) {
+  share_tasks(items.count(), threads, [&](Tasks& tasks) {
+    Worker worker(call);
+    PartialRows result;
+    while (const std::optional<std::int64_t> task = tasks.next()) {
+      const Item item = items[*task];
+      worker.start(item, result);
+      for_each_span(call, item, [&](std::int64_t first) { worker.add_span(first, result); });
+      write_rows(call, item, result);
+    }
+  });
+}
+
+struct Span {
+  std::int64_t item;
+  std::int64_t first;
+  PartialRows result{};
+};
+
+void attend_by_spans(const Pass& call, const Items& items, std::vector<Span>& spans, int threads) {
+  share_tasks(std::ssize(spans), threads, [&](Tasks& tasks) {
+    Worker worker(call);
+    while (const std::optional<std::int64_t> task = tasks.next()) {
+      Span& span = spans[*task];
+      worker.start(items[span.item], span.result);
+      worker.add_span(span.first, span.result);
+    }
+  });
+  share_tasks(items.count(), threads, [&](Tasks& tasks) {
+    Worker worker(call);
+    PartialRows result;
+    while (const std::optional<std::int64_t> task = tasks.next()) {
+      worker.start(items[*task], result);
+      for (const Span& span : std::ranges::equal_range(spans, *task, {}, &Span::item)) result.merge(span.result);
+      write_rows(call, items[*task], result);
+    }
+  });
+}
 
 }  // namespace
 
 void run_forward(const Pass& call, int threads) {
-  // Neighbouring tasks share keys and values. Later rows go first, because under most masks they are the longest.
-  std::vector<TileRow> rows = tile_rows_of(call.batch, call.batch.sequences, tile_rows);
-  std::ranges::reverse(rows);
-  const std::int64_t group = call.batch.heads / call.batch.kv_heads;
-  share_tasks(std::ssize(rows) * call.batch.heads, threads, [&](Tasks& tasks) {
-    RowOfTiles state(call);
-    while (const std::optional<std::int64_t> task = tasks.next()) {
-      const std::int64_t kv_head = *task / group / std::ssize(rows);
-      state.attend(rows[*task / group % std::ssize(rows)], kv_head * group + *task % group);
+  if (threads == 0) threads = default_threads();
+  const Items items(call.batch);
+  std::vector<Span> spans;
+  if (threads > 1 && items.count() < rows_per_thread * threads) {
+    for (std::int64_t item = 0; item < items.count(); ++item) {
+      for_each_span(call, items[item], [&](std::int64_t first) { spans.push_back({item, first}); });
     }
-  });
+  }
+  if (std::ssize(spans) > items.count()) return attend_by_spans(call, items, spans, threads);
+  attend_by_items(call, items, threads);
 }
 
 }  // namespace maskl::cpu

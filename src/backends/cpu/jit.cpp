@@ -15,6 +15,7 @@
 
 #include "core/counters.hpp"
 #include "core/fail.hpp"
+#include "core/fork.hpp"
 #include "runtime/cache/cache.hpp"
 
 namespace maskl::cpu {
@@ -53,6 +54,7 @@ void check_call(std::string_view action, Call call) {
 }
 
 struct Host {
+  ForkGuard guard;  ///< Every use of LLVM starts here, and LLVM has locks of its own.
   std::string triple = take(LLVMGetDefaultTargetTriple());
   std::string processor = take(LLVMGetHostCPUName());
   std::string features = take(LLVMGetHostCPUFeatures());
@@ -135,7 +137,10 @@ MachineCode::MachineCode(const std::string& module) {
 
   LLVMOrcLLJITRef jit = nullptr;
   check(LLVMOrcCreateLLJIT(&jit, nullptr), "start");
-  jit_.reset(jit, [](LLVMOrcLLJITRef done) { LLVMConsumeError(LLVMOrcDisposeLLJIT(done)); });
+  jit_.reset(jit, [](LLVMOrcLLJITRef done) {
+    const ForkGuard guard;
+    LLVMConsumeError(LLVMOrcDisposeLLJIT(done));
+  });
   // LLVM would print what goes wrong in linking. The look-up that needed it fails too.
   const auto ignore = [](void* /*context*/, LLVMErrorRef error) { LLVMConsumeError(error); };
   LLVMOrcExecutionSessionSetErrorReporter(LLVMOrcLLJITGetExecutionSession(jit), ignore, nullptr);
@@ -145,6 +150,7 @@ MachineCode::MachineCode(const std::string& module) {
 }
 
 void* MachineCode::address_of(const std::string& name) const {
+  const ForkGuard guard;
   LLVMOrcExecutorAddress address = 0;
   check(LLVMOrcLLJITLookup(static_cast<LLVMOrcLLJITRef>(jit_.get()), &address, name.c_str()), "link");
   return reinterpret_cast<void*>(address);

@@ -40,7 +40,10 @@ Tables::Tables(const ir::Graph& graph, const passes::Hoisted& part, const runtim
   for (const passes::CountTable& table : part.counts) {
     const ir::Node& count = graph[table.count];
     const auto& tensor = std::get<Tensor>(problem.arguments[static_cast<std::size_t>(count.imm)]->held);
-    const Counts counts{{problem.batch, count.uses}, &tensor, tensor.shape[tensor.rank - 1] + 1, bytes_};
+    // Unlike a token table, it does not depend on its sequence's length.
+    runtime::Planes planes(problem.batch, count.uses);
+    if ((count.uses & (ir::uses_b | ir::uses_sequence)) == 0) planes.sequences = 1;
+    const Counts counts{planes, &tensor, tensor.shape[tensor.rank - 1] + 1, bytes_};
     bytes_ = checked_bytes(bytes_, counts.planes.count(), counts.entries * 4);
     counts_.push_back(counts);
   }

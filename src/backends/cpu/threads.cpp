@@ -1,7 +1,6 @@
 #include "backends/cpu/threads.hpp"
 
 #include <pthread.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <cfenv>
@@ -11,6 +10,8 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+
+#include "backends/cpu/cores.hpp"
 
 namespace maskl::cpu {
 namespace {
@@ -89,31 +90,22 @@ class Pool {
 };
 
 /// Never destroyed. A forked child has none of the workers, and may hold a locked mutex, so it abandons the old pool.
-Pool& pool() {
-  static Pool* current = [] {
-    ::pthread_atfork(nullptr, nullptr, [] { current = new Pool; });
-    return new Pool;
-  }();
-  return *current;
-}
+Pool* pool = [] {
+  ::pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+  return new Pool;
+}();
 
 }  // namespace
-
-int usable_cores() {
-  cpu_set_t cores;
-  if (::sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
-}
 
 void share_tasks(std::int64_t count, int threads, const std::function<void(Tasks&)>& work) {
   if (count == 0) return;
   Job job{work, Tasks(count)};
-  const std::int64_t wanted = count == 1 ? 1 : (threads == 0 ? usable_cores() : threads);
+  const std::int64_t wanted = count == 1 ? 1 : (threads == 0 ? default_threads() : threads);
   const std::int64_t helpers = std::min({wanted, count, most_threads}) - 1;
   if (helpers == 0) {
     job.failure = work_in_default_mode(job);
   } else {
-    pool().run(job, static_cast<std::size_t>(helpers));
+    pool->run(job, static_cast<std::size_t>(helpers));
   }
   if (job.failure) std::rethrow_exception(job.failure);
 }

@@ -23,10 +23,7 @@ class Tasks {
   std::atomic<std::int64_t> next_{0};
 };
 
-/// The cores that this process may run on.
-int usable_cores();
-
-/// Calls `work` on up to `threads` threads (0: usable_cores), the caller's among them, with the default rounding and
+/// Calls `work` on up to `threads` threads (0: default_threads), the caller's among them, with the default rounding and
 /// subnormals. Each call takes tasks until none is left. The first exception is thrown once all calls have returned.
 void share_tasks(std::int64_t count, int threads, const std::function<void(Tasks&)>& work);
 

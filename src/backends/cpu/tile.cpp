@@ -1,8 +1,15 @@
 #include "backends/cpu/tile.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 namespace maskl::cpu {
+
+Tokens Tokens::in_order(std::int64_t first, int count) {
+  Tokens tokens{.count = count, .are_in_order = true};
+  std::iota(tokens.each.begin(), tokens.each.begin() + count, static_cast<std::int32_t>(first));
+  return tokens;
+}
 
 TokenTile::TokenTile(const Math& math, const runtime::Rows& rows, DType dtype, int dim, const runtime::PageTable& pages)
     : math_(math),
@@ -14,12 +21,21 @@ TokenTile::TokenTile(const Math& math, const runtime::Rows& rows, DType dtype, i
       in_place_(dtype_ == DType::f32 && rows.dim_stride == 1 && rows.row_stride <= dim),
       copies_(static_cast<std::size_t>(tile_columns + 1) * dim) {}
 
-void TokenTile::load(std::int64_t b, std::int64_t head, std::int64_t first, int count, const KeepBits* wanted) {
-  for (int i = 0; i < count; ++i) {
+void TokenTile::load(std::int64_t b, std::int64_t head, std::int64_t start, const Tokens& tokens,
+                     const KeepBits* wanted) {
+  if (in_place_ && pages_.data == nullptr) {
+    const float* first = static_cast<const float*>(rows_.data) + runtime::index_of(rows_, b, head, start);
+    const std::int64_t stride = rows_.row_stride;
+    for (int i = 0; i < tokens.count; ++i) {
+      each_[i] = wanted == nullptr || wanted[i] != 0 ? first + tokens.each[i] * stride : zeros();
+    }
+    return;
+  }
+  for (int i = 0; i < tokens.count; ++i) {
     const bool is_wanted = wanted == nullptr || wanted[i] != 0;
-    const auto index = is_wanted ? runtime::index_of(rows_, pages_, b, head, first + i) : std::nullopt;
+    const auto index = is_wanted ? runtime::index_of(rows_, pages_, b, head, start + tokens.each[i]) : std::nullopt;
     if (!index) {
-      each_[i] = copies_.get() + tile_columns * dim_;  // Zeros.
+      each_[i] = zeros();
     } else if (in_place_) {
       each_[i] = static_cast<const float*>(rows_.data) + *index;
     } else {
@@ -29,28 +45,32 @@ void TokenTile::load(std::int64_t b, std::int64_t head, std::int64_t first, int 
   }
 }
 
-void KeptPairs::find(const Code& code, const Frame& frame, Block block, std::int64_t first_row, int rows,
-                     std::int64_t first_key, int keys) {
+bool KeptPairs::find(MaskFunction* mask, const Frame& frame, std::int64_t first_row, int rows, const Tokens& keys) {
   by_any_panel.fill(0);
   for (int row = 0; row < rows; row += panel_rows) {
     KeepBits* keep = by_panel[row / panel_rows].data();
     const KeepBits in_range = rows_in_range(rows - row);
-    if (block == Block::full) {
-      std::fill_n(keep, keys, in_range);
+    if (mask == nullptr) {
+      std::fill_n(keep, keys.count, in_range);
     } else {
-      code.mask(frame.data(), first_row + row, first_key, keys, keep);
+      keys.for_each_run(0, keys.count, [&](std::int64_t key, int place, int length) {
+        mask(frame.data(), first_row + row, key, length, keep + place);
+      });
     }
-    for (int key = 0; key < keys; ++key) by_any_panel[key] |= keep[key] &= in_range;
+    for (int key = 0; key < keys.count; ++key) by_any_panel[key] |= keep[key] &= in_range;
   }
+  return by_any_panel != decltype(by_any_panel){};
 }
 
-void apply_dropout(const Pass& call, const ir::Point& sequence, std::int64_t row, std::int64_t key, int keys,
+void apply_dropout(const Pass& call, const ir::Point& sequence, std::int64_t row, const Tokens& keys, int first, int end,
                    float* panel) {
   if (!call.signature.dropout) return;
   const abi::Dropout& dropout = call.operands.dropout;
   const abi::DropoutKeys head = abi::dropout_keys(dropout, static_cast<int>(sequence.b), static_cast<int>(sequence.h));
-  call.math.drop(dropout, head, static_cast<int>(sequence.q_offset + row), static_cast<int>(sequence.kv_offset + key),
-                 keys, panel);
+  keys.for_each_run(first, end, [&](std::int64_t key, int place, int length) {
+    call.math.drop(dropout, head, static_cast<int>(sequence.q_offset + row), static_cast<int>(sequence.kv_offset + key),
+                   length, panel + place * panel_rows);
+  });
 }
 
 }  // namespace maskl::cpu

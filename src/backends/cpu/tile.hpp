@@ -1,6 +1,7 @@
 // What the forward and backward passes share: a tile's operands as f32, and its kept pairs.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <new>
@@ -19,6 +20,7 @@ struct Pass {
   const TilePlan& plan;
   const Tables& score_tables;
   const runtime::Operands& operands;
+  bool batch_invariant;
 };
 
 /// Zeroed floats on a cache line's edge, so that no vector straddles two lines.
@@ -35,6 +37,46 @@ class Buffer {
   std::unique_ptr<float, Delete> data_;
 };
 
+/// A row of tiles of one head.
+struct Item {
+  TileRow row;
+  std::int64_t h;
+};
+
+/// Up to this many queries are quicker one by one than as a panel.
+inline constexpr int most_single_rows = 4;
+
+static_assert(tile_rows == tile_columns, "queries and keys share Tokens, and a tile is transposed in panels");
+
+inline int panels_of(int tokens) { return (tokens + panel_rows - 1) / panel_rows; }
+
+inline int tokens_in_tile(std::int64_t tile, std::int64_t length) {
+  return static_cast<int>(std::min<std::int64_t>(tile_rows, length - tile * tile_rows));
+}
+
+/// One side of a tile: up to tile_columns tokens, counted from their sequence's first.
+struct Tokens {
+  static Tokens in_order(std::int64_t first, int count);
+  static Tokens of_tile(std::int64_t tile, std::int64_t length) {
+    return in_order(tile * tile_columns, tokens_in_tile(tile, length));
+  }
+
+  /// Calls visit(token, place, length) for each run of neighbours from `first` up to `end`. Places count from `first`.
+  template <class Visit>
+  void for_each_run(int first, int end, Visit visit) const {
+    for (int at = first; at < end;) {
+      int length = are_in_order ? end - at : 1;
+      while (at + length < end && each[at + length] == each[at] + length) ++length;
+      visit(each[at], at - first, length);
+      at += length;
+    }
+  }
+
+  std::array<std::int32_t, tile_columns> each{};
+  int count = 0;
+  bool are_in_order = false;  ///< Known to be one run.
+};
+
 /// Where a token starts in panels of [dim][panel_rows].
 inline int start_in_panels(int token, int dim) { return token / panel_rows * panel_rows * dim + token % panel_rows; }
 
@@ -44,9 +86,10 @@ class TokenTile {
   TokenTile(const Math& math, const runtime::Rows& rows, DType dtype, int dim, const runtime::PageTable& pages = {});
 
   /// A key that no row keeps is never read, so stale slots cannot matter. `wanted` is null if all are kept.
-  void load(std::int64_t b, std::int64_t head, std::int64_t first, int count, const KeepBits* wanted = nullptr);
+  void load(std::int64_t b, std::int64_t head, std::int64_t start, const Tokens& tokens, const KeepBits* wanted = nullptr);
 
   Vectors vectors(int first, int count) const { return {each_.data() + first, count, dim_}; }
+  const float* zeros() const { return copies_.get() + tile_columns * dim_; }
 
  private:
   const Math& math_;
@@ -60,16 +103,15 @@ class TokenTile {
 };
 
 struct KeptPairs {
-  /// For the tile of `rows` x `keys` pairs at that row and key of a sequence. Only a partial one runs the mask.
-  void find(const Code& code, const Frame& frame, Block block, std::int64_t first_row, int rows, std::int64_t first_key,
-            int keys);
+  /// For `rows` queries from that row of a sequence on. A null mask keeps every pair. Returns whether any is kept.
+  bool find(MaskFunction* mask, const Frame& frame, std::int64_t first_row, int rows, const Tokens& keys);
 
   std::array<std::array<KeepBits, tile_columns>, tile_panels> by_panel{};
   std::array<KeepBits, tile_columns> by_any_panel{};
 };
 
-/// Applies the call's dropout, if it has any, to a panel whose first pair is at that row and key of a sequence.
-void apply_dropout(const Pass& call, const ir::Point& sequence, std::int64_t row, std::int64_t key, int keys,
+/// Applies the call's dropout, if it has any, to the panel at that row of a sequence, for keys `first` up to `end`.
+void apply_dropout(const Pass& call, const ir::Point& sequence, std::int64_t row, const Tokens& keys, int first, int end,
                    float* panel);
 
 }  // namespace maskl::cpu

@@ -148,6 +148,32 @@ inline void drop_masked(float* scores, const KeepBits* keep, int count) {
   }
 }
 
+[[gnu::flatten]] inline void softmax_of_row(float* scores, const KeepBits* keep, int count, float* top, float* total,
+                                            float* rescale) {
+  float row[tile_columns];
+  for (int key = 0; key < tile_columns; key += width) store(row + key, splat(-infinity));
+  for (int key = 0; key < count; ++key) {
+    if (keep == nullptr || keep[key] != 0) row[key] = scores[key * panel_rows];
+  }
+  Floats tops = splat(*top);
+  for (int key = 0; key < count; key += width) tops = load(row + key) > tops ? load(row + key) : tops;
+  const float new_top = greatest_of(tops);
+  const float base = new_top == -infinity ? 0 : new_top;
+  Floats sum{};
+  for (int key = 0; key < count; key += width) {
+    const Floats weight = weight_of(load(row + key) - base);
+    store(row + key, weight);
+    sum += weight;
+  }
+  for (int key = 0; key < count; ++key) {
+    for (int lane = 0; lane < panel_rows; lane += width) store(scores + key * panel_rows + lane, Floats{});
+    scores[key * panel_rows] = row[key];
+  }
+  *rescale = weight_of(splat(*top - base))[0];
+  *top = new_top;
+  *total = *total * *rescale + sum_of(sum);
+}
+
 [[gnu::flatten]] inline void drop(const abi::Dropout& dropout, abi::DropoutKeys head, int q, int kv, int count,
                                   float* panel) {
   const abi::u32 threshold = dropout.threshold;
@@ -226,6 +252,7 @@ constexpr Math math_with(const char* name) {
           {score_panels<Rows, Panels>, gather_panels<Rows, Panels>},
           {score_rows, gather_rows},
           softmax,
+          softmax_of_row,
           widen,
           approximate,
           drop,

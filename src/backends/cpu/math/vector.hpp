@@ -28,11 +28,26 @@ inline void store(float* address, Floats value) { __builtin_memcpy(address, &val
 
 inline Floats splat(float value) { return value - Floats{}; }
 
-inline float sum_of(Floats value) {
-  for (int half = width / 2; half > 0; half /= 2) {
-    for (int lane = 0; lane < half; ++lane) value[lane] += value[lane + half];
+using Quad = float __attribute__((vector_size(4 * sizeof(float))));
+
+/// Combines the lanes, by a function of two Quads.
+template <class Combine>
+inline float reduce(Floats value, Combine combine) {
+  Quad quads[width / 4];
+  __builtin_memcpy(quads, &value, sizeof value);
+  for (int half = width / 8; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) quads[i] = combine(quads[i], quads[i + half]);
   }
-  return value[0];
+  const Quad pairs = combine(quads[0], Quad{quads[0][2], quads[0][3], quads[0][2], quads[0][3]});
+  return combine(pairs, Quad{pairs[1], pairs[1], pairs[1], pairs[1]})[0];
+}
+
+inline float sum_of(Floats value) {
+  return reduce(value, [](Quad x, Quad y) { return x + y; });
+}
+
+inline float greatest_of(Floats value) {
+  return reduce(value, [](Quad x, Quad y) { return x > y ? x : y; });
 }
 
 /// Adding this rounds a small float to an integer, and leaves that integer in the low bits of the sum.

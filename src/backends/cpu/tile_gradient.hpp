@@ -1,0 +1,91 @@
+// The gradients of one tile's scores, from which both of backward's sweeps take their sums.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "backends/cpu/parameter_sums.hpp"
+#include "backends/cpu/tile.hpp"
+
+namespace maskl::cpu {
+
+/// What the weights of each row of a tile are multiplied by.
+using RowFactors = std::array<float, tile_rows>;
+
+/// One thread's state.
+class TileGradient {
+ public:
+  TileGradient(const Pass& call, const runtime::GradientOperands& gradients, const ParameterSums& sums);
+
+  /// Returns the first pair of the sequence and head.
+  const ir::Point& point_at(std::int64_t b, std::int64_t h);
+  /// At most tile_rows. `factors` has one for each, or is null.
+  void load_queries(std::int64_t first_row, int rows, const float* factors);
+
+  /// Fills weights(), as dropout leaves them, and d_scores(), the gradients of the scaled logits. With a share, it adds
+  /// to the parameters' sums. False if no pair is kept, and then it fills nothing.
+  bool differentiate(const Tokens& keys, Block block, std::optional<std::int64_t> share = {});
+  /// Adds each row's weights, before dropout.
+  void add_weights(const Tokens& keys, Block block, double* totals);
+
+  /// The share of the rows in the gradient of their sink, a score whose value is 0.
+  double sink_gradient(double sink) const;
+
+  int rows() const { return rows_; }
+  /// With queries across lanes.
+  const float* d_scores() const { return d_scores_.get(); }
+  /// With keys across lanes. Each lasts until the next call of either.
+  const float* transposed_weights() const { return transposed(weights_); }
+  const float* transposed_d_scores() const { return transposed(d_scores_); }
+
+  Vectors keys() const { return k_.vectors(0, keys_); }
+  Vectors queries() const { return q_.vectors(0, rows_); }
+  Vectors d_out() const { return d_out_.vectors(0, rows_); }
+
+ private:
+  static constexpr std::size_t tile_scores = std::size_t{tile_panels} * panel_scores;
+
+  bool multiply(const Tokens& keys, Block block);
+  void weigh(const Tokens& keys, int panel);
+  void lay_out(Vectors tokens, float scale, float* target) const;
+  const float* transposed(const Buffer& tile) const;
+
+  const Pass& call_;
+  const runtime::GradientOperands& gradients_;
+  const ParameterSums& sums_;
+  const DType dtype_ = call_.signature.dtype;
+  const int head_dim_ = call_.signature.head_dim;
+  const int value_dim_ = call_.signature.value_dim;
+
+  ir::Point at_;
+  Frame mask_frame_;
+  Frame score_frame_;
+  std::int64_t first_row_ = 0;
+  int rows_ = 0;
+  int keys_ = 0;
+  bool by_row_ = false;
+  const float* factors_ = nullptr;
+
+  TokenTile q_{call_.math, call_.operands.q, dtype_, head_dim_};
+  TokenTile k_{call_.math, call_.operands.k, dtype_, head_dim_};
+  TokenTile v_{call_.math, call_.operands.v, dtype_, value_dim_};
+  TokenTile out_{call_.math, call_.operands.out, dtype_, value_dim_};
+  TokenTile d_out_{call_.math, gradients_.d_out, dtype_, value_dim_};
+  Buffer scaled_q_{static_cast<std::size_t>(tile_rows) * head_dim_};
+  Buffer laid_out_d_out_{static_cast<std::size_t>(tile_rows) * value_dim_};
+  std::array<float, tile_rows> lse_{};
+  /// The weighted mean of a row's weights' gradients, less what arrives through its LSE.
+  std::array<float, tile_rows> baselines_{};
+
+  KeptPairs kept_;
+  Buffer weights_{tile_scores};
+  Buffer d_scores_{tile_scores};
+  Buffer transposed_{tile_scores};
+  Buffer slopes_{panel_scores};
+  std::vector<ReadSlopes> read_slopes_;
+  std::vector<ReadSlopes> run_slopes_;
+};
+
+}  // namespace maskl::cpu
