@@ -6,8 +6,8 @@
 #include <mutex>
 #include <vector>
 
-#include "maskl/maskl.hpp"
 #include "core/fork.hpp"
+#include "maskl/maskl.hpp"
 #include "runtime/faults.hpp"
 
 namespace maskl::detail {

@@ -257,7 +257,9 @@ TEST_CASE("a child forked while another thread builds finds nothing locked", "[c
     std::this_thread::sleep_for(100ms);
     return std::string("built");
   };
-  const auto ask = [&] { return lazy.get([&] { return std::make_unique<std::string>(*cache::get_or_build(key, build)); }); };
+  const auto ask = [&] {
+    return lazy.get([&] { return std::make_unique<std::string>(*cache::get_or_build(key, build)); });
+  };
   const std::jthread builder(ask);
   while (!is_building) std::this_thread::sleep_for(1ms);
   CHECK(status_of(start_child([&] {

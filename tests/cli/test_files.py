@@ -16,8 +16,8 @@ def read_vector(masklc, source, length=3):
     return mask[0, 0].argmax(-1).tolist()
 
 
-def read_table(masklc, source):
-    mask = masklc.array("eval", "t[b, q] == kv", "--bind", f"t={source}", "--batch", 2, *grid(3))
+def read_table(masklc, source, *flags):
+    mask = masklc.array("eval", "t[b, q] == kv", "--bind", f"t={source}", "--batch", 2, *grid(3), *flags)
     assert (mask.sum(-1) == 1).all()
     return mask[:, 0].argmax(-1).tolist()
 
@@ -106,8 +106,10 @@ def test_an_npz_is_named_as_an_archive(masklc):
         "3.0\n-0.0\n7.000000000000000000e+00\n",
         '"3","0","7"',
         "\ufeff3,\u00a00,\u00a07",
-        "id\n3\n0\n7".encode("utf-16"),
-        "numéro\n3\n0\n7".encode("latin-1"),
+        "numéro\n3\n0\n7",
+        "   t\n0  3\n1  0\n2  7\n",
+        '"u" "t"\n"1" 5 3\n"2" 5 0\n"3" 5 7\n',
+        "n = 3\n\n3\n0\n7\n",
         "Export 2024\n\ndocument id\n3\n0\n7\n",
         "# saved by numpy\n3\n0 # first\n7\n",
         ",0\n0,3\n1,0\n2,7\n",
@@ -141,6 +143,13 @@ def test_a_wrapped_list_and_an_inline_one_are_vectors(masklc):
         "a;b;c\n3,0;0,0;7,0\n1,0;5,0;2,0\n",
         ",0,1,2\n0,3,0,7\n1,1,5,2\n",
         "name,a,b,c\nfirst,3,0,7\nsecond,1,5,2\n",
+        "block,0,1,2\n0,3,0,7\n1,1,5,2\n",
+        "   a  b  c\n0  3  0  7\n1  1  5  2\n",
+        "   0  1  2\n4  3  0  7\n9  1  5  2\n",
+        '"V1" "V2" "V3"\n"1" 3 0 7\n"2" 1 5 2\n',
+        '"","1","2","3"\n"1",3,0,7\n"2",1,5,2\n',
+        '"1","2","3"\n3,0,7\n1,5,2\n',
+        "My table\n3 0 7\n1 5 2\n",
         "[[3, 0, 7], [1, 5, 2]]",
         "[[3 0 7]\n [1 5 2]]",
         "[3, 0, 7]\n[1, 5, 2]\n",
@@ -150,6 +159,34 @@ def test_a_wrapped_list_and_an_inline_one_are_vectors(masklc):
 )
 def test_a_table_is_read_from_text(masklc, content):
     assert read_table(masklc, saved(content)) == TABLE.tolist()
+
+
+@pytest.mark.parametrize(
+    "content, cause, labels, table",
+    [
+        ("0,1,2\n3,0,7\n1,5,2\n", "number the columns", "header", TABLE.tolist()),
+        ("0,1,2\n1,5,2\n", "number the columns", "none", [[0, 1, 2], [1, 5, 2]]),
+        ("1 2 3\n1 0 0\n1 1 0\n", "number the columns", "header", [[1, 0, 0], [1, 1, 0]]),
+        ("block,a,b,c\n0,3,0,7\n1,1,5,2\n", "number the rows", "index", TABLE.tolist()),
+        ("1,3,0,7\n2,1,5,2\n3,0,0,0\n", "number the rows", "index", TABLE.tolist()),
+    ],
+    ids=repr,
+)
+def test_numbers_that_may_be_labels_need_the_users_word(masklc, content, cause, labels, table):
+    assert cause in masklc.error("check", "t[b, q] > 0", "--bind", f"t={saved(content)}")
+    assert read_table(masklc, saved(content), "--labels", labels) == table
+
+
+def test_what_eval_prints_is_read_back(masklc):
+    printed = masklc("eval", "window(3)", "--len", 30, "--device", "cpu").stdout
+    for content in printed, printed[: printed.index("kept")]:
+        assert masklc("eval", "t[q, kv]", "--bind", f"t={saved(content)}", "--len", 30).stdout == printed
+    assert "digit for each" in masklc.error("check", "t[q, kv]", "--bind", f"t={saved('10' + chr(10) + '11')}")
+
+
+def test_decimals_keep_their_precision(masklc):
+    times = saved("t\n1700000000.5\n1700000010.5\n1700000020.5\n")
+    assert masklc.json("eval", "0 <= t[q] - t[kv] < 15", "--bind", f"t={times}", "--len", 3)["kept"] == 5
 
 
 @pytest.mark.parametrize(
@@ -169,6 +206,16 @@ def test_a_table_is_read_from_text(masklc, content):
         ("[0, 0, ..., 9]", "not printed"),
         ("[1, 2", "brackets do not match"),
         ("[[1, 2], [3]]", "shapes [2] and [1]"),
+        ('{"t": [1, 2]}', 'a JSON object ({"t": ...})'),
+        ('{\n  "t": [1, 2]\n}', 'a JSON object ({"t": ...})'),
+        ("t = [\n1,\n2\n]", "an assignment (t = ...)"),
+        ("t = 1 2", "an assignment (t = ...)"),
+        ("t <- c(1, 2)", "an assignment (t = ...)"),
+        ("t: [1, 2]", "YAML object (t: ...)"),
+        ("```csv\n1\n2\n```", "a code fence (```csv)"),
+        ("[1] 3 0 7", "that R prints"),
+        ("1\n2".encode("utf-16"), "--encoding utf-16"),
+        ("numéro\n1".encode("latin-1"), "--encoding latin1"),
         ("[" * 100_000, "at most 6 axes"),
         ("1\n99999999999999999999\n", "64-bit"),
         (b"\x80\x04\x95\x00\x01\x02\x03", "not a text file"),
@@ -183,8 +230,8 @@ def test_ambiguous_or_bad_text_is_refused_with_its_cause(masklc, content, cause)
     "mask, values, dtype",
     [
         ("t[q] // 2 == kv", "[1.0, 2.0]", "i32"),
-        ("t[q] / 2 < kv", "[1.0, 2.0]", "f32"),
-        ("t[q] < kv", "[1, 2.5]", "f32"),
+        ("t[q] / 2 < kv", "[1.0, 2.0]", "f64"),
+        ("t[q] < kv", "[1, 2.5]", "f64"),
         ("t[q] < kv", "[1, 5000000000]", "i64"),
         ("t[q]", "[True, FALSE]", "bool"),
     ],
@@ -193,15 +240,21 @@ def test_text_gets_the_dtype_that_its_values_and_use_need(masklc, mask, values, 
     assert masklc.json("check", mask, "--bind", f"t={values}")["parameters"][0]["dtype"] == dtype
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16be", "cp1252"])
 def test_an_expression_file_is_read_as_editors_save_it(masklc, encoding):
     saved("# fenêtre\r\nlet w\u00a0= 4;\r\n\tcausal && q - kv < w\r\n".encode(encoding), "mask.txt")
-    assert masklc.json("check", "@mask.txt") == masklc.json("check", "causal && q - kv < 4")
+    flags = [] if encoding.startswith("utf-8") else ["--encoding", encoding]
+    assert masklc.json("check", "@mask.txt", *flags) == masklc.json("check", "causal && q - kv < 4")
 
 
 def test_an_expression_comes_from_standard_input(masklc):
     assert masklc.json("check", "-", stdin="q >= kv\n") == masklc.json("check", "causal")
     assert "standard input is empty" in masklc.error("check", "-")
+
+
+@pytest.mark.parametrize("mask", ["", " "])
+def test_an_empty_mask_is_refused(masklc, mask):
+    assert "the mask is empty" in masklc.error("run", mask, "--len", 4)
 
 
 def test_files_that_cannot_be_used_are_named(masklc):

@@ -19,7 +19,7 @@ endfunction()
 
 maskl_fuzzer(language SOURCES ../passes/tile_machine.cpp LIBRARIES maskl_cuda maskl_lang maskl_random_program)
 
-set(readers array brackets console files npy numbers table)
+set(readers array brackets console digits files npy numbers rows table wrappers)
 list(TRANSFORM readers REPLACE "(.+)" "${masklc_folder}/\\1.cpp")
 maskl_fuzzer(bindings SOURCES ${readers} LIBRARIES maskl_api)
 

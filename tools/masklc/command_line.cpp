@@ -113,6 +113,13 @@ class Flags {
     text("--score", "EXPR", options_.score, "Replaces each scaled logit; also @FILE or -");
     repeated("--bind", options_.bindings, "A parameter: a number, a list such as [1,2,3], or a .npy or text file");
     repeated("--constant", options_.constants, "A number to bake into the kernels");
+    text("--encoding", "NAME", options_.encoding, "That of text files, such as utf-16 or latin1 (UTF-8)");
+    choice("--labels", "none|header|index|both", options_.labels,
+           {{"none", Labels{}},
+            {"header", Labels{true, false}},
+            {"index", Labels{false, true}},
+            {"both", Labels{true, true}}},
+           "Whether a text table's first row and column are labels, where its numbers leave that open");
   }
 
   void signature() {
@@ -149,7 +156,7 @@ class Flags {
     choice("--device", "auto|cpu|cuda", options_.device,
            {{"auto", std::nullopt}, {"cpu", maskl::Device::cpu()}, {"cuda", maskl::Device::cuda()}},
            "Where to run (auto: the GPU if there is one)");
-    count("--threads", options_.threads, 0, 4096, "CPU threads (0: every core)");
+    count("--threads", options_.threads, 0, 4096, "CPU threads (0: OMP_NUM_THREADS, or every usable core)");
     flag("--check-reads", options_.check_reads, "Fail on a parameter read that is out of range; slow");
   }
 

@@ -1,51 +1,34 @@
 #include "files.hpp"
 
+#include <iconv.h>
+
 #include <array>
 #include <cerrno>
+#include <cstdint>
 #include <cstring>
-#include <optional>
 
 #include "failure.hpp"
 
 namespace masklc {
 namespace {
 
-std::optional<std::u32string> from_utf8(std::string_view bytes) {
-  std::u32string points;
-  for (std::size_t at = 0; at < bytes.size();) {
-    const auto lead = static_cast<unsigned char>(bytes[at++]);
-    const int following = lead < 0x80 ? 0 : lead < 0xc2 || lead > 0xf4 ? -1 : lead < 0xe0 ? 1 : lead < 0xf0 ? 2 : 3;
-    if (following < 0) return std::nullopt;
-    char32_t point = following == 0 ? lead : lead & (0x3f >> following);
-    for (int count = 0; count < following; ++count) {
-      if (at == bytes.size() || (bytes[at] & 0xc0) != 0x80) return std::nullopt;
-      point = point << 6 | (bytes[at++] & 0x3f);
-    }
-    points += point;
+std::u32string decode(std::string bytes, const std::string& encoding, std::string_view origin) {
+  const iconv_t converter = iconv_open("WCHAR_T", encoding.c_str());
+  if (reinterpret_cast<std::intptr_t>(converter) == -1) {
+    fail<UsageError>("--encoding takes a name that 'iconv -l' lists, such as utf-16 or latin1, not '{}'", encoding);
+  }
+  std::u32string points(bytes.size(), 0);
+  char* from = bytes.data();
+  char* to = reinterpret_cast<char*>(points.data());
+  std::size_t unread = bytes.size(), room = points.size() * sizeof(char32_t);
+  iconv(converter, &from, &unread, &to, &room);
+  iconv_close(converter);
+  points.resize(points.size() - room / sizeof(char32_t));
+  if (unread != 0 || points.find(U'\0') != std::u32string::npos) {
+    fail("{} is not a text file in {}; save it so, or name its encoding, as in --encoding utf-16 or --encoding latin1",
+         origin, encoding);
   }
   return points;
-}
-
-/// Units of one or two bytes. Surrogate pairs matter only in comments and headers, so they are not joined.
-std::u32string from_units(std::string_view bytes, std::size_t width, bool big_endian) {
-  std::u32string points;
-  for (std::size_t at = 0; at + width <= bytes.size(); at += width) {
-    char32_t point = 0;
-    for (std::size_t byte = 0; byte < width; ++byte) {
-      point = point << 8 | static_cast<unsigned char>(bytes[at + (big_endian ? byte : width - 1 - byte)]);
-    }
-    points += point >= 0xd800 && point < 0xe000 ? U'\ufffd' : point;
-  }
-  return points;
-}
-
-std::u32string decode(std::string_view bytes) {
-  if (bytes.size() >= 2 && bytes.size() % 2 == 0) {
-    if (bytes.starts_with("\xff\xfe") || (bytes[0] != 0 && bytes[1] == 0)) return from_units(bytes, 2, false);
-    if (bytes.starts_with("\xfe\xff") || (bytes[0] == 0 && bytes[1] != 0)) return from_units(bytes, 2, true);
-  }
-  if (auto points = from_utf8(bytes)) return std::move(*points);
-  return from_units(bytes, 1, true);
 }
 
 void append_utf8(std::string& text, char32_t point) {
@@ -99,13 +82,13 @@ void write_file(const std::string& path, std::string_view bytes) {
   file.close();
 }
 
-std::string plain_text(std::string_view bytes, std::string_view origin) {
+std::string plain_text(std::string_view bytes, std::string_view origin, const std::string& encoding) {
   if (bytes.starts_with("PK\3\4")) {
     fail("{} is a zip archive (.npz, .pt or .xlsx); save one array with numpy.save, or as CSV", origin);
   }
   std::string text;
   char32_t previous = 0;
-  for (const char32_t point : decode(bytes)) {
+  for (const char32_t point : decode(std::string(bytes), encoding, origin)) {
     if (point < '\t') fail("{} is not a text file", origin);
     if (!is_invisible(point) && !(point == '\n' && previous == '\r')) append_utf8(text, plain_form(point));
     previous = point;

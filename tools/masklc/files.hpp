@@ -33,8 +33,8 @@ class OutputFile {
 
 void write_file(const std::string& path, std::string_view bytes);
 
-/// Text as editors and spreadsheets save it (UTF-8, UTF-16 or Latin-1, any line ends, typographic spaces and minus
-/// signs), as UTF-8 with plain spaces and newlines. `origin` names it in errors.
-std::string plain_text(std::string_view bytes, std::string_view origin);
+/// Text as editors and spreadsheets save it (a byte-order mark, any line ends, typographic spaces and minus signs), as
+/// UTF-8 with plain spaces and newlines. `origin` names it in errors.
+std::string plain_text(std::string_view bytes, std::string_view origin, const std::string& encoding = "UTF-8");
 
 }  // namespace masklc

@@ -1,4 +1,4 @@
-// The commands that run nothing: check, emit, cache and doctor.
+// The commands that run nothing: check and emit.
 #include <unistd.h>
 
 #include "commands.hpp"
@@ -28,19 +28,6 @@ void add_parameter(Report& report, std::size_t index, const maskl::Parameter& pa
   report.set(path + "in_mask", parameter.in_mask);
   report.set(path + "in_score", parameter.in_score);
   if (array != nullptr) report.set(path + "shape", array->shape());
-}
-
-void add_finding(Report& report, const std::string& name, const experimental::Finding& finding) {
-  report.line(name, "{:<8} {}", finding.found ? "ok" : "missing", finding.detail);
-  report.set(name + "/found", finding.found);
-  report.set(name + "/detail", finding.detail);
-}
-
-void add_cache(Report& report, const std::string& path, std::string_view label, const experimental::CacheInfo& info) {
-  report.line(label, "{} entries, {}, in {}", info.entries, byte_size(info.bytes), info.directory);
-  report.set(path + "directory", info.directory);
-  report.set(path + "entries", info.entries);
-  report.set(path + "bytes", info.bytes);
 }
 
 }  // namespace
@@ -96,32 +83,6 @@ Report emit(const Options& options) {
     write_file(options.output, std::exchange(report.text, ""));
     report.set("output", options.output);
   }
-  return report;
-}
-
-Report cache(const Options& options) {
-  Report report;
-  add_cache(report, "", options.clear ? "removed" : "cache",
-            options.clear ? experimental::clear_cache() : experimental::cache_info());
-  return report;
-}
-
-Report doctor(const Options& options) {
-  const experimental::Environment environment = experimental::environment();
-  Report report;
-  report.line("maskl", "{}", maskl::version());
-  report.set("version", std::string(maskl::version()));
-  add_finding(report, "cpu", environment.cpu);
-  add_finding(report, "nvrtc", environment.nvrtc);
-  add_finding(report, "driver", environment.driver);
-  add_finding(report, "gpu", environment.gpu);
-  if (environment.gpu.found || !options.explained_arch.empty()) {
-    const std::vector<std::string> lines = experimental::explain_tiles(options.explained_arch);
-    for (const std::string& line : lines) report.line("tiles", "{}", line);
-    report.set("tiles", lines);
-  }
-  add_cache(report, "cache/", "cache", experimental::cache_info());
-  if (!environment.cpu.found && !environment.gpu.found) report.failure = "attention can run on no device here";
   return report;
 }
 

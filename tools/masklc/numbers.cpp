@@ -29,7 +29,7 @@ DType dtype_for(const std::vector<Number>& values, bool wants_floats) {
     narrow &= std::in_range<std::int32_t>(value.whole.value_or(0));
   }
   if (all_bool) return DType::boolean;
-  if (!all_whole || (any_real && wants_floats)) return DType::f32;
+  if (!all_whole || (any_real && wants_floats)) return DType::f64;
   return narrow ? DType::i32 : DType::i64;
 }
 
@@ -41,7 +41,7 @@ Array array_of(const Numbers& numbers, bool wants_floats) {
       case DType::boolean: array.data<bool>()[index] = value.whole != 0; break;
       case DType::i32: array.data<std::int32_t>()[index] = static_cast<std::int32_t>(*value.whole); break;
       case DType::i64: array.data<std::int64_t>()[index] = *value.whole; break;
-      default: array.data<float>()[index] = static_cast<float>(value.real);
+      default: array.data<double>()[index] = value.real;
     }
     ++index;
   }
@@ -53,6 +53,16 @@ Array array_of(const Numbers& numbers, bool wants_floats) {
 std::string_view trimmed(std::string_view text, std::string_view unwanted) {
   text.remove_prefix(std::min(text.find_first_not_of(unwanted), text.size()));
   return text.substr(0, text.find_last_not_of(unwanted) + 1);
+}
+
+std::vector<std::string_view> lines_of(std::string_view text) {
+  std::vector<std::string_view> lines;
+  while (!text.empty()) {
+    const std::size_t length = std::min(text.find('\n'), text.size());
+    lines.push_back(trimmed(text.substr(0, length)));
+    text.remove_prefix(std::min(length + 1, text.size()));
+  }
+  return lines;
 }
 
 std::string lower_case(std::string_view text) {
@@ -88,7 +98,9 @@ Number number_in(std::string_view cell, std::string_view origin, std::int64_t li
 }
 
 Array parse_array(std::string_view text, const Expected& expected, std::string_view origin) {
+  refuse_wrappers(text, origin);
   std::optional<Numbers> numbers = parse_brackets(text, origin);
+  if (!numbers) numbers = parse_digits(text, expected, origin);
   if (!numbers) numbers = parse_table(text, expected, origin);
   if (expected.rank == 0 && numbers->values.size() == 1) numbers->shape.clear();
   return array_of(*numbers, expected.is_float);

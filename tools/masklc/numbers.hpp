@@ -27,11 +27,18 @@ struct Numbers {
   std::vector<Number> values{};
 };
 
+/// Which edges of a table are not values.
+struct Labels {
+  bool header = false;
+  bool index = false;
+};
+
 /// What the program does with a value, which settles what text leaves open.
 struct Expected {
   std::string name{};
   int rank = 0;
   bool is_float = false;
+  std::optional<Labels> labels{};  ///< If the user has said.
 };
 
 /// JSON, Python, MATLAB or C lists, and what NumPy and PyTorch print. Empty if the text starts with no bracket.
@@ -40,10 +47,19 @@ std::optional<Numbers> parse_brackets(std::string_view text, std::string_view or
 /// Lines of numbers between commas, semicolons, tabs or spaces, perhaps under a title and a header row.
 Numbers parse_table(std::string_view text, const Expected& expected, std::string_view origin);
 
-/// Either of them. Whole numbers become ints, unless they are written as floats and the program wants floats.
+/// Lines of 0s and 1s, as `masklc eval` prints them. Empty for any other text.
+std::optional<Numbers> parse_digits(std::string_view text, const Expected& expected, std::string_view origin);
+
+/// Fails on a list inside something else, such as an assignment.
+void refuse_wrappers(std::string_view text, std::string_view origin);
+
+/// Any of those. Whole numbers become ints, unless they are written as floats and the program wants floats.
+/// Floats are f64.
 Array parse_array(std::string_view text, const Expected& expected, std::string_view origin);
 
 std::string_view trimmed(std::string_view text, std::string_view unwanted = " \t\n");
+/// Each is trimmed.
+std::vector<std::string_view> lines_of(std::string_view text);
 std::string lower_case(std::string_view text);
 /// The number in a cell. Anything else fails with its line and its likely cause.
 Number number_in(std::string_view cell, std::string_view origin, std::int64_t line);

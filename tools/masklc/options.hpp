@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "maskl/experimental.hpp"
+#include "numbers.hpp"
 
 namespace masklc {
 
@@ -21,6 +22,8 @@ struct Options {
   std::string mask, score;
   std::vector<std::string> bindings, constants;
   std::string q_offset, kv_offset;
+  std::string encoding = "UTF-8";
+  std::optional<Labels> labels;
 
   std::string explained_arch;
   std::optional<std::int64_t> len, q_len, kv_len, batch, heads, kv_heads, head_dim, value_dim;

@@ -18,8 +18,8 @@ std::int64_t position_of(const Offset& offset, std::int64_t sequence) {
                                           : positions->data<std::int64_t>()[index];
 }
 
-Offset offset_for(const Sizes& sizes, const std::string& text, const std::string& flag) {
-  Offset offset = parse_offset(text, flag);
+Offset offset_for(const Options& options, const Sizes& sizes, const std::string& text, const std::string& flag) {
+  Offset offset = parse_offset(text, flag, options);
   const auto* positions = std::get_if<Array>(&offset);
   if (positions != nullptr && positions->elements() != 1 && positions->shape() != Shape{sizes.batch}) {
     fail("{} has shape {}, but the batch has {} sequences", flag, to_text(positions->shape()), sizes.batch);
@@ -63,8 +63,8 @@ Problem::Problem(const Options& given, const Sizes& chosen)
     : options(given),
       program(given),
       sizes(chosen),
-      q_offset(offset_for(sizes, given.q_offset, "--q-offset")),
-      kv_offset(offset_for(sizes, given.kv_offset, "--kv-offset")) {
+      q_offset(offset_for(given, sizes, given.q_offset, "--q-offset")),
+      kv_offset(offset_for(given, sizes, given.kv_offset, "--kv-offset")) {
   if (!given.d_params.empty() && !given.backward) fail<UsageError>("--gradient goes with --backward");
   warn_of_forgotten_offset(*this);
 }

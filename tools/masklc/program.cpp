@@ -18,11 +18,11 @@ using maskl::DType;
 bool is_name_letter(char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_'; }
 
 /// The argument itself, or the text of @FILE, or standard input for "-".
-std::string expression_from(const std::string& argument) {
+std::string expression_from(const std::string& argument, const Options& options) {
   if (argument != "-" && !argument.starts_with('@')) return plain_text(argument, "the expression");
   const std::string path = argument == "-" ? argument : argument.substr(1);
   const std::string origin = path == "-" ? "standard input" : path;
-  std::string text = plain_text(read_file(path), origin);
+  std::string text = plain_text(read_file(path), origin, options.encoding);
   if (trimmed(text).empty()) fail("{} is empty; to keep every pair, write true", origin);
   return text;
 }
@@ -44,13 +44,14 @@ maskl::Value scalar_of(const Number& number) {
 }
 
 /// A list written out, or the name of a .npy or text file.
-Array array_from(const std::string& value, const Expected& expected, const std::string& flag) {
+Array array_from(const std::string& value, Expected expected, const std::string& flag, const Options& options) {
   const bool is_list = value.find_first_of("[({") == 0 || parse_number(value.substr(0, value.find_first_of(",; ")));
   if (is_list && access(value.c_str(), F_OK) != 0) return parse_array(plain_text(value, flag), expected, flag);
   const std::string path = value.starts_with('@') ? value.substr(1) : value;
   const std::string bytes = read_file(path);
   if (is_npy(bytes) || path.ends_with(".npy")) return parse_npy(bytes, path);
-  return parse_array(plain_text(bytes, path), expected, path);
+  expected.labels = options.labels;
+  return parse_array(plain_text(bytes, path, options.encoding), expected, path);
 }
 
 Expected expected_of(const maskl::Attention& attention, const std::string& name) {
@@ -60,7 +61,9 @@ Expected expected_of(const maskl::Attention& attention, const std::string& name)
 
 maskl::Source source_of(const Options& options) {
   if (options.mask == "-" && options.score == "-") fail<UsageError>("only one expression can come from standard input");
-  maskl::Source source{.mask = expression_from(options.mask), .score = expression_from(options.score)};
+  maskl::Source source{.mask = expression_from(options.mask, options),
+                       .score = expression_from(options.score, options)};
+  if (trimmed(source.mask).empty()) fail("the mask is empty; to keep every pair, write true");
   for (const std::string& assignment : options.constants) {
     const auto [name, value] = name_and_value(assignment, "--constant");
     const auto number = parse_number(value);
@@ -88,7 +91,7 @@ Program::Program(const Options& options) : attention(maskl::compile(source_of(op
     if (const auto number = parse_number(value)) {
       bindings.push_back({name, scalar_of(*number)});
     } else {
-      bindings.push_back({name, array_from(value, expected_of(attention, name), "--bind " + name)});
+      bindings.push_back({name, array_from(value, expected_of(attention, name), "--bind " + name, options)});
     }
   }
 }
@@ -123,7 +126,7 @@ std::optional<maskl::ParamType> type_by_use(const maskl::Attention& attention, s
   return std::nullopt;
 }
 
-Offset parse_offset(const std::string& text, const std::string& flag) {
+Offset parse_offset(const std::string& text, const std::string& flag, const Options& options) {
   if (text.empty()) return {};
   if (text == "end" && flag == "--q-offset") return maskl::align_end;
   if (const auto number = parse_number(text)) {
@@ -134,7 +137,7 @@ Offset parse_offset(const std::string& text, const std::string& flag) {
     fail<UsageError>("{} takes a number, a list or a file{}, not '{}'", flag, flag == "--q-offset" ? ", or end" : "",
                      text);
   }
-  Array positions = array_from(text, {flag.substr(2), 1}, flag);
+  Array positions = array_from(text, {flag.substr(2), 1}, flag, options);
   if (positions.dtype() != DType::i32 && positions.dtype() != DType::i64) {
     fail("{} takes int32 or int64 values, not {}", flag, maskl::name_of(positions.dtype()));
   }

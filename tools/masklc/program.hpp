@@ -34,7 +34,7 @@ std::optional<maskl::ParamType> type_by_use(const maskl::Attention& attention, s
 
 /// Not given, a number, "end", or one number for each sequence.
 using Offset = std::variant<std::monostate, std::int64_t, maskl::AlignEnd, Array>;
-Offset parse_offset(const std::string& text, const std::string& flag);
+Offset parse_offset(const std::string& text, const std::string& flag, const Options& options);
 
 /// MaskL text with each use of one name changed to another.
 std::string renamed(std::string_view text, std::string_view name, std::string_view replacement);

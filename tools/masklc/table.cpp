@@ -2,81 +2,16 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <span>
 
 #include "failure.hpp"
 #include "numbers.hpp"
+#include "rows.hpp"
 
 namespace masklc {
 namespace {
 
 constexpr std::size_t npos = std::string_view::npos;
-
-struct Row {
-  std::int64_t line = 0;
-  std::string_view text{};
-  char separator = ' ';
-  std::vector<std::string_view> cells{};
-};
-
-/// The first of ; tab , | that stands outside quotes, or else a space.
-char separator_of(std::string_view line) {
-  std::string unquoted;
-  bool quoted = false;
-  for (const char letter : line) {
-    quoted ^= letter == '"';
-    if (!quoted) unquoted += letter;
-  }
-  for (std::size_t at = 0; (at = unquoted.find(",\t", at)) != npos;) unquoted[++at] = ' ';
-  for (const char separator : {';', '\t', ',', '|'}) {
-    if (trimmed(unquoted).find(separator) != npos) return separator;
-  }
-  return ' ';
-}
-
-/// Empty cells at the end of the line are dropped, except a lone "", which is how CSV writes a missing value.
-Row split(std::string_view text, std::int64_t line, char separator) {
-  Row row{line, text, separator};
-  if (separator != '\t') text = trimmed(text);
-  bool quoted = false;
-  for (std::size_t begin = 0, at = 0; at <= text.size(); ++at) {
-    quoted ^= at < text.size() && text[at] == '"';
-    if (at < text.size() && (quoted || text[at] != separator)) continue;
-    if (separator != ' ' || at > begin) row.cells.push_back(trimmed(text.substr(begin, at - begin), " \t\"'"));
-    begin = at + 1;
-  }
-  while (text != "\"\"" && !row.cells.empty() && row.cells.back().empty()) row.cells.pop_back();
-  return row;
-}
-
-/// A # starts a comment, unless it is inside a cell or starts a spreadsheet's #N/A, #REF! or #NAME?.
-bool starts_comment(std::string_view text, std::size_t at) {
-  if (text[at] != '#' || (at > 0 && text[at - 1] != ' ')) return false;
-  const std::size_t end = std::min(text.find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ/0", at + 1), text.size());
-  const std::string_view word = text.substr(at, end + 1 - at);
-  return !word.starts_with("#N/A") && !word.ends_with('!') && !word.ends_with('?');
-}
-
-std::vector<Row> rows_of(std::string_view text) {
-  std::vector<Row> rows;
-  for (std::int64_t line = 1; !text.empty();) {
-    std::size_t length = 0;
-    for (; length < text.size() && text[length] != '\n' && !starts_comment(text, length); ++length) {
-      const bool opens_quotes =
-          text[length] == '"' && (length == 0 || std::strchr(",;\t| ", text[length - 1]) != nullptr);
-      for (bool quoted = opens_quotes; quoted && text.find('"', length + 1) != npos;) {
-        length = text.find('"', length + 1);
-        quoted = text.substr(length).starts_with("\"\"");  // a doubled quote stands for itself
-        length += quoted ? 1 : 0;
-      }
-    }
-    const std::string_view content = text.substr(0, length);
-    if (Row row = split(content, line, separator_of(content)); !row.cells.empty()) rows.push_back(std::move(row));
-    line += 1 + std::ranges::count(content, '\n');
-    text.remove_prefix(std::min(text.find('\n', length), text.size() - 1) + 1);
-  }
-  while (!rows.empty() && rows.back().cells.back().empty()) rows.pop_back();
-  return rows;
-}
 
 bool is_word(std::string_view cell) {
   constexpr std::array<std::string_view, 4> gaps{"na", "n/a", "null", "none"};
@@ -84,13 +19,24 @@ bool is_word(std::string_view cell) {
          std::ranges::count(gaps, lower_case(cell)) == 0;
 }
 
-/// pandas leaves the name of its index empty, and numbers unnamed columns from 0.
-bool is_numbered_header(const Row& row) {
-  for (std::size_t column = 0; column < row.cells.size(); ++column) {
-    if (row.cells[column] != (column == 0 ? "" : std::to_string(column - 1))) return false;
-  }
-  return true;
+/// Whether the cells count up from 0, as pandas numbers things, or from 1, as R and people do.
+bool are_counted(std::span<const std::string_view> cells) {
+  if (cells.empty()) return false;
+  std::size_t expected = cells[0] == "0" ? 0 : 1;
+  return std::ranges::all_of(cells, [&](std::string_view cell) { return cell == std::to_string(expected++); });
 }
+
+/// Numbered columns beside an index, whose name is empty or a word.
+bool is_numbered_header(const Row& row) {
+  const bool is_corner = row.cells[0].empty() || (row.separator != ' ' && is_word(row.cells[0]));
+  if (row.cells.size() == 1) return row.cells[0].empty();
+  const auto numbers = std::span(row.cells).subspan(1);
+  return is_corner && are_counted(numbers) && (row.cells[0].empty() || numbers[0] == "0");
+}
+
+bool is_quoted(const Row& row) { return trimmed(row.text).starts_with('"'); }
+
+bool is_bool(std::string_view cell) { return lower_case(cell) == "true" || lower_case(cell) == "false"; }
 
 /// A title, or the names of columns.
 bool is_heading(const Row& row) {
@@ -107,8 +53,14 @@ class TableReader {
  public:
   TableReader(std::string_view text, const Expected& expected, std::string_view origin)
       : rows_(rows_of(text)), expected_(expected), origin_(origin) {
-    if (!pick_named_column()) drop_headings();
-    if (rows_.empty()) fail("{} holds no numbers", origin_);
+    name_the_index();
+    if (pick_named_column()) {
+      require_rows();
+      return;
+    }
+    drop_headings();
+    drop_numbered_header();
+    require_rows();
     drop_labels();
   }
 
@@ -154,16 +106,81 @@ class TableReader {
     rows_.erase(rows_.begin(), first);
   }
 
+  /// R's write.table and a printed DataFrame give the column of row labels no name at all.
+  void name_the_index() {
+    if (expected_.labels || rows_.size() < 2) return;
+    const std::size_t width = rows_.back().cells.size();
+    const auto header =
+        std::find_if(rows_.rbegin(), rows_.rend(), [&](const Row& row) { return row.cells.size() != width; });
+    if (header == rows_.rend() || header->cells.size() + 1 != width) return;
+    const Row& below = *header.base();
+    const bool is_aligned =
+        header->text.starts_with(' ') && header->text.size() == below.text.size() && !below.text.starts_with(' ');
+    const bool is_labelled = is_aligned || (is_quoted(*header) && is_quoted(below)) || is_word(below.cells[0]);
+    if (is_labelled && (is_heading(*header) || are_counted(header->cells)))
+      header->cells.insert(header->cells.begin(), "");
+  }
+
+  /// A first row of 0, 1, 2 is what pandas writes above unnamed columns, and may as well be values.
+  void drop_numbered_header() {
+    if (!names_.empty() || rows_.size() < 2) return;
+    const Row& first = rows_[0];
+    const auto rest_is = [&](auto is_kind) {
+      return std::all_of(rows_.begin() + 1, rows_.end(),
+                         [&](const Row& row) { return std::ranges::all_of(row.cells, is_kind); });
+    };
+    const bool is_counted = are_counted(first.cells) && first.cells.size() == rows_[1].cells.size();
+    const bool differs = rest_is(is_bool) || (is_quoted(first) && !is_quoted(rows_[1]));
+    if (expected_.labels ? expected_.labels->header : is_counted && differs) {
+      names_ = first.cells;
+      rows_.erase(rows_.begin());
+      return;
+    }
+    if (expected_.labels || !is_counted || expected_.rank != 2 || first.cells.size() < 2) return;
+    const auto is_flag_or_decimal = [](std::string_view cell) {
+      return cell == "0" || cell == "1" || cell.find('.') != npos;
+    };
+    if (first.cells[0] == "1" && !rest_is(is_flag_or_decimal)) return;
+    fail(
+        "{}, line {}: this row counts from {}, so it may number the columns; say whether it does with --labels header "
+        "or --labels none",
+        origin_, first.line, first.cells[0]);
+  }
+
   /// Under a header, pandas' index and columns that hold only words label the rows.
   void drop_labels() {
     const auto is_as_wide = [&](const Row& row) { return row.cells.size() == names_.size(); };
-    if (names_.size() < 2 || !std::ranges::all_of(rows_, is_as_wide)) return;
-    for (auto column = std::ssize(names_); column-- > 0;) {
-      const bool is_index = column == 0 && names_[0].empty();
-      if (!is_index && !std::ranges::all_of(rows_, [&](const Row& row) { return is_word(row.cells[column]); }))
-        continue;
-      for (Row& row : rows_) row.cells.erase(row.cells.begin() + column);
+    const bool has_names = names_.size() >= 2 && std::ranges::all_of(rows_, is_as_wide);
+    for (auto column = std::ssize(names_); has_names && column-- > 1;) {
+      if (holds_words(column)) drop_column(column);
     }
+    const bool is_index = has_names && (names_[0].empty() || names_[0] == "Unnamed: 0" || holds_words(0) ||
+                                        is_numbered_header({.separator = rows_[0].separator, .cells = names_}));
+    if (expected_.labels ? expected_.labels->index : is_index) return drop_column(0);
+
+    std::vector<std::string_view> first_column(rows_.size());
+    std::ranges::transform(rows_, first_column.begin(), [](const Row& row) { return row.cells[0]; });
+    const std::size_t fewest_telling_rows = names_.empty() ? 3 : 2;
+    if (expected_.labels || expected_.rank != 2 || rows_[0].cells.size() < 2 || rows_.size() < fewest_telling_rows ||
+        !are_counted(first_column)) {
+      return;
+    }
+    fail(
+        "{}, line {}: the first column counts from {}, so it may number the rows; say whether it does with --labels "
+        "index or --labels none",
+        origin_, rows_[0].line, first_column[0]);
+  }
+
+  bool holds_words(std::ptrdiff_t column) const {
+    return std::ranges::all_of(rows_, [&](const Row& row) { return is_word(row.cells[column]); });
+  }
+
+  void drop_column(std::ptrdiff_t column) {
+    for (Row& row : rows_) row.cells.erase(row.cells.begin() + column);
+  }
+
+  void require_rows() const {
+    if (rows_.empty()) fail("{} holds no numbers", origin_);
   }
 
   Number number(std::string_view cell, const Row& row) const {

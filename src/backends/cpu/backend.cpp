@@ -63,7 +63,8 @@ class Kernels final : public runtime::Kernels {
       tables.place(table_memory, code());
       tables.fill(code().score_tokens, queue.threads);
     }
-    const Pass call{code(), *usable_maths().front(), signature_, problem.batch, plan, tables, operands, problem.batch_invariant};
+    const Pass call{code(),   *usable_maths().front(), signature_, problem.batch, plan, tables,
+                    operands, problem.batch_invariant};
     reporting_out_of_memory("a pass over the tiles", [&] { pass(call); });
   }
 

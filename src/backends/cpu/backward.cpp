@@ -31,11 +31,17 @@ class Corrections {
   }
 
   /// Null if the item needs none.
-  const float* of(const Item& item) const { return factors_[index_of(item)] ? factors_[index_of(item)]->data() : nullptr; }
-  void set(const Item& item, const RowFactors& factors) { factors_[index_of(item)] = std::make_unique<RowFactors>(factors); }
+  const float* of(const Item& item) const {
+    return factors_[index_of(item)] ? factors_[index_of(item)]->data() : nullptr;
+  }
+  void set(const Item& item, const RowFactors& factors) {
+    factors_[index_of(item)] = std::make_unique<RowFactors>(factors);
+  }
 
  private:
-  std::int64_t index_of(const Item& item) const { return item.h * first_rows_.back() + first_rows_[item.row.b] + item.row.row; }
+  std::int64_t index_of(const Item& item) const {
+    return item.h * first_rows_.back() + first_rows_[item.row.b] + item.row.row;
+  }
 
   std::vector<std::int64_t> first_rows_;
   std::vector<std::unique_ptr<RowFactors>> factors_;
@@ -94,7 +100,8 @@ class Sweeper {
     const int count = tokens_in_tile(item.row.row, at.q_len);
     std::array<float, tile_rows> lse{};
     for (int i = 0; i < count; ++i) {
-      lse[i] = load_float(rows.data, DType::f32, runtime::index_of(rows, at.b, at.h, at.q_start + item.row.row * tile_rows + i));
+      lse[i] = load_float(rows.data, DType::f32,
+                          runtime::index_of(rows, at.b, at.h, at.q_start + item.row.row * tile_rows + i));
     }
     const auto is_coarse = [](float x) { return std::isfinite(x) && std::abs(x) >= least_coarse_lse; };
     if (std::ranges::none_of(lse, is_coarse)) return;
@@ -160,8 +167,9 @@ class Sweeper {
 
   template <class Visit>
   void for_each_tile(const Item& item, Visit visit) const {
-    call_.plan.for_each_tile(item.row, item.h, 0, runtime::ceil_div(at_.kv_len, tile_columns),
-                             [&](std::int64_t column, Block block) { visit(Tokens::of_tile(column, at_.kv_len), block); });
+    call_.plan.for_each_tile(
+        item.row, item.h, 0, runtime::ceil_div(at_.kv_len, tile_columns),
+        [&](std::int64_t column, Block block) { visit(Tokens::of_tile(column, at_.kv_len), block); });
   }
 
   const Pass& call_;
@@ -202,7 +210,9 @@ void run_sweeps(const Pass& call, const GradientOperands& gradients, const Param
   std::vector<TileRow> rows = tile_rows_of(batch, batch.sequences, tile_rows);
   std::ranges::reverse(rows);
   const std::int64_t row_count = std::ssize(rows) * batch.heads;
-  const auto item_at = [&](std::int64_t index) { return Item{rows[index % std::ssize(rows)], index / std::ssize(rows)}; };
+  const auto item_at = [&](std::int64_t index) {
+    return Item{rows[index % std::ssize(rows)], index / std::ssize(rows)};
+  };
   sweep(row_count, [&](Sweeper& sweeper, std::int64_t index) { sweeper.find_corrections(item_at(index)); });
 
   const std::int64_t shares = sums.reads() > 0 ? std::min(sums.shares(), row_count) : row_count;

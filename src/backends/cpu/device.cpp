@@ -59,7 +59,9 @@ class HostBackend final : public runtime::Backend {
 
   std::shared_ptr<Allocator> default_allocator() const override { return std::make_shared<Heap>(); }
 
-  std::shared_ptr<runtime::TrackingAllocator> tracking(std::shared_ptr<Allocator> /*callers*/) const override { return nullptr; }
+  std::shared_ptr<runtime::TrackingAllocator> tracking(std::shared_ptr<Allocator> /*callers*/) const override {
+    return nullptr;
+  }
 
   bool is_host() const override { return true; }
 

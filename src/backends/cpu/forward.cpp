@@ -71,7 +71,9 @@ class Worker {
   void add_span(std::int64_t first, PartialRows& result) {
     if (!std::exchange(has_queries_, true)) softmax_.load_queries(item_.row.row * tile_rows, rows_);
     const std::int64_t end = std::min(first + span_tiles, runtime::ceil_div(at_.kv_len, tile_columns));
-    const auto add_tile = [&](std::int64_t column, Block block) { softmax_.add(Tokens::of_tile(column, at_.kv_len), block); };
+    const auto add_tile = [&](std::int64_t column, Block block) {
+      softmax_.add(Tokens::of_tile(column, at_.kv_len), block);
+    };
     softmax_.attend([&] { call_.plan.for_each_tile(item_.row, item_.h, first, end, add_tile); }, result);
   }
 
@@ -88,7 +90,9 @@ class Worker {
 class Items {
  public:
   explicit Items(const abi::Batch& batch)
-      : rows_(tile_rows_of(batch, batch.sequences, tile_rows)), heads_(batch.heads), group_(batch.heads / batch.kv_heads) {
+      : rows_(tile_rows_of(batch, batch.sequences, tile_rows)),
+        heads_(batch.heads),
+        group_(batch.heads / batch.kv_heads) {
     std::ranges::reverse(rows_);
   }
 

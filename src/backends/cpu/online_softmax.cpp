@@ -153,7 +153,8 @@ void OnlineSoftmax::gather(Vectors values, int first_panel, int panels) {
 void OnlineSoftmax::note_reached(int panel, const float* scores, const KeepBits* keep, int count) {
   for (int key = 0; key < count; ++key) {
     unsigned scored = 0;
-    for (int lane = 0; lane < panel_rows; ++lane) scored |= (scores[key * panel_rows + lane] != no_score ? 1U : 0U) << lane;
+    for (int lane = 0; lane < panel_rows; ++lane)
+      scored |= (scores[key * panel_rows + lane] != no_score ? 1U : 0U) << lane;
     reached_[panel][key] = static_cast<KeepBits>(keep != nullptr ? scored & keep[key] : scored);
   }
 }

@@ -87,8 +87,9 @@ std::vector<std::vector<Run>> TilePlan::transposed(std::int64_t b, std::int64_t 
   const abi::Sequence sequence = abi::sequence_of(batch_, static_cast<abi::i32>(b));
   std::vector<std::vector<Run>> columns(static_cast<std::size_t>(runtime::ceil_div(sequence.kv.len, tile_columns)));
   for (std::int64_t row = 0; row * tile_rows < sequence.q.len; ++row) {
-    for_each_tile({b, row}, h, 0, std::ssize(columns),
-                  [&](std::int64_t column, Block block) { append(columns[column], {row, row + 1, block}); });
+    for_each_tile({b, row}, h, 0, std::ssize(columns), [&](std::int64_t column, Block block) {
+      append(columns[column], {row, row + 1, block});
+    });
   }
   return columns;
 }

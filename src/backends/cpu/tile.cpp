@@ -62,8 +62,8 @@ bool KeptPairs::find(MaskFunction* mask, const Frame& frame, std::int64_t first_
   return by_any_panel != decltype(by_any_panel){};
 }
 
-void apply_dropout(const Pass& call, const ir::Point& sequence, std::int64_t row, const Tokens& keys, int first, int end,
-                   float* panel) {
+void apply_dropout(const Pass& call, const ir::Point& sequence, std::int64_t row, const Tokens& keys, int first,
+                   int end, float* panel) {
   if (!call.signature.dropout) return;
   const abi::Dropout& dropout = call.operands.dropout;
   const abi::DropoutKeys head = abi::dropout_keys(dropout, static_cast<int>(sequence.b), static_cast<int>(sequence.h));

@@ -86,7 +86,8 @@ class TokenTile {
   TokenTile(const Math& math, const runtime::Rows& rows, DType dtype, int dim, const runtime::PageTable& pages = {});
 
   /// A key that no row keeps is never read, so stale slots cannot matter. `wanted` is null if all are kept.
-  void load(std::int64_t b, std::int64_t head, std::int64_t start, const Tokens& tokens, const KeepBits* wanted = nullptr);
+  void load(std::int64_t b, std::int64_t head, std::int64_t start, const Tokens& tokens,
+            const KeepBits* wanted = nullptr);
 
   Vectors vectors(int first, int count) const { return {each_.data() + first, count, dim_}; }
   const float* zeros() const { return copies_.get() + tile_columns * dim_; }
@@ -111,7 +112,7 @@ struct KeptPairs {
 };
 
 /// Applies the call's dropout, if it has any, to the panel at that row of a sequence, for keys `first` up to `end`.
-void apply_dropout(const Pass& call, const ir::Point& sequence, std::int64_t row, const Tokens& keys, int first, int end,
-                   float* panel);
+void apply_dropout(const Pass& call, const ir::Point& sequence, std::int64_t row, const Tokens& keys, int first,
+                   int end, float* panel);
 
 }  // namespace maskl::cpu

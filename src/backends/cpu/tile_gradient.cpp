@@ -107,7 +107,8 @@ void TileGradient::add_weights(const Tokens& keys, Block block, double* totals) 
 
 double TileGradient::sink_gradient(double sink) const {
   double total = 0;
-  for (int i = 0; i < rows_; ++i) total -= std::exp(sink - lse_[i]) * baselines_[i] * (factors_ != nullptr ? factors_[i] : 1);
+  for (int i = 0; i < rows_; ++i)
+    total -= std::exp(sink - lse_[i]) * baselines_[i] * (factors_ != nullptr ? factors_[i] : 1);
   return total;
 }
 

@@ -91,7 +91,11 @@ std::vector<Stored> files_in(const std::string& folder) {
     const bool finished = suffix == entry_suffix;
     struct stat status {};
     if ((finished || suffix.starts_with(unfinished_suffix)) && ::lstat(next->path().c_str(), &status) == 0) {
-      files.push_back({next->path(), status.st_size, {status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, finished, is_trusted(status)});
+      files.push_back({next->path(),
+                       status.st_size,
+                       {status.st_mtim.tv_sec, status.st_mtim.tv_nsec},
+                       finished,
+                       is_trusted(status)});
     }
   }
   return files;

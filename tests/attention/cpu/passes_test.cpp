@@ -37,7 +37,8 @@ TEST_CASE("a row with more runs of tiles than the plan has room for is right", "
 TEST_CASE("split keys give the bits that one thread gives", "[decode][threads]") {
   Arena arena;
   const Attention attention = compile({.mask = "kv < 10 || window(5000)", .score = "softcap(score, 9)"});
-  Inputs in = arena.inputs({.q_len = GENERATE(1, 3, 20), .kv_len = 9000, .kv_heads = 1, .dim = 16, .dtype = DType::f32});
+  Inputs in =
+      arena.inputs({.q_len = GENERATE(1, 3, 20), .kv_len = 9000, .kv_heads = 1, .dim = 16, .dtype = DType::f32});
   in.q_offset = align_end;
   in.sinks = arena.normal(DType::f32, {2});
   const Outputs alone = run(arena, attention, in, {.threads = 1});
@@ -65,7 +66,8 @@ TEST_CASE("NaN or infinity in a key or a value reaches just the rows that keep i
   const double poison = GENERATE(NAN, INFINITY);
   const bool by_score = GENERATE(false, true);
   CAPTURE(rows, poison, by_score);
-  const Attention attention = compile(by_score ? Source{.score = "score + log(float(kv % 7 != q % 7))"} : Source{.mask = "kv % 7 != q % 7"});
+  const Attention attention =
+      compile(by_score ? Source{.score = "score + log(float(kv % 7 != q % 7))"} : Source{.mask = "kv % 7 != q % 7"});
   Arena arena;
   Inputs in = arena.inputs({.q_len = rows, .kv_len = 200, .heads = 1, .dim = 20, .dtype = DType::f32});
   in.q_offset = 0;

@@ -1,5 +1,5 @@
-// Stands in for an NVRTC whose version is the name of its folder, such as 12.8. Every cubin is the minor version's digit,
-// and before 12.8 it is serialised.
+// Stands in for an NVRTC whose version is the name of its folder, such as 12.8. Every cubin is the minor version's
+// digit, and before 12.8 it is serialised.
 #include <dlfcn.h>
 
 #include <cstddef>
@@ -28,7 +28,9 @@ int give(T* result, T value) {
 }  // namespace
 
 extern "C" {
-int nvrtcVersion(int* major, int* minor) { return give(major, std::stoi(version())) + give(minor, minor_digit() - '0'); }
+int nvrtcVersion(int* major, int* minor) {
+  return give(major, std::stoi(version())) + give(minor, minor_digit() - '0');
+}
 int nvrtcGetNumSupportedArchs(int* count) { return give(count, 1); }
 int nvrtcGetSupportedArchs(int* archs) { return give(archs, 90); }
 const char* nvrtcGetErrorString(int /*status*/) { return ""; }

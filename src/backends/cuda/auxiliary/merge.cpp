@@ -5,8 +5,8 @@
 
 #include "abi/launch.h"
 #include "backends/cuda/driver/module.hpp"
-#include "core/lazy.hpp"
 #include "core/fork.hpp"
+#include "core/lazy.hpp"
 
 namespace maskl::cuda {
 namespace {

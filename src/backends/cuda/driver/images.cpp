@@ -128,9 +128,10 @@ std::string obstacle_to_loading(const Image& image) {
 
 void warn_if_serialised(const Image& image, bool is_bundled) {
   if (!image.is_serialised || met_serialised_kernel.exchange(true)) return;
-  std::string warning =
-      fmt::format("NVRTC {} serialised the wgmma products of a kernel, which makes it much slower", image.compiler.text());
-  if (image.compiler < good_nvrtc) warning += "; " + nvrtc_advice() + (is_bundled ? "; then export the bundle again" : "");
+  std::string warning = fmt::format("NVRTC {} serialised the wgmma products of a kernel, which makes it much slower",
+                                    image.compiler.text());
+  if (image.compiler < good_nvrtc)
+    warning += "; " + nvrtc_advice() + (is_bundled ? "; then export the bundle again" : "");
   std::fputs(("maskl: warning: " + warning + "\n").c_str(), stderr);
 }
 

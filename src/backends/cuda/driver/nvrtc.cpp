@@ -112,7 +112,8 @@ std::shared_ptr<const Image> cached_image(const std::string& source, const std::
   // An entry's first byte says whether the rest is serialised.
   const auto entry = cache::get_or_build(key, [&] {
     const Compiled compiled = compile(source, target);
-    return (reports_serialised_products(compiled.log) ? "1" : "0") + (is_virtual(target) ? compiled.ptx : compiled.cubin);
+    return (reports_serialised_products(compiled.log) ? "1" : "0") +
+           (is_virtual(target) ? compiled.ptx : compiled.cubin);
   });
   return std::make_shared<const Image>(Image{entry->substr(1), nvrtc().version, entry->starts_with('1')});
 }

@@ -28,8 +28,8 @@ std::string tag_of(const std::string& source, const std::string& target);
 
 /// What the driver loads.
 struct Image {
-  std::string bytes{};  ///< A cubin, or for a virtual target the PTX.
-  Version compiler{};   ///< Zero if a bundle does not say.
+  std::string bytes{};         ///< A cubin, or for a virtual target the PTX.
+  Version compiler{};          ///< Zero if a bundle does not say.
   bool is_serialised = false;  ///< ptxas made its wgmma products wait for each other.
 };
 
