@@ -101,7 +101,8 @@ enum {
   MASKL_VALUE_INT = 2,    /* in `integer` */
   MASKL_VALUE_FLOAT = 3,  /* in `real` */
   MASKL_VALUE_TENSOR = 4, /* in `tensor` */
-  MASKL_VALUE_END = 5     /* As q_offset: the last query lines up with the last key. */
+  MASKL_VALUE_END = 5,    /* As q_offset: the last query lines up with the last key. */
+  MASKL_VALUE_DOUBLE = 6  /* From maskl_double, which puts its bits in `integer`. */
 };
 
 typedef struct maskl_value {
@@ -110,6 +111,9 @@ typedef struct maskl_value {
   int64_t integer;
   const maskl_tensor* tensor;
 } maskl_value;
+
+/* A float with all 64 bits, such as a Unix time. It serves wherever MASKL_VALUE_FLOAT does. */
+MASKL_API maskl_value maskl_double(double number);
 
 typedef struct maskl_param {
   const char* name;

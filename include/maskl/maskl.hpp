@@ -154,11 +154,15 @@ struct RunOptions {
 
 struct ParamType {
   std::string name{};
-  DType dtype = DType::i64;  ///< A host scalar is boolean, i64 or f32.
+  DType dtype = DType::i64;  ///< A host scalar is boolean, i64 or f32, which stands for any float.
   int rank = 0;
   bool is_tensor = false;  ///< Tells a 0-d tensor from a host scalar.
+  /// The size of the last axis. Only a sum, any, all, min, max or dot over the rows needs it, so == leaves it out.
+  std::optional<std::int64_t> row_length{};
 
-  bool operator==(const ParamType&) const = default;
+  bool operator==(const ParamType& other) const {
+    return name == other.name && dtype == other.dtype && rank == other.rank && is_tensor == other.is_tensor;
+  }
 };
 
 /// Everything that machine code depends on, besides the Source. Lengths, strides and values are not part of it.

@@ -55,7 +55,7 @@ struct MASKL_API Tensor {
 
 /// A host scalar or a tensor. A 0-d tensor is a scalar that kernels read, so a replayed CUDA graph sees it change.
 struct Value {
-  std::variant<std::int64_t, bool, float, Tensor> held{};
+  std::variant<std::int64_t, bool, double, Tensor> held{};
 
   Value() = default;
   Value(const Tensor& tensor) : held(tensor) {}
@@ -64,7 +64,7 @@ struct Value {
   template <std::integral T>
   Value(T number) requires(!std::same_as<T, bool>) : held(static_cast<std::int64_t>(number)) {}
   template <std::floating_point T>
-  Value(T number) : held(static_cast<float>(number)) {}
+  Value(T number) : held(static_cast<double>(number)) {}
 
   bool operator==(const Value&) const = default;
 };

@@ -56,6 +56,7 @@ MASKL_INLINE i64 mix(i64 state, i64 x) {
 
 /// The conversion saturates by itself, but takes NaN to the least int.
 MASKL_INLINE i64 to_int(float x) { return x != x ? 0 : __float2ll_rz(x); }
+MASKL_INLINE i64 to_int(double x) { return x != x ? 0 : __double2ll_rz(x); }
 
 MASKL_INLINE float nan_min(float x, float y) {
   float result = x != x || y != y ? x + y : fminf(x, y);
@@ -69,13 +70,33 @@ MASKL_INLINE float nan_max(float x, float y) {
   return result;
 }
 
-/// For floats that decide something: computed in double and rounded once. These are long, so they are not inlined.
-namespace exact {
+MASKL_INLINE double nan_min(double x, double y) { return x != x || y != y ? x + y : fmin(x, y); }
+MASKL_INLINE double nan_max(double x, double y) { return x != x || y != y ? x + y : fmax(x, y); }
 
-#define MASKL_IN_DOUBLE(name, result) \
-  __device__ __noinline__ inline float name(double x) { return static_cast<float>(result); }
+MASKL_INLINE float nearest_bf16(float x) {
+  const u32 bits = __float_as_uint(x);
+  return x != x ? x : __uint_as_float((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+}
+
+MASKL_INLINE float nearest_f16(float x) {
+  unsigned short half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
+  return x;
+}
+
+// `in_double` is for doubles, whose functions are long and so not inlined. `exact` is for floats that decide something:
+// they are computed in double and rounded once.
+#define MASKL_IN_DOUBLE(name, result)                                                 \
+  namespace in_double {                                                               \
+  __device__ __noinline__ inline double name(double x) { return result; }             \
+  }                                                                                   \
+  namespace exact {                                                                   \
+  MASKL_INLINE float name(float x) { return static_cast<float>(in_double::name(x)); } \
+  }
 MASKL_IN_DOUBLE(exp, ::exp(x))
 MASKL_IN_DOUBLE(exp2, ::exp2(x))
+MASKL_IN_DOUBLE(expm1, ::expm1(x))
 MASKL_IN_DOUBLE(log, ::log(x))
 MASKL_IN_DOUBLE(log2, ::log2(x))
 MASKL_IN_DOUBLE(log1p, ::log1p(x))
@@ -85,11 +106,18 @@ MASKL_IN_DOUBLE(sigmoid, 1 / (1 + ::exp(-x)))
 MASKL_IN_DOUBLE(erf, ::erf(x))
 MASKL_IN_DOUBLE(sin, ::sin(x))
 MASKL_IN_DOUBLE(cos, ::cos(x))
+MASKL_IN_DOUBLE(tan, ::tan(x))
+MASKL_IN_DOUBLE(atan, ::atan(x))
 #undef MASKL_IN_DOUBLE
 
-__device__ __noinline__ inline float pow(double x, double y) { return static_cast<float>(::pow(x, y)); }
-MASKL_INLINE float sqrt(float x) { return __fsqrt_rn(x); }
+namespace in_double {
+__device__ __noinline__ inline double pow(double x, double y) { return ::pow(x, y); }
+MASKL_INLINE double sqrt(double x) { return __dsqrt_rn(x); }
+}  // namespace in_double
 
+namespace exact {
+MASKL_INLINE float pow(float x, float y) { return static_cast<float>(in_double::pow(x, y)); }
+MASKL_INLINE float sqrt(float x) { return __fsqrt_rn(x); }
 }  // namespace exact
 
 /// For floats that only flow into a score.
@@ -97,12 +125,14 @@ namespace fast {
 
 MASKL_INLINE float exp2(float x) { return fast_exp2(x); }
 MASKL_INLINE float exp(float x) { return fast_exp2(x * log2_e); }
+MASKL_INLINE float expm1(float x) { return expm1f(x); }
 MASKL_INLINE float log2(float x) { return __log2f(x); }
 MASKL_INLINE float log(float x) { return __logf(x); }
 MASKL_INLINE float log1p(float x) { return log1pf(x); }
 MASKL_INLINE float rsqrt(float x) { return rsqrtf(x); }
 MASKL_INLINE float sigmoid(float x) { return fast_reciprocal(1 + exp(-x)); }
 MASKL_INLINE float erf(float x) { return erff(x); }
+MASKL_INLINE float atan(float x) { return atanf(x); }
 __device__ __noinline__ inline float pow(float x, float y) { return powf(x, y); }
 
 MASKL_INLINE float sqrt(float x) {
@@ -132,6 +162,7 @@ MASKL_INLINE float within_a_turn(float x) {
 }
 MASKL_INLINE float sin(float x) { return __sinf(within_a_turn(x)); }
 MASKL_INLINE float cos(float x) { return __cosf(within_a_turn(x)); }
+__device__ __noinline__ inline float tan(float x) { return tanf(x); }
 
 }  // namespace fast
 

@@ -10,6 +10,12 @@ struct Flag {
   unsigned char byte;
 };
 
+/// A host scalar comes rounded as well, so that a score in floats reads it as a constant of the launch.
+struct HostReal {
+  double wide;
+  float narrow;
+};
+
 MASKL_INLINE bool read(const Flag* at) { return __ldg(&at->byte) != 0; }
 MASKL_INLINE i32 read(const unsigned char* at) { return __ldg(at); }
 MASKL_INLINE i32 read(const signed char* at) { return __ldg(at); }
@@ -17,7 +23,7 @@ MASKL_INLINE i32 read(const short* at) { return __ldg(at); }
 MASKL_INLINE i32 read(const i32* at) { return __ldg(at); }
 MASKL_INLINE i64 read(const i64* at) { return __ldg(at); }
 MASKL_INLINE float read(const float* at) { return __ldg(at); }
-MASKL_INLINE float read(const double* at) { return static_cast<float>(__ldg(at)); }
+MASKL_INLINE double read(const double* at) { return __ldg(at); }
 MASKL_INLINE float read(const BF16* at) { return __uint_as_float(static_cast<u32>(__ldg(&at->bits)) << 16); }
 MASKL_INLINE float read(const F16* at) {
   float value;
@@ -72,6 +78,20 @@ MASKL_INLINE Row<Element> row(const TensorParam<Element, rank>& tensor, Index...
   [[maybe_unused]] i32 axis = 0;
   (found.descend(tensor.axes[axis++], indices), ...);
   return found;
+}
+
+template <class Index>
+MASKL_INLINE bool is_on(const ParamAxis& axis, Index index) {
+  return position_of(index, static_cast<u32>(axis.size)) < static_cast<u32>(axis.size);
+}
+
+/// The size of the axis that follows those indices.
+template <class Element, i32 rank, class... Index>
+MASKL_INLINE i32 axis_size(const TensorParam<Element, rank>& tensor, Index... indices) {
+  bool is_inside = true;
+  [[maybe_unused]] i32 axis = 0;
+  ((is_inside &= is_on(tensor.axes[axis++], indices)), ...);
+  return is_inside ? static_cast<i32>(tensor.axes[sizeof...(indices)].size) : 0;
 }
 
 /// Stands in for the first entry of an empty row.

@@ -59,6 +59,7 @@ void check_bare_index(const Call& call, const lang::BareIndex& index) {
   const std::string& name = call.variant->parameters()[index.parameter].type.name;
   const std::int64_t size = tensor.shape[index.axis];
 
+  if (size == 1 && index.var <= ir::Var::H) return;
   const Values values = values_of(index.var, call.batch);
   if (values.first < values.end && (values.end > size || values.first < -size)) {
     fail(ErrorCode::binding,

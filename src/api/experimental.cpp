@@ -119,8 +119,7 @@ Counters counters() { return {counted::compilations, counted::disk_hits}; }
 Environment environment() { return {cpu::find_llvm(), cuda::find_nvrtc(), cuda::find_driver(), cuda::find_gpu()}; }
 
 void convert(const void* from, DType from_dtype, void* to, DType to_dtype, std::int64_t count) {
-  if (ir::type_of(from_dtype) != ir::Type::Float || ir::type_of(to_dtype) != ir::Type::Float ||
-      to_dtype == DType::e4m3) {
+  if (!is_real(ir::type_of(from_dtype)) || !is_real(ir::type_of(to_dtype)) || to_dtype == DType::e4m3) {
     fail(ErrorCode::argument, "convert takes floats to f16, bf16, f32 or f64; got {} to {}", name_of(from_dtype),
          name_of(to_dtype));
   }

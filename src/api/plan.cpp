@@ -65,8 +65,8 @@ std::string text_of(const void* address) { return fmt::format("the tensor at {}"
 
 /// Floats compare by their bits, so that NaN is itself. The types are known to be equal.
 bool is_same(const Value& planned, const Value& given) {
-  if (const auto* real = std::get_if<float>(&planned.held)) {
-    return std::bit_cast<std::uint32_t>(*real) == std::bit_cast<std::uint32_t>(std::get<float>(given.held));
+  if (const auto* real = std::get_if<double>(&planned.held)) {
+    return std::bit_cast<std::uint64_t>(*real) == std::bit_cast<std::uint64_t>(std::get<double>(given.held));
   }
   const auto* tensor = std::get_if<Tensor>(&planned.held);
   if (tensor == nullptr) return planned == given;

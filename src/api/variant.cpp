@@ -14,20 +14,28 @@ namespace {
 /// A value's type, without a name.
 ParamType type_of(const Value& value) {
   if (const auto* tensor = std::get_if<Tensor>(&value.held)) {
-    return {.dtype = tensor->dtype, .rank = tensor->rank, .is_tensor = true};
+    ParamType type{.dtype = tensor->dtype, .rank = tensor->rank, .is_tensor = true};
+    const bool has_rows = tensor->rank > 0 && tensor->rank <= Tensor::max_rank && tensor->shape[tensor->rank - 1] >= 0;
+    if (has_rows) type.row_length = tensor->shape[tensor->rank - 1];
+    return type;
   }
   if (std::holds_alternative<bool>(value.held)) return {.dtype = DType::boolean};
-  return {.dtype = std::holds_alternative<float>(value.held) ? DType::f32 : DType::i64};
+  return {.dtype = std::holds_alternative<double>(value.held) ? DType::f32 : DType::i64};
 }
 
 bool has_type(const Value& value, const ParamType& type) {
   const ParamType own = type_of(value);
-  return own.dtype == type.dtype && own.rank == type.rank && own.is_tensor == type.is_tensor;
+  return own.dtype == type.dtype && own.rank == type.rank && own.is_tensor == type.is_tensor &&
+         (!type.row_length || own.row_length == type.row_length);
 }
 
 /// A binding of the given type, for finding a variant before there is a call.
 Param placeholder_of(const ParamType& type) {
-  if (type.is_tensor || type.rank != 0) return {type.name, Tensor{.dtype = type.dtype, .rank = type.rank}};
+  if (type.is_tensor || type.rank != 0) {
+    Tensor tensor{.dtype = type.dtype, .rank = type.rank};
+    tensor.shape.fill(type.row_length.value_or(-1));
+    return {type.name, tensor};
+  }
   if (type.dtype == DType::boolean) return {type.name, false};
   if (type.dtype == DType::f32) return {type.name, 0.0F};
   if (type.dtype == DType::i64) return {type.name, 0};
@@ -61,7 +69,7 @@ std::size_t differentiable_index(const std::vector<Parameter>& parameters, const
   if (found == parameters.end() || !found->in_score) {
     fail(ErrorCode::binding, "'{}' has no gradient, because it is not a parameter of the score", name);
   }
-  if (ir::type_of(found->type.dtype) != ir::Type::Float) {
+  if (!is_real(ir::type_of(found->type.dtype))) {
     fail(ErrorCode::binding, "'{}' has no gradient, because it holds {}, not floats", name, name_of(found->type.dtype));
   }
   return static_cast<std::size_t>(found - parameters.begin());

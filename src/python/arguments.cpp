@@ -35,7 +35,7 @@ struct Argument {
   Value number_or_tensor() const {
     if (PyBool_Check(value.ptr())) return flag();
     if (PyLong_Check(value.ptr())) return integer();
-    if (PyFloat_Check(value.ptr())) return real();
+    if (PyFloat_Check(value.ptr())) return PyFloat_AsDouble(value.ptr());
     if (nb::hasattr(value, "__dlpack__")) {
       const Tensor held = tensor();
       if (held.rank > 0 || held.device == device || held.device != Device::cpu()) return held;

@@ -29,7 +29,7 @@ void check_operators(DType dtype, const std::vector<Element>& values, const std:
 
   const auto element = [&](ir::Var var) { return graph.make(Op::Load, {graph.var(var)}); };
   const auto add = [&](ir::Id value) { program.mask.tokens.push_back({passes::Side::Query, value, false}); };
-  for (auto op = Op::Neg; op <= Op::ToFloat; op = static_cast<Op>(static_cast<int>(op) + 1)) {
+  for (auto op = Op::Neg; op <= Op::ToDouble; op = static_cast<Op>(static_cast<int>(op) + 1)) {
     const ir::OpInfo& info = info_of(op);
     if ((info.takes & only(ir::type_of(dtype))) == 0 || info.arity == 0) continue;
     for (const ir::Var left : {ir::Var::Q, ir::Var::B}) {
@@ -50,8 +50,7 @@ void check_operators(DType dtype, const std::vector<Element>& values, const std:
       cpu::set_variables(frame, point);
       std::array<cpu::Cell, cpu::panel_rows> cells{};
       code.mask_tokens[i](frame.data(), point.q - 5, cells.data());
-      const bool is_float = graph[value].type == ir::Type::Float;
-      const ir::Datum got = is_float ? ir::Datum{.real = cpu::float_of(cells[5])} : ir::Datum{cells[5]};
+      const ir::Datum got = cpu::datum_of(graph[value].type, cells[5]);
       if (same_bits(got, interpreter.run(point))) continue;
       fault = ir::print(graph, value) + " of " + std::to_string(values[point.b]) + " and " +
               std::to_string(values[point.h]);
@@ -109,6 +108,7 @@ TEST_CASE("every int operator agrees with the interpreter on extreme values, in 
 TEST_CASE("every float operator gives the interpreter's bits", "[codegen]") {
   check_operators<float>(DType::f32, {NAN, -INFINITY, -1e30F, -2.5F, -1, -0.5F, -0.0F, 0, 1e-42F, 0.3F, 0.5F, 1, 1.5F,
                                       16777215, 0x1p63F, INFINITY});
+  check_operators<double>(DType::f64, {NAN, -INFINITY, -1e300, -2.5, -0.0, 0, 1e-320, 0.3, 1, 1.7e9 + 0.5, 0x1p63});
   check_operators<std::uint16_t>(DType::f16, {0, 0x8000, 1, 0x83ff, 0x400, 0x3c00, 0x7bff, 0x7c00, 0xfc00, 0x7e01});
 }
 

@@ -34,6 +34,7 @@ Value value_for(const ParamType& type) {
     return is_float ? Value(static_cast<float>(last % 8 - 3) / 2) : Value(last % 8 - 3);
   }
   if (last == 'B' || type.dtype == DType::boolean) return tensor_of_edges<std::uint8_t>(DType::boolean, type.rank);
+  if (last == 'D') return tensor_of_edges<double>(DType::f64, type.rank);
   if (is_float) return tensor_of_edges<float>(DType::f32, type.rank);
   if (last == 'U') return tensor_of_edges<std::uint8_t>(DType::u8, type.rank);
   if (last == 'L') return tensor_of_edges<std::int64_t>(DType::i64, type.rank);

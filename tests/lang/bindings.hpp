@@ -18,7 +18,16 @@ inline Params bindings_for(const Source& source) {
   static constexpr std::array<std::int8_t, 8> tok{7, 2, 7, 7, 2, -1, 2, 9};
   static constexpr std::array<std::uint8_t, 4> valid{0, 1, 255, 0};
   static constexpr std::array<double, 3> slope{0.5, 0.1, 16777216};
+  static constexpr std::array<double, 2> seconds{1.7e9 + 0.5, 1.7e9 + 10.25};
+  static constexpr std::array<std::int64_t, 1> stamp{1'700'000'003};
+  static constexpr std::array<float, 1> tenth{0.1F};
+  static constexpr std::array<std::uint16_t, 3> fill{0, 0xCE6E, 0xC61C};  // 0, -1e9 and -10000 in bf16
   const Params all{
+      {"seconds", Tensor::view(seconds.data(), DType::f64, {}, {2})},
+      {"stamp", Tensor::view(stamp.data(), DType::i64, {}, {1})},
+      {"tenth", Tensor::view(tenth.data(), DType::f32, {}, {1})},
+      {"fill", Tensor::view(fill.data(), DType::bf16, {}, {3})},
+      {"epoch", 1.7e9 + 0.5},
       {"doc", Tensor::view(doc.data(), DType::i32, {}, {6})},
       {"offsets", Tensor::view(offsets.data(), DType::i64, {}, {4})},
       {"tok", Tensor::view(tok.data(), DType::i8, {}, {2, 4})},

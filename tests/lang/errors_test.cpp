@@ -71,8 +71,6 @@ TEST_CASE("text that C and Python read differently is refused with both spelling
                                       {"q / 64 == kv / 64", "/", "`q // 64` to floor, or `float(q) / 64`"},
                                       {"q / n > 1", "/", "`q // n`"},
                                       {"0 < flag < 2", "flag", "`&&`"},
-                                      {"q // 2.0 > 1", "2.0", "`floor(q / 2.0)`"},
-                                      {"q % half > 1", "half", "`int(half)`"},
                                       {"q >> 1.0 > 1", "1.0", "needs an int"},
                                       {"(half ^ q) > 1", "half", "`**`"},
                                       {"q % 2 ** n == 0", "2 ** n", "`1 << n`"},
@@ -125,7 +123,7 @@ TEST_CASE("malformed text is a syntax error", "[lang]") {
                                         {"q < 0x", "0x", "not a number"},
                                         {"q < 9223372036854775808", "9223372036854775808", "64 bits"},
                                         {"q < 0x1_0000_0000_0000_0000", "0x1_0000_0000_0000_0000", "64 bits"},
-                                        {"q < 1e39", "1e39", "`inf`"},
+                                        {"q < 1e309", "1e309", "`inf`"},
                                     });
 }
 
@@ -151,7 +149,8 @@ TEST_CASE("names and types that do not fit are type errors", "[lang]") {
                                       {"count(tok[q], 1, kv) > 0", "tok[q]", "free of q, kv"},
                                       {"count(doc, kv, q) > 0", "kv", "free of q, kv"},
                                       {"segment(slope, q) > 0", "slope", "row of ints"},
-                                      {"flag && chunk(2.5)", "chunk(2.5)", "in 'chunk', at `q // n`"},
+                                      {"flag && chunk(true)", "chunk(true)", "in 'chunk', at `q // n`"},
+                                      {"sum(q) > 0", "sum(q)", "takes a row"},
                                       {"t[q] && t[q, kv]", "t[q, kv]", "used elsewhere as a tensor with 1 axis"},
                                       {"t[0, 0, 0, 0, 0, 0, 0]", "t[0, 0, 0, 0, 0, 0, 0]", "at most 6 axes"},
                                   });
@@ -164,6 +163,8 @@ TEST_CASE("bindings must match the text", "[lang]") {
                      {"doc == 1", "doc", "bound as a tensor with 1 axis, but here it has 0 indices"},
                      {"n[q]", "n[q]", "bound as a scalar"},
                      {"q in tok", "tok", "must be a row"},
+                     {"sum(doc) > doc", "sum(doc) > doc", "for each entry of a row of 'doc'"},
+                     {"dot(doc, offsets) > 0", "dot(doc, offsets)", "have 6 entries, but those of 'offsets' have 4"},
                      {"casual", "casual", "did you mean 'causal'?"},
                      {"window", "window", "`window(...)`"},
                  });

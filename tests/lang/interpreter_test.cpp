@@ -49,8 +49,8 @@ TEST_CASE("the float64 mode widens every float but those that decide", "[interpr
   CHECK(score_of("score + log(q)", true) == 1.5 + std::log(4.0));
   CHECK(score_of("score + log(q)", false) == 1.5F + static_cast<float>(std::log(4.0)));
   // In 32 bits, 4 + 1e-8 is 4.
-  CHECK(score_of("ceil(q + 1e-8)", true) == 4);
-  CHECK(score_of("q + 1e-8 > 4 ? 1 : 0", true) == 0);
+  CHECK(score_of("ceil(float(q) + 1e-8)", true) == 4);
+  CHECK(score_of("float(q) + 1e-8 > 4 ? 1 : 0", true) == 0);
   CHECK(score_of("score + 1e-8 > 1.5 ? 1 : 0", true) == 1);
 }
 

@@ -1,4 +1,5 @@
 // What valid programs mean.
+#include <cmath>
 #include <fstream>
 #include <string>
 
@@ -102,8 +103,98 @@ TEST_CASE("floats follow IEEE, and NaN passes through", "[lang]") {
   check_facts({"nan != nan", "min(nan, 1) != min(nan, 1)", "max(1, nan) != max(1, nan)", "sign(nan) != sign(nan)",
                "1 / min(0.0, -0.0) == -inf && 1 / max(-0.0, 0.0) == inf", "round(2.5) == 2 && round(-3.5) == -4",
                "int(-2.9) == -2 && int(nan) == 0", "int(inf) == 9223372036854775807 && int(-1e30) == 1 << 63",
-               "bool(nan) && !bool(-0.0)", "16777216.0 + 1 == 16777216", "slope[1] == 0.1", "sigmoid(0) == 0.5",
+               "bool(nan) && !bool(-0.0)", "float(16777216) + 1 == 16777216", "slope[1] == 0.1", "sigmoid(0) == 0.5",
                "rsqrt(4) == 0.5 && log2(8) == 3", "float(q) / 8 == half"});
+}
+
+TEST_CASE("doubles keep their precision, and so does a number beside an int", "[lang]") {
+  check_facts({"seconds[1] - seconds[0] == 9.75", "seconds[0] < seconds[1] && seconds[0] == epoch",
+               "stamp[0] - 1.7e9 == 3 && stamp[0] - epoch == 2.5", "16777217 < 16777217.5 && q + 16777213.5 > 16777217",
+               "float(seconds[1]) == float(seconds[0])", "double(stamp[0]) / 2 == 850000001.5",
+               "tenth[0] * (stamp[0] - 1.7e9) == 0.3", "tenth[0] * (seconds[1] - epoch) > 0.97",
+               "abs(sin(stamp[0] * 0.5) - sin(850000001.5)) < 1e-6", "log(seconds[1]) > log(seconds[0])"});
+}
+
+TEST_CASE("a number takes the type of a float beside it", "[lang]") {
+  check_facts({"tenth[0] == 0.1 && tenth[0] == 1 / 10.0 && double(tenth[0]) != 0.1", "0.1 in tenth",
+               "fill[1] == -1e9 && !(fill[1] > -1e9) && float(fill[1]) > -1e9", "fill[2] == -10000 && -10000 in fill",
+               "fill[0] + fill[1] <= -1e9 && abs(fill[1]) >= 1e9", "count(fill, -1e9, 2) == 1",
+               "bf16(257) == 256 && float(bf16(259)) == 260 && f16(65520) == inf && float(f16(2049)) == 2048"});
+}
+
+TEST_CASE("scores in floats do no work in doubles", "[lang]") {
+  for (const char* text :
+       {"softcap(score, 50.0)", "softcap(score, half)", "score + alibi(half)", "score + alibi(slope[h])",
+        "score + 0.5 * (kv - q) + where(causal, 0.0, -1e9)", "score - log(1.0 + abs(q - kv)) / 8",
+        "score + 2.0 ** (-8.0 * (h + 1) / num_heads) * (kv - q)", "30 * tanh(score + slope[kv])",
+        "score + (1.0 - valid[kv]) * -1e9", "gelu(score)"}) {
+    INFO(text);
+    const Written program({.score = text}, bindings_for({.score = text}));
+    const ir::Graph& graph = program.written.graph;
+    for (const ir::Id id : graph.post_order({&program.written.score, 1})) {
+      const bool is_of_pairs = (graph[id].uses & (ir::uses_q | ir::uses_score)) != 0;
+      CHECK_FALSE((graph[id].type == ir::Type::Double && is_of_pairs));
+    }
+  }
+}
+
+TEST_CASE("a score keeps in doubles what floats would ruin", "[lang]") {
+  const std::pair<const char*, double> cases[] = {{"score + seconds[1] - seconds[0]", 11.25},
+                                                  {"score + 0.5 * (stamp[0] - 1.7e9)", 3},
+                                                  {"score + (stamp[0] * 1e-9 - 1.7) * 1e9", 4.5},
+                                                  {"score + log(slope[0] * 1e-200) - log(1e-200 * 0.5)", 1.5}};
+  for (const auto& [text, expected] : cases) {
+    INFO(text);
+    const Written program({.score = text}, bindings_for({.score = text}));
+    CHECK(std::abs(program.interpreter(program.written.score).run(example_pair).real - expected) < 1e-5);
+  }
+}
+
+TEST_CASE("floats divide and leave remainders as Python's do", "[lang]") {
+  check_facts({"8 // 1.6 == 4 && floor(8 / 1.6) == 5", "8 % 1.6 == 1.5999999999999996",
+               "-7.5 // 2 == -4 && -7.5 % 2 == 0.5", "7.5 // -2 == -4 && 7.5 % -2 == -0.5", "fmod(-7.5, 2) == -1.5",
+               "1 // 0.0 == inf && -1 // inf == -1", "1 / (-0.0 // 3) == -inf", "float(8) // 1.6 == 4",
+               "q % 0.0 != q % 0.0", "seconds[1] % 60 == 30.25"});
+}
+
+TEST_CASE("reductions fold an expression over the entries of rows", "[lang]") {
+  check_facts({"sum(doc) == 5 && sum(doc == 1) == 3 && sum(doc * q + 1) == 26", "min(tok[b]) == -1 && max(tok[b]) == 9",
+               "dot(tok[0], tok[b]) == 89 == sum(tok[0] * tok[1])", "any(valid) && !all(valid) && all(offsets < 7)",
+               "any(offsets == kv) && all(q != offsets)", "let d = abs(offsets - q); min(d) == 1 && max(d) == 4",
+               "sum(offsets - min(offsets + 1)) == 9", "sum(offsets[doc]) == 11", "sum(doc * tenth) == 0.5",
+               "max(seconds) - min(seconds) == 9.75", "sum(offsets in doc) == 2"});
+}
+
+TEST_CASE("only a reduction that is not a search fixes the length of its rows", "[lang]") {
+  const auto fixed = [](const char* mask) {
+    return Written({.mask = mask}, bindings_for({.mask = mask})).written.graph.parameters()[0].type.row_length;
+  };
+  CHECK(fixed("any(tok[q] > kv)") == 4);
+  CHECK_FALSE(fixed("any(tok[q] == kv // 8)"));
+  CHECK_FALSE(fixed("all(kv != tok[q])"));
+  const Tensor too_long{.dtype = DType::i32, .rank = 1, .shape = {257}};
+  CHECK(error_of([&] { Written({.mask = "sum(t) > q"}, {{"t", too_long}}); }).code() == ErrorCode::limit);
+}
+
+TEST_CASE("a bare b or h broadcasts over an axis of size 1", "[lang]") {
+  check_facts({"stamp[b] == stamp[0]", "stamp[b + 0] == 0", "tok[b, 0] == 2"});
+}
+
+TEST_CASE("a neighbourhood's window shifts inwards, by strides, within its dilation", "[lang]") {
+  const auto keys_of = [](const std::string& mask, std::int64_t q, std::int64_t length) {
+    const Written program({.mask = mask});
+    ir::Interpreter keeps = program.interpreter(program.written.mask);
+    std::string row;
+    for (std::int64_t kv = 0; kv < length; ++kv) row += keeps.run({.q = q, .kv = kv}).integer != 0 ? '#' : '.';
+    return row;
+  };
+  CHECK(keys_of("neighbourhood1d(7, 3, 1, 1)", 0, 7) == "###....");
+  CHECK(keys_of("neighbourhood1d(7, 4, 1, 1)", 3, 7) == ".####..");
+  CHECK(keys_of("neighbourhood1d(7, 3, 1, 2)", 6, 7) == "..#.#.#");
+  CHECK(keys_of("neighbourhood1d(7, 3, 1, 2)", 5, 7) == ".#.#.#.");
+  CHECK(keys_of("neighbourhood1d(8, 3, 2, 1)", 2, 8) == "..###...");
+  CHECK(keys_of("neighbourhood2d(3, 4, 2, 1, 1)", 11, 12) == "......##..##");
+  CHECK(keys_of("neighbourhood3d(3, 2, 3, 2, 1, 1)", 17, 18) == ".......##.##.##.##");
 }
 
 TEST_CASE("an int and a float compare exactly", "[lang]") {
@@ -174,6 +265,8 @@ TEST_CASE("unbound parameters get the types that their use suggests", "[lang]") 
   CHECK(inferred({.mask = "~s[q] & t[kv] | (u[q] & 4)"}) == "s:bool[1] t:bool[1] u:i64[1]");
   CHECK(inferred({.mask = "(s & t) && q // s > 0"}) == "s:i64 t:bool");
   CHECK(inferred({.mask = "causal[q]"}) == "causal:bool[1]");
+  CHECK(inferred({.score = "score + dot(l[q], r[kv]) * w"}) == "l:f32[2] r:f32[2] w:f32");
+  CHECK(inferred({.mask = "any(top[q] == doc[kv]) && doc[q] > sum(t) + t[0]"}) == "doc:i64[1] t:i64[1] top:i64[2]");
 }
 
 TEST_CASE("parameters are sorted, and say which text names them", "[lang]") {

@@ -58,6 +58,17 @@ std::string random_score(std::mt19937_64& random, int depth) {
                                               "tanh(@)",
                                               "sigmoid(@)",
                                               "erf(@)",
+                                              "expm1(sin(@))",
+                                              "tan(sin(@))",
+                                              "atan(@)",
+                                              "gelu(@)",
+                                              "silu(@)",
+                                              "softplus(score * w) * @",
+                                              "logsigmoid(score) * @",
+                                              "fmod(score, w) * @",
+                                              "score % w + @",
+                                              "dot(t, t * @)",
+                                              "max(t * score) * @",
                                               "softcap(@, w)",
                                               "where(q < kv, @, @)",
                                               "where(score < 0, @, @)",
@@ -152,6 +163,26 @@ TEST_CASE("kinks have PyTorch's slopes", "[derivative]") {
   CHECK(slope_at("clamp(score, -1, 1)", 1.5) == 0);
   CHECK(slope_at("pow(score, float(q - 1))", 0) == 0);
   CHECK(slope_at("pow(float(q - 1), score)", 2) == 0);
+}
+
+TEST_CASE("the prelude's functions have PyTorch's slopes at their kinks", "[derivative]") {
+  CHECK(slope_at("relu(score)", 0) == 0);
+  CHECK(slope_at("leaky_relu(score, 0.25)", 0) == 0.25);
+  CHECK(slope_at("maximum(score, 1)", 1) == 0.5);
+  CHECK(slope_at("minimum(score, 1)", 0) == 1);
+  CHECK(slope_at("logsigmoid(score)", 0) == 0.5);
+  CHECK(slope_at("softplus(score)", 200) == 1);
+  CHECK(slope_at("clamp(score, float(q), 2 * score)", 1) == 1);
+  CHECK(slope_at("clamp(0, score, q + 1)", 0) == 0);
+}
+
+TEST_CASE("a gradient can be stopped or rerouted, and passes through rounding", "[derivative]") {
+  CHECK(slope_at("score * detach(score)", 3) == 3);
+  CHECK(slope_at("with_gradient(round(score), 2 * score)", 0.3) == 2);
+  CHECK(slope_at("bf16(score) + f16(score) + float(double(score) * double(score))", 2) == 6);
+  CHECK(slope_at("score // 0.5 + 7 % score", 2) == -3);
+  const Compiled compiled({.score = "relu(maximum(score, q))"}, {}, {});
+  CHECK(count_of(Op::WithGradient, compiled.optimised.graph, {&compiled.optimised.score.value, 1}) == 0);
 }
 
 TEST_CASE("what is not selected gives no NaN", "[derivative]") {

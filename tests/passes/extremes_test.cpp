@@ -91,13 +91,17 @@ TEST_CASE("float bounds hold at infinities, zeros and NaN", "[prover]") {
   const std::vector<float> edges{
       -Limits::infinity(), -3e38F, -2, -1, -0.5F, -0.0F, 0, Limits::denorm_min(), 0.5F, 1, 3, 3e38F, Limits::infinity(),
       Limits::quiet_NaN()};
+  std::vector<double> wide_edges(edges.begin(), edges.end());
+  wide_edges.insert(wide_edges.end(), {-1e308, 1e-320, 1 + 0x1p-52});
   for (const char* value :
-       {"x + y",    "x - y",    "x * y",         "z * z",         "z * u",        "x / y",     "z / u",
-        "u / z",    "-z",       "abs(z)",        "sign(z)",       "min(x, y)",    "max(x, y)", "z ** 2",
-        "z ** 3",   "z ** 0.5", "pow(x, y)",     "sqrt(z)",       "rsqrt(z)",     "log(z)",    "log2(z)",
-        "log1p(z)", "exp(z)",   "exp2(z)",       "tanh(z)",       "sigmoid(z)",   "erf(z)",    "floor(z)",
-        "ceil(z)",  "round(z)", "float(int(z))", "float(x == y)", "float(x != y)"}) {
+       {"expm1(z)",  "atan(z)",  "bf16(z)",  "f16(z)",   "float(z)",      "double(z)",     "fmod(x, y)",
+        "z // u",    "x % y",    "x + y",    "x - y",    "x * y",         "z * z",         "z * u",
+        "x / y",     "z / u",    "u / z",    "-z",       "abs(z)",        "sign(z)",       "min(x, y)",
+        "max(x, y)", "z ** 2",   "z ** 3",   "z ** 0.5", "pow(x, y)",     "sqrt(z)",       "rsqrt(z)",
+        "log(z)",    "log2(z)",  "log1p(z)", "exp(z)",   "exp2(z)",       "tanh(z)",       "sigmoid(z)",
+        "erf(z)",    "floor(z)", "ceil(z)",  "round(z)", "float(int(z))", "float(x == y)", "float(x != y)"}) {
     check_on_edges(value, DType::f32, edges);
+    check_on_edges(value, DType::f64, wide_edges);
   }
 }
 

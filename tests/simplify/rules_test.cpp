@@ -25,7 +25,8 @@ constexpr std::int64_t limit = abi::position_limit;
 /// Three scalars of each dtype, expressions over them with assorted ranges, and values to give them.
 class Bench {
  public:
-  static constexpr std::array dtypes{DType::boolean, DType::f32, DType::i64, DType::i32, DType::i8, DType::u8};
+  static constexpr std::array dtypes{DType::boolean, DType::f32, DType::i64, DType::i32,
+                                     DType::i8,      DType::u8,  DType::f64};
   static constexpr std::size_t scalars = 3 * dtypes.size();
 
   Bench() : graph(parameters()) {
@@ -35,14 +36,15 @@ class Bench {
     }
   }
 
-  /// `any` is the type of the wildcards that have none.
+  /// `any` is the type of the wildcards that have none. If it is Double, so are the reals.
   Matcher::Bindings fill(const Rule& rule, Type any) {
     Matcher::Bindings bindings;
+    const Type real_type = any == Type::Double ? any : Type::Float;
     for (const Symbol& symbol : rule.before.symbols()) {
       if (symbol.kind == Symbol::Kind::Anything) bindings[symbol.value] = expression(any);
-      if (symbol.kind == Symbol::Kind::Typed) bindings[symbol.value] = expression(symbol.type);
-      if (symbol.kind == Symbol::Kind::Constant)
-        bindings[symbol.value] = graph.constant(symbol.type, {integer(), real()});
+      const Type type = is_real(symbol.type) ? real_type : symbol.type;
+      if (symbol.kind == Symbol::Kind::Typed) bindings[symbol.value] = expression(type);
+      if (symbol.kind == Symbol::Kind::Constant) bindings[symbol.value] = graph.constant(type, {integer(), real()});
     }
     return bindings;
   }
@@ -52,6 +54,7 @@ class Bench {
     for (int round = 0; round < 24; ++round) {
       for (std::size_t i = 0; i < scalars; ++i) {
         bits_[i] = dtypes[i / 3] == DType::f32 ? std::bit_cast<std::uint32_t>(real()) : integer();
+        if (dtypes[i / 3] == DType::f64) bits_[i] = std::bit_cast<std::int64_t>(double{real()});
         if (dtypes[i / 3] == DType::boolean) bits_[i] &= 1;
       }
       const auto position = [&] { return std::clamp(integer(), -limit, limit - 1); };
@@ -89,6 +92,7 @@ class Bench {
   Id scalar(std::int64_t dtype) { return graph.make(Op::Scalar, {}, 3 * dtype + below(random_, 3)); }
 
   Id expression(Type type) {
+    if (type == Type::Double) return scalar(6);
     if (type != Type::Int) return scalar(type == Type::Bool ? 0 : 1);
     switch (below(random_, 8)) {
       case 0: return graph.var(below(random_, 2) == 0 ? ir::Var::Q : ir::Var::Kv);
@@ -116,7 +120,7 @@ std::vector<const Rule*> all_rules() {
 /// The types that a rule's untyped wildcards can have.
 std::vector<Type> types_for(const Rule& rule) {
   std::vector<Type> types;
-  for (const Type type : {Type::Int, Type::Float, Type::Bool}) {
+  for (const Type type : {Type::Int, Type::Float, Type::Double, Type::Bool}) {
     Bench bench;
     try {
       Matcher(bench.graph).build(rule.before, bench.fill(rule, type));

@@ -121,7 +121,12 @@ TEST_CASE("spellings of one mask reach one form", "[simplify]") {
       {"a[q] && (c[kv] && d[q]) && causal", "(d[q] && causal) && (c[kv] && a[q] && d[q])"},
       {"chunk(64)", "kv >> 6 == q // 64", "q // 8 // 8 - kv // 64 == 0"},
       {"causal && kv < n || causal && w[q]", "causal && (w[q] || n > kv)"},
-      {"abs(q - kv) <= 6", "abs(kv - q) < 7"},
+      {"abs(q - kv) <= 8", "abs(kv - q) < 9", "max(q - kv, kv - q) < 9", "q - kv < 9 && kv - q < 9", "band(8, 8)",
+       "!(abs(q - kv) > 8)"},
+      {"abs(q - kv) < w", "max(kv - q, q - kv) < w", "q - kv < w && kv - q < w", "-w < q - kv < w"},
+      {"abs(q % 7 - kv % 7) <= w", "abs(kv % 7 - q % 7) <= w", "-w <= kv % 7 - q % 7 <= w"},
+      {"window(9)", "causal && abs(q - kv) < 9"},
+      {"kv // 8 in top[q]", "any(top[q] == kv // 8)", "!all(kv // 8 != top[q])"},
   };
   for (const auto& spellings : groups) {
     for (const char* mask : spellings) CHECK(simple_mask(mask) == simple_mask(spellings.front()));

@@ -22,24 +22,28 @@ constexpr float infinity = std::numeric_limits<float>::infinity();
 
 // In a pattern, $b, $i and $f stand for a bool, an int and a float; $q and $k for an int that varies with q alone or kv
 // alone; $u for one that varies with neither; $d for a divisor; $n for an int parameter; and $s for a shift count.
+// $I and $F are short rows of ints and floats.
 // clang-format off
 const Patterns bool_patterns = {
     "($i < $i)", "($i <= $i)", "($i > $u)", "($i >= $u)", "($i == $i)", "($i != $i)", "($q < $k)", "($q >= $k)",
     "($q == $k)", "($q != $k)", "($u <= $i < $u)", "(q - kv < $q)", "($f < $f)", "($f >= $f)", "($f == $f)",
     "($f != $f)", "($i <= $f)", "($b && $b)", "($b and $b)", "($b && $b && $b)", "($b || $b)", "($b or $b)", "(!$b)",
     "($b ^ $b)", "($b == $b)", "($b ? $b : $b)", "bool($i)", "($q > 0 && $q == $k)", "($k < $u || $b)",
-    "(hash($q // $n, $k // $n) % 3 == 0)"};
+    "(hash($q // $n, $k // $n) % 3 == 0)", "any($I == $i)", "all($F < $f)"};
 const Patterns int_patterns = {
     "($i + $i)", "($i - $i)", "($q - $k)", "($i + $u)", "($u - $i)", "($i * $i)", "($i * $u)", "($i // $d)",
     "($i % $d)", "($i // $n)", "($i % $n)", "(-$i)", "(~$i)", "($i ** 2)", "abs($i)", "sign($i)", "min($i, $i)",
     "max($i, $i)", "clamp($i, $u, $u)", "($i << $s)", "($i >> $s)", "($i & $i)", "($i & 7)", "($i | $i)",
-    "($i ^ ($i + $n))", "ilog2($i)", "(hash($i, $i) % 5)", "hash($i)", "where($b, $i, $i)", "int($b)", "int($f)"};
+    "($i ^ ($i + $n))", "ilog2($i)", "(hash($i, $i) % 5)", "hash($i)", "where($b, $i, $i)", "int($b)", "int($f)",
+    "sum($I > $i)", "max($I)"};
 const Patterns float_patterns = {
     "($f + $f)", "($f - $f)", "($f * $f)", "($f / ($f + $n))", "($f / 4.0)", "($f + $i)", "($f * $i)", "(-$f)",
     "abs($f)", "sign($f)", "min($f, $f)", "max($f, $f)", "($f ** 2)", "($f ** 0.5)", "pow($f, $f)", "exp($f)",
     "exp2($f)", "log($f)", "log2($f)", "log1p($f)", "sqrt($f)", "rsqrt($f)", "tanh($f)", "sigmoid($f)", "erf($f)",
     "sin($f)", "cos($f)", "floor($f)", "ceil($f)", "round($f)", "($f if $b else $f)", "float($i)", "float($i)",
-    "float($b)"};
+    "float($b)", "float($f)", "double($f)", "bf16($f)", "f16($f)", "expm1($f)", "tan(tanh($f))", "atan($f)",
+    "($f // ($f + $n))", "($f % 1.6)", "fmod($f, $f)", "with_gradient($f, $f)", "detach($f)", "dot($F, $F)",
+    "min($F * $f)"};
 const Patterns uniform_names = {
     "b", "h", "q_offset", "kv_offset", "q_start", "kv_start", "q_len", "kv_len", "num_heads", "num_kv_heads"};
 // clang-format on
@@ -113,7 +117,7 @@ class Generator {
     }
   }
 
-  Binding make_tensor(Kind kind, int rank) {
+  Binding make_tensor(Kind kind, int rank, std::int64_t row_length = 0) {
     using Format = std::pair<DType, std::int64_t>;
     Format format{DType::boolean, 1};
     if (kind == Kind::integer) {
@@ -132,6 +136,7 @@ class Generator {
       const auto axis = static_cast<std::size_t>(column_major ? i : rank - 1 - i);
       const bool is_long = static_cast<int>(axis) == rank - 1 ? !one_in(4) : rank == 2 && one_in(4);
       tensor.shape[axis] = is_long ? options_.positions + between(0, 2) : between(one_in(20) ? 0 : 1, 6);
+      if (row_length > 0) tensor.shape[axis] = static_cast<int>(axis) == rank - 1 ? row_length : options_.positions;
       tensor.strides[axis] = extent * pick({1, 1, 1, 1, 1, 1, 2, -1, -1, 0});
       const std::int64_t reach = std::abs(tensor.strides[axis]) * std::max<std::int64_t>(tensor.shape[axis] - 1, 0);
       if (tensor.strides[axis] < 0) origin += reach;
@@ -185,6 +190,12 @@ class Generator {
     }
     const std::string name = position(scope);
     return size >= options_.positions ? name : name + " // " + std::to_string(options_.positions / size + 1);
+  }
+
+  std::string short_row(Kind kind, Scope scope) {
+    const std::string name = kind == Kind::integer ? "int_rows" : "real_rows";
+    if (!bindings_.contains(name)) bindings_[name] = make_tensor(kind, 2, 3);
+    return name + "[" + (scope.q || scope.kv ? position(scope) : "0") + "]";
   }
 
   std::string position(Scope scope) { return scope.q && (!scope.kv || one_in(2)) ? "q" : "kv"; }
@@ -246,6 +257,8 @@ class Generator {
       case 'd':
         return one_in(4) ? expand("($i + $n)", depth + 1, scope)
                          : pick({"1", "2", "3", "4", "7", "16", "(-1)", "(-5)"});
+      case 'I': return short_row(Kind::integer, scope);
+      case 'F': return short_row(Kind::real, scope);
       case 'n': return scalar(Kind::integer);
       case 's': return one_in(3) ? expression(Kind::integer, depth, scope) : pick({"1", "2", "4", "31", "62", "63"});
       default: return expression(Kind::integer, depth, scope);

@@ -21,9 +21,12 @@ inline std::vector<ParamType> types_of(const Params& params) {
   std::vector<ParamType> types;
   for (const auto& [name, value] : params) {
     ParamType& type = types.emplace_back(ParamType{name});
-    if (const auto* tensor = std::get_if<Tensor>(&value.held)) type = {name, tensor->dtype, tensor->rank, true};
+    if (const auto* tensor = std::get_if<Tensor>(&value.held)) {
+      type = {name, tensor->dtype, tensor->rank, true};
+      if (tensor->rank > 0) type.row_length = tensor->shape[tensor->rank - 1];
+    }
     if (std::holds_alternative<bool>(value.held)) type.dtype = DType::boolean;
-    if (std::holds_alternative<float>(value.held)) type.dtype = DType::f32;
+    if (std::holds_alternative<double>(value.held)) type.dtype = DType::f32;
   }
   return types;
 }

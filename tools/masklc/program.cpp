@@ -75,11 +75,13 @@ maskl::Source source_of(const Options& options) {
 
 maskl::ParamType type_of(const Binding& binding) {
   if (const auto* array = std::get_if<Array>(&binding.value)) {
-    return {binding.name, array->dtype(), static_cast<int>(array->shape().size()), true};
+    const Shape& shape = array->shape();
+    return {binding.name, array->dtype(), static_cast<int>(shape.size()), true,
+            shape.empty() ? std::nullopt : std::optional(shape.back())};
   }
   const auto& held = std::get<maskl::Value>(binding.value).held;
   if (std::holds_alternative<bool>(held)) return {binding.name, DType::boolean};
-  return {binding.name, std::holds_alternative<float>(held) ? DType::f32 : DType::i64};
+  return {binding.name, std::holds_alternative<double>(held) ? DType::f32 : DType::i64};
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ Array read_operand(const std::string& path) {
   return array;
 }
 
-/// f64 is read as f32, as everywhere in MaskL.
+/// No kernel takes q, k and v in f64.
 DType working_dtype(const Array& array) { return array.dtype() == DType::f64 ? DType::f32 : array.dtype(); }
 
 Operands read_operands(const Options& options) {

@@ -41,7 +41,8 @@ runtime::PerHead cache_scale_of(std::string_view name, const std::optional<Value
   if (inputs.k.dtype != DType::e4m3) {
     fail(ErrorCode::argument, "{} is for e4m3 keys and values; got {}", name, name_of(inputs.k.dtype));
   }
-  if (const auto* real = std::get_if<float>(&scale->held)) return {.value = checked_finite(name, *real)};
+  if (const auto* real = std::get_if<double>(&scale->held))
+    return {.value = checked_finite(name, static_cast<float>(*real))};
   if (const auto* integer = std::get_if<std::int64_t>(&scale->held)) return {.value = static_cast<float>(*integer)};
   const auto* tensor = std::get_if<Tensor>(&scale->held);
   if (tensor == nullptr) fail(ErrorCode::argument, "{} must be a number or a tensor; got a bool", name);

@@ -41,7 +41,11 @@ std::string export_bundle(const Attention& attention, const std::vector<Signatur
     const Signature signature =
         given.backward ? variant.backward_signature(api::differentiable_set(variant.parameters(), given.d_params))
                        : variant.signature();
-    if (std::ranges::count(contents.signatures, signature) > 0) continue;
+    const auto is_same = [&](const Signature& known) {
+      return known == signature &&
+             std::ranges::equal(known.params, signature.params, {}, &ParamType::row_length, &ParamType::row_length);
+    };
+    if (std::ranges::any_of(contents.signatures, is_same)) continue;
     contents.signatures.push_back(signature);
     for (const std::string& arch : archs) {
       contents.images_by_tag.merge(cuda::images_of(sources_for(variant, signature, arch), arch));

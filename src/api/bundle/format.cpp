@@ -21,7 +21,10 @@ std::string text_of(const Param& constant) {
   const auto& held = constant.value.held;
   if (const auto* flag = std::get_if<bool>(&held)) return fmt::format("{} bool {:d}", constant.name, *flag);
   if (const auto* integer = std::get_if<std::int64_t>(&held)) return fmt::format("{} i64 {}", constant.name, *integer);
-  return fmt::format("{} f32 {}", constant.name, std::bit_cast<std::uint32_t>(std::get<float>(held)));
+  const double real = std::get<double>(held);
+  const auto narrow = static_cast<float>(real);
+  const std::string rest = narrow == real ? "" : fmt::format(" {}", std::bit_cast<std::uint64_t>(real));
+  return fmt::format("{} f32 {}{}", constant.name, std::bit_cast<std::uint32_t>(narrow), rest);
 }
 
 [[noreturn]] void refuse(std::string_view problem) {
@@ -76,7 +79,10 @@ class Reader {
     switch (dtype()) {
       case DType::boolean: return flag();
       case DType::i64: return number<std::int64_t>();
-      case DType::f32: return std::bit_cast<float>(number<std::uint32_t>());
+      case DType::f32: {
+        const auto narrow = std::bit_cast<float>(number<std::uint32_t>());
+        return rest_.empty() ? narrow : std::bit_cast<double>(number<std::uint64_t>());
+      }
       default: refuse("a constant is not bool, i64 or f32");
     }
   }
@@ -108,6 +114,7 @@ ParamType read_parameter(Reader fields) {
   // Braces evaluate their elements in order.
   ParamType type{fields.name(), fields.dtype(), fields.number<int>(), fields.flag()};
   if (type.rank < 0 || type.rank > (type.is_tensor ? Tensor::max_rank : 0)) refuse("a parameter's rank is impossible");
+  if (!fields.rest().empty()) type.row_length = fields.number<std::int64_t>();
   return type;
 }
 
@@ -149,8 +156,9 @@ std::string records_of(const Signature& signature) {
                                       signature.value_dim, name_of(signature.kv_dtype.value_or(signature.dtype)),
                                       signature.paged, signature.dropout, signature.backward));
   for (const ParamType& type : signature.params) {
-    records +=
-        record("parameter", fmt::format("{} {} {} {:d}", type.name, name_of(type.dtype), type.rank, type.is_tensor));
+    const std::string rest = type.row_length ? fmt::format(" {}", *type.row_length) : "";
+    records += record("parameter",
+                      fmt::format("{} {} {} {:d}{}", type.name, name_of(type.dtype), type.rank, type.is_tensor, rest));
   }
   for (const std::string& name : signature.d_params) records += record("gradient", name);
   return records;

@@ -1,6 +1,7 @@
 #include "api/c/convert.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -83,6 +84,7 @@ Value value_of(std::string_view name, const maskl_value& given) {
     case MASKL_VALUE_BOOL: return given.integer != 0;
     case MASKL_VALUE_INT: return given.integer;
     case MASKL_VALUE_FLOAT: return given.real;
+    case MASKL_VALUE_DOUBLE: return std::bit_cast<double>(given.integer);
     case MASKL_VALUE_TENSOR: return tensor_of(name, given.tensor);
     default: refuse(name, "MASKL_VALUE_BOOL, _INT, _FLOAT or _TENSOR", given);
   }
@@ -103,6 +105,7 @@ std::optional<Value> optional_value(std::string_view name, const maskl_value& gi
 
 std::optional<float> real_of(std::string_view name, const maskl_value& given) {
   if (!is_given(name, given)) return std::nullopt;
+  if (given.kind == MASKL_VALUE_DOUBLE) return static_cast<float>(std::bit_cast<double>(given.integer));
   if (given.kind != MASKL_VALUE_FLOAT) refuse(name, "MASKL_VALUE_FLOAT", given);
   return given.real;
 }

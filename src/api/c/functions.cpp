@@ -1,5 +1,6 @@
 // The functions of maskl.h. No exception leaves them.
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <cstring>
 #include <new>
@@ -91,6 +92,8 @@ maskl_tensor maskl_view(const void* data, int32_t dtype, maskl_device device, in
   }
   return tensor;
 }
+
+maskl_value maskl_double(double number) { return {MASKL_VALUE_DOUBLE, 0, std::bit_cast<int64_t>(number), nullptr}; }
 
 maskl_status maskl_compile(const maskl_source* source, maskl_attention** attention) {
   return giving("attention", attention, [&] { return new maskl_attention{maskl::compile(source_of(source))}; });

@@ -53,9 +53,9 @@ class Summariser {
   Cell reduce(const Summary& summary, Cell x, Cell y) const {
     if (summary.reduce == Summary::Reduce::BitOr) return x | y;
     const bool is_min = summary.reduce == Summary::Reduce::Min;
-    if (program_.graph[summary.value].type != ir::Type::Float) return is_min ? std::min(x, y) : std::max(x, y);
-    return cell_of(ir::Type::Float,
-                   {.real = ir::apply_float(is_min ? ir::Op::Min : ir::Op::Max, float_of(x), float_of(y))});
+    const ir::Type type = program_.graph[summary.value].type;
+    if (!is_real(type)) return is_min ? std::min(x, y) : std::max(x, y);
+    return cell_of(type, ir::apply(is_min ? ir::Op::Min : ir::Op::Max, type, datum_of(type, x), datum_of(type, y)));
   }
 
   const passes::Optimised& program_;

@@ -13,10 +13,12 @@ using ir::Op;
 /// Past this many elements, trying a tile's pairs in compiled code is quicker than visiting its box here.
 constexpr double largest_useful_box = 512;
 
-void exact_floats(std::int64_t op, std::int64_t lanes, void* values, const void* /*tensor*/) {
-  auto* x = static_cast<float*>(values);
-  const float* y = static_cast<Op>(op) == Op::Pow ? x + lanes : x;
-  for (std::int64_t lane = 0; lane < lanes; ++lane) x[lane] = ir::apply_float(static_cast<Op>(op), x[lane], y[lane]);
+template <class Real>
+void exact_reals(std::int64_t code, std::int64_t lanes, void* values, const void* /*tensor*/) {
+  const auto op = static_cast<Op>(code);
+  auto* x = static_cast<Real*>(values);
+  const Real* y = info_of(op).arity == 2 ? x + lanes : x;
+  for (std::int64_t lane = 0; lane < lanes; ++lane) x[lane] = static_cast<Real>(ir::apply_double(op, x[lane], y[lane]));
 }
 
 void quick_floats(std::int64_t op, std::int64_t /*lanes*/, void* values, const void* /*tensor*/) {
@@ -56,12 +58,17 @@ Cell cell_of(Helper helper) { return reinterpret_cast<Cell>(helper); }
 }  // namespace
 
 Cell cell_of(ir::Type type, ir::Datum value) {
+  if (type == ir::Type::Double) return std::bit_cast<Cell>(value.real);
   return type == ir::Type::Float ? std::bit_cast<std::uint32_t>(static_cast<float>(value.real)) : value.integer;
 }
 
-float float_of(Cell cell) { return std::bit_cast<float>(static_cast<std::uint32_t>(cell)); }
+ir::Datum datum_of(ir::Type type, Cell cell) {
+  if (type == ir::Type::Double) return {.real = std::bit_cast<double>(cell)};
+  if (type == ir::Type::Float) return {.real = std::bit_cast<float>(static_cast<std::uint32_t>(cell))};
+  return {.integer = cell};
+}
 
-Slots::Slots(const ir::Graph& graph, const passes::Hoisted& part) : first_count_(box_helper + 1) {
+Slots::Slots(const ir::Graph& graph, const passes::Hoisted& part) : first_count_(double_helper + 1) {
   for (const Parameter& parameter : graph.parameters()) {
     parameters_.push_back(first_count_);
     first_count_ += 2 + 2 * static_cast<std::size_t>(parameter.type.rank);
@@ -72,14 +79,15 @@ Slots::Slots(const ir::Graph& graph, const passes::Hoisted& part) : first_count_
 
 Frame frame_of(const Slots& slots, const ir::Graph& graph, std::span<const Value* const> arguments) {
   Frame frame(slots.end());
-  frame[Slots::exact_float_helper] = cell_of(exact_floats);
+  frame[Slots::exact_float_helper] = cell_of(exact_reals<float>);
+  frame[Slots::double_helper] = cell_of(exact_reals<double>);
   frame[Slots::quick_float_helper] = cell_of(quick_floats);
   frame[Slots::box_helper] = cell_of(boxes);
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i] == nullptr) continue;
     const ParamType& type = graph.parameters()[i].type;
     if (type.rank == 0) {
-      frame[slots.value(i)] = cell_of(ir::type_of(type.dtype), ir::scalar_of(*arguments[i]));
+      frame[slots.value(i)] = cell_of(ir::type_of(type), ir::scalar_of(*arguments[i]));
       continue;
     }
     const auto& tensor = std::get<Tensor>(arguments[i]->held);

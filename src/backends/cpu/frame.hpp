@@ -12,10 +12,10 @@
 
 namespace maskl::cpu {
 
-/// A value of any type in 64 bits: an Int, a Bool as 0 or 1, or the bits of a Float.
+/// A value of any type in 64 bits: an Int, a Bool as 0 or 1, or the bits of a real.
 using Cell = std::int64_t;
 Cell cell_of(ir::Type type, ir::Datum value);
-float float_of(Cell cell);
+ir::Datum datum_of(ir::Type type, Cell cell);
 
 /// Host functions for what is not worth compiling. `values` is [operand][lane], and results replace operand 0.
 using Helper = void (*)(std::int64_t op, std::int64_t lanes, void* values, const void* tensor);
@@ -27,6 +27,7 @@ class Slots {
   static constexpr std::size_t exact_float_helper = zero + 1;
   static constexpr std::size_t quick_float_helper = zero + 2;
   static constexpr std::size_t box_helper = zero + 3;
+  static constexpr std::size_t double_helper = zero + 4;
 
   /// The mask and the score number their tables apart, so each has its own frames.
   Slots(const ir::Graph& graph, const passes::Hoisted& part);

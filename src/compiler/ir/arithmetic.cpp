@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "core/floats.hpp"
 
 namespace maskl::ir {
 namespace {
@@ -52,8 +53,14 @@ std::int64_t apply_int(Op op, std::int64_t x, std::int64_t y) {
     case Op::Mix: return mix(x, y);
     case Op::Not: return x ^ 1;
     case Op::ToInt: return x;
-    default: return compare(op, x, y);
+    case MASKL_COMPARISON_OPS: return compare(op, x, y);
+    case MASKL_READ_OPS:
+    case MASKL_REAL_OPS:
+    case Op::Select:
+    case Op::ToFloat:
+    case Op::ToDouble: break;
   }
+  fail(ErrorCode::internal, "'{}' does not give an int from ints", name_of(op));
 }
 
 double apply_double(Op op, double x, double y) {
@@ -70,6 +77,7 @@ double apply_double(Op op, double x, double y) {
     case Op::Pow: return std::pow(x, y);
     case Op::Exp: return std::exp(x);
     case Op::Exp2: return std::exp2(x);
+    case Op::Expm1: return std::expm1(x);
     case Op::Log: return std::log(x);
     case Op::Log2: return std::log2(x);
     case Op::Log1p: return std::log1p(x);
@@ -80,20 +88,38 @@ double apply_double(Op op, double x, double y) {
     case Op::Erf: return std::erf(x);
     case Op::Sin: return std::sin(x);
     case Op::Cos: return std::cos(x);
+    case Op::Tan: return std::tan(x);
+    case Op::Atan: return std::atan(x);
     case Op::Floor: return std::floor(x);
     case Op::Ceil: return std::ceil(x);
     case Op::Round: return round_to_even(x);
-    default: fail(ErrorCode::internal, "'{}' does not give a float from floats", name_of(op));
+    case Op::Fmod: return std::fmod(x, y);
+    case Op::Bf16: return float_from_bf16(bf16_from_float(static_cast<float>(x)));
+    case Op::F16: return float_from_f16(f16_from_float(static_cast<float>(x)));
+    case Op::WithGradient:
+    case Op::ToDouble: return x;
+    case Op::ToFloat: return static_cast<float>(x);
+    case MASKL_READ_OPS:
+    case MASKL_INT_OPS:
+    case MASKL_COMPARISON_OPS:
+    case MASKL_LOGIC_OPS:
+    case Op::Select:
+    case Op::ToInt: break;
   }
+  fail(ErrorCode::internal, "'{}' does not give a real from reals", name_of(op));
 }
 
 Datum apply(Op op, Type operands, Datum x, Datum y, bool in_float64) {
-  if (op == Op::ToFloat) return {.real = in_float64 ? static_cast<double>(x.integer) : static_cast<float>(x.integer)};
-  if (operands != Type::Float) return {.integer = apply_int(op, x.integer, y.integer)};
-  if (op == Op::ToInt) return {.integer = to_int(x.real)};
-  if (info_of(op).gives == Type::Bool) return {.integer = compare(op, x.real, y.real)};
+  const Type gives = info_of(op).gives.value_or(operands);
+  const bool is_wide = in_float64 || gives == Type::Double;
+  if (!is_real(operands)) {
+    if (!is_real(gives)) return {.integer = apply_int(op, x.integer, y.integer)};
+    return {.real = is_wide ? static_cast<double>(x.integer) : static_cast<float>(x.integer)};
+  }
+  if (gives == Type::Int) return {.integer = to_int(x.real)};
+  if (gives == Type::Bool) return {.integer = compare(op, x.real, y.real)};
   const double result = apply_double(op, x.real, y.real);
-  return {.real = in_float64 ? result : static_cast<float>(result)};
+  return {.real = is_wide ? result : static_cast<float>(result)};
 }
 
 }  // namespace maskl::ir

@@ -64,7 +64,7 @@ inline std::int64_t to_int(double x) {
 
 /// An operator from Ints or Bools to an Int or a Bool. One that takes one operand ignores y.
 std::int64_t apply_int(Op op, std::int64_t x, std::int64_t y = 0);
-/// An operator from Floats to a Float, before rounding to 32 bits.
+/// An operator from reals to a real, before any rounding to 32 bits.
 double apply_double(Op op, double x, double y = 0);
 /// The reproducible result. For + - * / and sqrt, rounding through a double gives IEEE's 32-bit result.
 inline float apply_float(Op op, float x, float y = 0) { return static_cast<float>(apply_double(op, x, y)); }
@@ -72,7 +72,7 @@ inline float apply_float(Op op, float x, float y = 0) { return static_cast<float
 /// A value of any type. The member that the type does not use is 0.
 struct Datum {
   std::int64_t integer = 0;  ///< An Int, or a Bool as 0 or 1.
-  double real = 0;           ///< A Float. 32 bits hold it unless it was computed in float64.
+  double real = 0;           ///< A real. 32 bits hold a Float unless it was computed in float64.
 
   bool operator==(const Datum&) const = default;
 };

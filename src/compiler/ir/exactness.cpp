@@ -4,10 +4,7 @@ namespace maskl::ir {
 namespace {
 
 /// Whether a rounding error in an operand can move the result by a whole step.
-bool is_decision(const Node& node) {
-  return node.type != Type::Float || node.op == Op::Floor || node.op == Op::Ceil || node.op == Op::Round ||
-         node.op == Op::Sign;
-}
+bool is_decision(const Node& node) { return !is_real(node.type) || info_of(node.op).curve == Curve::Steps; }
 
 }  // namespace
 

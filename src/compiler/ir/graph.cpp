@@ -1,5 +1,6 @@
 #include "compiler/ir/graph.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -23,8 +24,14 @@ Uses uses_of(Var var) {
     case Var::Score: return uses_score;
     case Var::NumHeads:
     case Var::NumKvHeads: return 0;
-    default: return uses_sequence;
+    case Var::QOffset:
+    case Var::KvOffset:
+    case Var::QStart:
+    case Var::KvStart:
+    case Var::QLen:
+    case Var::KvLen: break;
   }
+  return uses_sequence;
 }
 
 /// The operands that a read takes, and what it gives.
@@ -35,9 +42,11 @@ struct ReadTyping {
   std::size_t element_operand = std::numeric_limits<std::size_t>::max();
 };
 
-ReadTyping typing_of_read(Op op, std::size_t rank, Type element) {
+ReadTyping typing_of_read(Op op, std::size_t rank, Type element, std::size_t given) {
   switch (op) {
-    case Op::Len: return {rank - 1, Type::Int};
+    case Op::Scalar:
+    case Op::Load: return {rank, element};
+    case Op::Len: return {std::min(given, rank - 1), Type::Int};
     case Op::Count: return {rank + 1, Type::Int, rank - 1};
     case Op::Segment: return {rank, Type::Int};
     case Op::In: return {rank, Type::Bool, rank - 1};
@@ -45,18 +54,18 @@ ReadTyping typing_of_read(Op op, std::size_t rank, Type element) {
     case Op::BoxMax: return {2 * rank, Type::Int};
     case Op::AnyIn:
     case Op::AllIn: return {2 * rank, Type::Bool};
-    default: return {rank, element};
+    default: fail(ErrorCode::internal, "'{}' reads no parameter", name_of(op));
   }
 }
 
 std::optional<Type> type_of_read(const Graph& graph, Op op, std::span<const Id> args, std::int64_t imm) {
   if (imm < 0 || imm >= std::ssize(graph.parameters())) return std::nullopt;
   const ParamType& parameter = graph.parameters()[static_cast<std::size_t>(imm)].type;
-  const Type element = type_of(parameter.dtype);
+  const Type element = type_of(parameter);
   if ((op == Op::Scalar) != (parameter.rank == 0)) return std::nullopt;
-  if (element == Type::Float && (op == Op::Segment || op >= Op::BoxMin)) return std::nullopt;
+  if (is_real(element) && (op == Op::Segment || op >= Op::BoxMin)) return std::nullopt;
 
-  const ReadTyping typing = typing_of_read(op, static_cast<std::size_t>(parameter.rank), element);
+  const ReadTyping typing = typing_of_read(op, static_cast<std::size_t>(parameter.rank), element, args.size());
   if (args.size() != typing.operands) return std::nullopt;
   for (std::size_t i = 0; i < args.size(); ++i) {
     if (graph[args[i]].type != (i == typing.element_operand ? element : Type::Int)) return std::nullopt;
@@ -81,14 +90,34 @@ std::optional<Type> infer_type(const Graph& graph, Op op, std::span<const Id> ar
 }  // namespace
 
 Type type_of(DType dtype) {
-  if (dtype == DType::boolean) return Type::Bool;
-  return dtype <= DType::i64 ? Type::Int : Type::Float;
+  switch (dtype) {
+    case DType::boolean: return Type::Bool;
+    case DType::u8:
+    case DType::i8:
+    case DType::i16:
+    case DType::i32:
+    case DType::i64: return Type::Int;
+    case DType::f16:
+    case DType::bf16:
+    case DType::f32:
+    case DType::e4m3: return Type::Float;
+    case DType::f64: return Type::Double;
+  }
+  fail(ErrorCode::argument, "{} is not a dtype", static_cast<int>(dtype));
 }
 
-float float_of(const Node& constant) { return std::bit_cast<float>(static_cast<std::uint32_t>(constant.imm)); }
+Type type_of(const ParamType& type) {
+  const Type element = type_of(type.dtype);
+  return is_real(element) && type.rank == 0 && !type.is_tensor ? Type::Double : element;
+}
+
+double real_of(const Node& constant) {
+  if (constant.type == Type::Double) return std::bit_cast<double>(constant.imm);
+  return std::bit_cast<float>(static_cast<std::uint32_t>(constant.imm));
+}
 
 Datum datum_of(const Node& constant) {
-  return constant.type == Type::Float ? Datum{.real = float_of(constant)} : Datum{.integer = constant.imm};
+  return is_real(constant.type) ? Datum{.real = real_of(constant)} : Datum{.integer = constant.imm};
 }
 
 Graph::Graph(std::vector<Parameter> parameters) : parameters_(std::move(parameters)) {}
@@ -105,6 +134,10 @@ Id Graph::real(float value) {
 
 Id Graph::constant(Type type, Datum value) {
   if (type == Type::Float) return real(static_cast<float>(value.real));
+  if (type == Type::Double) {
+    if (std::isnan(value.real)) value.real = std::numeric_limits<double>::quiet_NaN();
+    return intern({Op::Const, type, 0, std::bit_cast<std::int64_t>(value.real), {}, 0});
+  }
   return type == Type::Int ? integer(value.integer) : boolean(value.integer != 0);
 }
 

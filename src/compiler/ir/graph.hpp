@@ -43,6 +43,8 @@ struct Node {
 
 /// The type that reading an element gives.
 Type type_of(DType dtype);
+/// The same for a parameter. A host float is a Double, though its dtype is f32.
+Type type_of(const ParamType& type);
 
 class Graph {
  public:
@@ -50,7 +52,9 @@ class Graph {
   explicit Graph(std::vector<Parameter> parameters);
 
   /// Sorted by name. A node's imm and a call's arguments index this list.
+  /// Only those whose rows were unrolled have a row_length.
   const std::vector<Parameter>& parameters() const { return parameters_; }
+  void fix_row_length(std::size_t parameter, std::int64_t length) { parameters_[parameter].type.row_length = length; }
 
   /// Making a node invalidates references to the others.
   const Node& operator[](Id id) const { return nodes_[index_of(id)]; }
@@ -59,6 +63,7 @@ class Graph {
   Id boolean(bool value);
   Id integer(std::int64_t value);
   Id real(float value);
+  /// A real is rounded to the type.
   Id constant(Type type, Datum value);
   Id var(Var var);
   /// Infers the type and the uses, and folds nothing. Ill-typed operands are an internal error.
@@ -79,7 +84,7 @@ class Graph {
   std::unordered_multimap<std::uint64_t, Id> by_hash_;
 };
 
-float float_of(const Node& constant);
+double real_of(const Node& constant);
 Datum datum_of(const Node& constant);
 
 /// Without a mask, `mask` is true; without a score, `score` is Var::Score.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "compiler/ir/exactness.hpp"
+#include "compiler/ir/indices.hpp"
 #include "core/fail.hpp"
 
 namespace maskl::ir {
@@ -116,6 +117,7 @@ Datum Interpreter::read(Step& step) {
   const Indices all(integers.data(), size);
   switch (node.op) {
     case Op::Load: return load(tensor, all);
+    case Op::Len: return {length(tensor, all)};
     case Op::BoxMin: return {box_min(tensor, all)};
     case Op::BoxMax: return {box_max(tensor, all)};
     case Op::AnyIn: return {any_in(tensor, all.first(size - 2), all[size - 2], all.back()) ? 1 : 0};
@@ -124,7 +126,6 @@ Datum Interpreter::read(Step& step) {
   }
 
   const Row row = row_of(tensor, all);
-  if (node.op == Op::Len) return {row.length};
   Scan& scan = step.scan;
   if (node.op == Op::Segment) {
     if (options_.check_reads && scan.row != row) scan = {.row = row, .result = first_decrease(row)};
@@ -146,7 +147,7 @@ std::optional<Interpreter::Fault> Interpreter::fault_of(const Step& step) const 
   const Tensor& tensor = tensor_of(node);
   const Operands integers = integers_of(step);
   const auto last = static_cast<std::size_t>(tensor.rank - 1);
-  for (std::size_t axis = 0; axis < (node.op == Op::Load ? last + 1 : last); ++axis) {
+  for (std::size_t axis = 0; axis < indices_of(*graph_, node).size(); ++axis) {
     const std::int64_t index = integers[axis];
     if (index < -tensor.shape[axis] || index >= tensor.shape[axis]) return Fault{Fault::Kind::OutOfRange, axis, index};
     if (index < 0 && (*graph_)[node.args[axis]].op != Op::Const) return Fault{Fault::Kind::Wraps, axis, index};

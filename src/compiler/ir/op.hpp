@@ -7,7 +7,9 @@
 
 namespace maskl::ir {
 
-enum class Type : std::uint8_t { Bool, Int, Float };
+/// A Float has 32 bits and a Double 64. Both are called reals.
+enum class Type : std::uint8_t { Bool, Int, Float, Double };
+constexpr bool is_real(Type type) { return type >= Type::Float; }
 
 /// Operands of one operator share one type: lowering makes every conversion explicit.
 enum class Op : std::uint8_t {
@@ -17,12 +19,12 @@ enum class Op : std::uint8_t {
   // imm: a parameter. `row` stands for one index per axis but the last.
   Scalar,   // ()
   Load,     // (index per axis)
-  Len,      // (row): 0 when the row is out of range
+  Len,      // (an index for each of the first k axes): the size of axis k, or 0 when they are out of range
   Count,    // (row, value, i): value has the type of an element
   Segment,  // (row, i): found by bisection, on an int tensor
   In,       // (row, x): x has the type of an element
 
-  // Int or Float.
+  // Ints or reals.
   Neg,
   Abs,
   Sign,
@@ -44,11 +46,12 @@ enum class Op : std::uint8_t {
   ILog2,
   Mix,  // (state, x): one step of hash()
 
-  // Float.
+  // Reals.
   Div,
   Pow,
   Exp,
   Exp2,
+  Expm1,
   Log,
   Log2,
   Log1p,
@@ -59,11 +62,17 @@ enum class Op : std::uint8_t {
   Erf,
   Sin,
   Cos,
+  Tan,
+  Atan,
   Floor,
   Ceil,
   Round,
+  Fmod,
+  Bf16,          // of a Float: the nearest that bfloat16 holds
+  F16,           // likewise
+  WithGradient,  // (value, carrier): the value, whose gradient goes to the carrier
 
-  // Lt and Le take Int or Float; Eq and Ne take any type.
+  // Lt and Le take Ints or reals; Eq and Ne take any type.
   Lt,
   Le,
   Eq,
@@ -71,9 +80,10 @@ enum class Op : std::uint8_t {
   Not,
   And,
   Or,
-  Select,   // (condition, x, y)
-  ToInt,    // from Bool or Float
-  ToFloat,  // from Bool or Int
+  Select,  // (condition, x, y)
+  ToInt,   // each conversion takes any other type
+  ToFloat,
+  ToDouble,
 
   // Made by passes/hoist. imm: an index into its tables.
   Prefix,  // (i): 0 for i < 0 or an empty row, else the count table's entry at min(i, last)
@@ -89,6 +99,27 @@ enum class Op : std::uint8_t {
   AnyIn,   // (box of rows, low, high): some row holds some x in [low, high]; gives up with true
   AllIn,   // (box of rows, low, high): every row holds every x in [low, high]; gives up with false
 };
+
+// A switch over operators has no default, so that it stops compiling when one is added. It names the groups that are
+// not its business, as in `case MASKL_INT_OPS:`.
+#pragma GCC diagnostic error "-Wswitch"
+// clang-format off
+#define MASKL_READ_OPS ir::Op::Const: case ir::Op::Var: case ir::Op::Scalar: case ir::Op::Load: case ir::Op::Len: \
+  case ir::Op::Count: case ir::Op::Segment: case ir::Op::In: case ir::Op::Prefix: case ir::Op::Token: \
+  case ir::Op::Summary: case ir::Op::BoxMin: case ir::Op::BoxMax: case ir::Op::AnyIn: case ir::Op::AllIn
+#define MASKL_NUMBER_OPS ir::Op::Neg: case ir::Op::Abs: case ir::Op::Sign: case ir::Op::Add: case ir::Op::Sub: \
+  case ir::Op::Mul: case ir::Op::Min: case ir::Op::Max
+#define MASKL_INT_OPS ir::Op::FloorDiv: case ir::Op::Mod: case ir::Op::Shl: case ir::Op::Shr: case ir::Op::BitAnd: \
+  case ir::Op::BitOr: case ir::Op::BitXor: case ir::Op::BitNot: case ir::Op::ILog2: case ir::Op::Mix
+#define MASKL_REAL_OPS ir::Op::Div: case ir::Op::Pow: case ir::Op::Exp: case ir::Op::Exp2: case ir::Op::Expm1: \
+  case ir::Op::Log: case ir::Op::Log2: case ir::Op::Log1p: case ir::Op::Sqrt: case ir::Op::Rsqrt: case ir::Op::Tanh: \
+  case ir::Op::Sigmoid: case ir::Op::Erf: case ir::Op::Sin: case ir::Op::Cos: case ir::Op::Tan: case ir::Op::Atan: \
+  case ir::Op::Floor: case ir::Op::Ceil: case ir::Op::Round: case ir::Op::Fmod: case ir::Op::Bf16: case ir::Op::F16: \
+  case ir::Op::WithGradient
+#define MASKL_COMPARISON_OPS ir::Op::Lt: case ir::Op::Le: case ir::Op::Eq: case ir::Op::Ne
+#define MASKL_LOGIC_OPS ir::Op::Not: case ir::Op::And: case ir::Op::Or
+#define MASKL_CONVERSION_OPS ir::Op::ToInt: case ir::Op::ToFloat: case ir::Op::ToDouble
+// clang-format on
 
 /// AnyIn counts rows x row length against it, and AllIn that times the number of values.
 inline constexpr std::int64_t box_budget = 4096;
@@ -106,7 +137,7 @@ enum class Var : std::uint8_t {
   KvLen,
   NumHeads,
   NumKvHeads,
-  Score,  // the only Float
+  Score,  // the only real, a Float
   // The positions at a tile's corners, inclusive and in range. Tile bounds use them in place of Q and Kv.
   QFirst,
   QLast,
@@ -123,10 +154,20 @@ inline constexpr Uses uses_q = 8;    // also QFirst, QLast, and query tokens and
 inline constexpr Uses uses_kv = 16;  // likewise
 inline constexpr Uses uses_score = 32;
 inline constexpr Uses uses_memory = 64;  // a tensor of rank 1 or more, or a table
+inline constexpr Uses uses_entry = 128;  // only while lowering: the place in a row that is yet to be reduced
 
 /// A set of types.
 using Types = std::uint8_t;
 constexpr Types only(Type type) { return static_cast<Types>(1U << static_cast<unsigned>(type)); }
+
+/// What an operator does to reals, which says what it costs and how exactly its operands must be known.
+enum class Curve : std::uint8_t {
+  Plain,     ///< Continuous and cheap, or not on reals.
+  Smooth,    ///< Costly, and a small relative error in an operand makes a small error in the result.
+  Bounded,   ///< Smooth, with a result of at most about 1.
+  Periodic,  ///< Smooth only while its operand is small.
+  Steps,     ///< A rounding error in an operand can move the result by a whole step.
+};
 
 struct OpInfo {
   Op op;
@@ -136,15 +177,20 @@ struct OpInfo {
   Types takes = 0;
   std::optional<Type> gives{};  ///< The operands' type unless given.
   bool commutes = false;
+  Curve curve = Curve::Plain;
+
+  bool is_costly() const { return curve != Curve::Plain && curve != Curve::Steps; }
 };
 const OpInfo& info_of(Op op);
 
+/// Whether the language calls it by its name, as a function of reals.
+constexpr bool is_real_function(Op op) { return op > Op::Div && op < Op::WithGradient; }
 /// Whether imm is a parameter.
 constexpr bool reads_parameter(Op op) { return (op >= Op::Scalar && op <= Op::In) || op >= Op::BoxMin; }
 /// Whether imm is a table or a summary.
 constexpr bool reads_table(Op op) { return op >= Op::Prefix && op <= Op::Summary; }
 
-/// "bool", "int" or "float".
+/// "bool", "int", "float" or "double".
 std::string_view name_of(Type type);
 /// A lower-case identifier, such as "floor_div".
 std::string_view name_of(Op op);

@@ -7,6 +7,9 @@
 #include <optional>
 #include <unordered_map>
 #include <utility>
+#include <vector>
+
+#include "compiler/ir/indices.hpp"
 
 namespace maskl::ir {
 namespace {
@@ -15,6 +18,13 @@ namespace {
 enum class Level : std::uint8_t { Choice, Or, And, Comparison, Bitwise, Shift, Sum, Product, Unary, Atom };
 
 constexpr int max_depth = 32;
+
+/// How the language will read the text of a real.
+enum class Reading : std::uint8_t {
+  Typed,
+  Half,    ///< It may round a number that it is compared with.
+  Number,  ///< It is a double, unless something beside it is a float.
+};
 
 struct Text {
   std::string text;
@@ -52,9 +62,11 @@ std::optional<Infix> infix_of(Op op) {
 
 Text constant_text(const Node& node) {
   if (node.type == Type::Bool) return {node.imm != 0 ? "true" : "false"};
-  if (node.type == Type::Float && std::isnan(float_of(node))) return {"inf - inf", Level::Sum};
-  std::string text = node.type == Type::Int ? std::to_string(node.imm) : fmt::format("{}", float_of(node));
-  if (node.type == Type::Float && text.find_first_of(".ei") == std::string::npos) text += ".0";
+  if (is_real(node.type) && std::isnan(real_of(node))) return {"inf - inf", Level::Sum};
+  std::string text = std::to_string(node.imm);
+  if (node.type == Type::Float) text = fmt::format("{}", static_cast<float>(real_of(node)));
+  if (node.type == Type::Double) text = fmt::format("{}", real_of(node));
+  if (is_real(node.type) && text.find_first_of(".ei") == std::string::npos) text += ".0";
   const Level level = text.front() == '-' ? Level::Unary : Level::Atom;
   return {std::move(text), level};
 }
@@ -63,18 +75,23 @@ class Printer {
  public:
   Printer(const Graph& graph, Id root, std::string_view separator) : graph_(graph) {
     const std::vector<Id> order = graph.post_order(std::span(&root, 1));
-    for (const Id id : order) {
-      for (const Id arg : graph[id].args) ++printed_[arg].users;
+    printed_[root].users = 1;
+    for (auto id = order.rbegin(); id != order.rend(); ++id) {
+      if (printed_[*id].users == 0) continue;
+      for (const Id arg : as_written(*id).args) ++printed_[arg].users;
     }
     for (const Id id : order) {
-      const Node& node = graph[id];
       Printed& printed = printed_[id];
-      printed.text = text_of(node);
+      if (printed.users == 0) continue;
+      const Node node = as_written(id);
+      print_node(node, printed);
       for (const Id arg : node.args) printed.depth = std::max(printed.depth, printed_[arg].depth + 1);
-      if (id == root || node.args.empty() || (printed.users == 1 && printed.depth < max_depth)) continue;
+      const bool is_leaf = node.args.empty() || is_narrowed_number(node);
+      if (id == root || is_leaf || (printed.users == 1 && printed.depth < max_depth)) continue;
       const std::string name = fresh_name();
       result_ += fmt::format("let {} = {};{}", name, printed.text.text, separator);
-      printed = {.text = {name}};
+      printed.text = {name};
+      printed.depth = 0;
     }
     result_ += printed_[root].text.text;
   }
@@ -86,7 +103,60 @@ class Printer {
     Text text{};
     int users = 0;
     int depth = 0;
+    Reading reading = Reading::Typed;
   };
+
+  Node as_written(Id id) const {
+    Node node = graph_[id];
+    if (!reads_parameter(node.op) || node.op >= Op::BoxMin) return node;
+    for (std::size_t axis = 0; axis < indices_of(graph_, node).size(); ++axis) {
+      node.args[axis] = written_index(graph_, node, axis);
+    }
+    return node;
+  }
+
+  bool is_host_scalar(const Node& node) const {
+    return node.op == Op::Scalar && !graph_.parameters()[node.imm].type.is_tensor;
+  }
+  bool is_narrowed_number(const Node& node) const {
+    return node.op == Op::ToFloat && graph_[node.args[0]].type == Type::Double && is_host_scalar(graph_[node.args[0]]);
+  }
+
+  bool holds_halves(const Node& node) const {
+    if (!reads_parameter(node.op)) return node.op == Op::Bf16 || node.op == Op::F16;
+    const DType dtype = graph_.parameters()[node.imm].type.dtype;
+    return dtype == DType::f16 || dtype == DType::bf16;
+  }
+
+  /// A number is left bare where the operands beside it give it its type, and is converted elsewhere.
+  void print_node(const Node& node, Printed& printed) {
+    if (node.op == Op::Const || is_host_scalar(node) || is_narrowed_number(node)) {
+      printed.text = node.args.empty() ? text_of(node) : printed_[node.args[0]].text;
+      printed.reading = Reading::Number;
+      return;
+    }
+    Reading firmest =
+        reads_parameter(node.op) ? (holds_halves(node) ? Reading::Half : Reading::Typed) : Reading::Number;
+    std::optional<Id> number;
+    for (const Id arg : node.args) {
+      if (!is_real(graph_[arg].type)) continue;
+      firmest = std::min(firmest, printed_[arg].reading);
+      if (printed_[arg].reading == Reading::Number) number = arg;
+    }
+    const bool stays_a_number = number && node.uses == 0 && graph_[*number].type == Type::Double;
+    const bool would_round = firmest == Reading::Half && !is_real(node.type);
+    if (number && (would_round || (firmest == Reading::Number && !stays_a_number))) {
+      Text& text = printed_[*number].text;
+      const Text bare = std::exchange(text, {fmt::format("{}({})", name_of(graph_[*number].type), text.text)});
+      printed.text = text_of(node);
+      text = bare;
+    } else {
+      printed.text = text_of(node);
+    }
+    const bool converts = node.op == Op::ToFloat || node.op == Op::ToDouble;
+    if (holds_halves(node) || (firmest == Reading::Half && !converts)) printed.reading = Reading::Half;
+    if (firmest == Reading::Number && stays_a_number && !converts) printed.reading = Reading::Number;
+  }
 
   std::string fresh_name() {
     while (true) {
@@ -160,7 +230,7 @@ class Printer {
     if (node.op == Op::Load) return {fmt::format("{}[{}]", parameter.name, list(node.args))};
     if (node.op >= Op::BoxMin) return {fmt::format("{}({}, {})", name_of(node.op), parameter.name, list(node.args))};
 
-    const auto indices = std::span(node.args).first(parameter.rank - 1);
+    const std::span<const Id> indices = indices_of(graph_, node);
     const auto rest = std::span(node.args).subspan(indices.size());
     const std::string row = indices.empty() ? parameter.name : fmt::format("{}[{}]", parameter.name, list(indices));
     if (node.op == Op::In) return {fmt::format("{} in {}", operand(rest[0], Level::Atom), row), Level::Comparison};
@@ -178,8 +248,7 @@ class Printer {
       case Op::BitNot: return {"~" + operand(node.args[0], Level::Atom), Level::Unary};
       case Op::Not: return {"!" + operand(node.args[0], Level::Atom), Level::Unary};
       case Op::Mix: return hash_text(node);
-      case Op::ToInt:
-      case Op::ToFloat: return {fmt::format("{}({})", name_of(node.type), list(node.args))};
+      case MASKL_CONVERSION_OPS: return {fmt::format("{}({})", name_of(node.type), list(node.args))};
       case Op::Select:
         return {fmt::format("{} ? {} : {}", operand(node.args[0], Level::Or), operand(node.args[1], Level::Or),
                             operand(node.args[2], Level::Or)),

@@ -65,7 +65,7 @@ Datum element_at(const void* address, DType dtype) {
     case DType::f16: return {.real = float_from_f16(stored_at<std::uint16_t>(address))};
     case DType::bf16: return {.real = float_from_bf16(stored_at<std::uint16_t>(address))};
     case DType::f32: return {.real = stored_at<float>(address)};
-    case DType::f64: return {.real = static_cast<float>(stored_at<double>(address))};
+    case DType::f64: return {.real = stored_at<double>(address)};
     case DType::e4m3: return {.real = float_from_e4m3(stored_at<std::uint8_t>(address))};
   }
   return {};
@@ -73,9 +73,16 @@ Datum element_at(const void* address, DType dtype) {
 
 Datum scalar_of(const Value& value) {
   if (const auto* tensor = std::get_if<Tensor>(&value.held)) return element_at(tensor->data, tensor->dtype);
-  if (const auto* real = std::get_if<float>(&value.held)) return {.real = *real};
+  if (const auto* real = std::get_if<double>(&value.held)) return {.real = *real};
   if (const auto* flag = std::get_if<bool>(&value.held)) return {.integer = *flag ? 1 : 0};
   return {.integer = std::get<std::int64_t>(value.held)};
+}
+
+std::int64_t length(const Tensor& tensor, Indices indices) {
+  for (std::size_t axis = 0; axis < indices.size(); ++axis) {
+    if (!position_on_axis(indices[axis], tensor.shape[axis])) return 0;
+  }
+  return tensor.shape[indices.size()];
 }
 
 Row row_of(const Tensor& tensor, Indices indices) {

@@ -12,7 +12,7 @@ namespace maskl::ir {
 
 using Indices = std::span<const std::int64_t>;
 
-/// The element at an address, in the member that type_of(dtype) uses. f64 is rounded to f32.
+/// The element at an address, in the member that type_of(dtype) uses.
 Datum element_at(const void* address, DType dtype);
 
 /// Op::Scalar: a host scalar or a 0-d tensor.
@@ -21,7 +21,10 @@ Datum scalar_of(const Value& value);
 /// Op::Load, given an index for each axis.
 Datum load(const Tensor& tensor, Indices indices);
 
-/// A tensor's last axis. Its length is Op::Len.
+/// Op::Len, given an index for each of the axes before the one that it measures.
+std::int64_t length(const Tensor& tensor, Indices indices);
+
+/// A tensor's last axis.
 struct Row {
   const std::byte* data = nullptr;
   std::int64_t length = 0;

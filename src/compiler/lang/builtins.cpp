@@ -38,36 +38,34 @@ std::span<const Builtin> builtins() {
   static constexpr auto table = std::to_array<Builtin>({
       {"abs", Numbers, Op::Abs, 1},
       {"sign", Numbers, Op::Sign, 1},
-      {"min", Numbers, Op::Min, 2, or_more},
-      {"max", Numbers, Op::Max, 2, or_more},
+      {"min", Numbers, Op::Min, 1, or_more},
+      {"max", Numbers, Op::Max, 1, or_more},
       {"clamp", Clamp, Op::Min, 3},
       {"where", Where, Op::Select, 3},
-      {"exp", Floats, Op::Exp, 1},
-      {"exp2", Floats, Op::Exp2, 1},
-      {"log", Floats, Op::Log, 1},
-      {"log2", Floats, Op::Log2, 1},
-      {"log1p", Floats, Op::Log1p, 1},
-      {"sqrt", Floats, Op::Sqrt, 1},
-      {"rsqrt", Floats, Op::Rsqrt, 1},
-      {"tanh", Floats, Op::Tanh, 1},
-      {"sigmoid", Floats, Op::Sigmoid, 1},
-      {"erf", Floats, Op::Erf, 1},
-      {"sin", Floats, Op::Sin, 1},
-      {"cos", Floats, Op::Cos, 1},
-      {"pow", Floats, Op::Pow, 2},
-      {"floor", Floats, Op::Floor, 1},
-      {"ceil", Floats, Op::Ceil, 1},
-      {"round", Floats, Op::Round, 1},
       {.name = "int", .form = Convert, .op = Op::ToInt, .arguments = 1, .gives = ir::Type::Int},
       {.name = "float", .form = Convert, .op = Op::ToFloat, .arguments = 1, .gives = ir::Type::Float},
+      {.name = "double", .form = Convert, .op = Op::ToDouble, .arguments = 1, .gives = ir::Type::Double},
       {.name = "bool", .form = Convert, .op = Op::Ne, .arguments = 1, .gives = ir::Type::Bool},
       {"ilog2", Ints, Op::ILog2, 1},
       {"hash", Ints, Op::Mix, 1, or_more},
       {"len", Row, Op::Len, 1},
       {"segment", Row, Op::Segment, 2},
       {"count", Row, Op::Count, 3},
+      {"sum", Reduce, Op::Add, 1},
+      {"any", Reduce, Op::Or, 1},
+      {"all", Reduce, Op::And, 1},
+      {"dot", Dot, Op::Add, 2},
+      {"with_gradient", WithGradient, Op::WithGradient, 2},
   });
-  return table;
+  static const std::vector<Builtin> all = [] {
+    std::vector<Builtin> list(table.begin(), table.end());
+    for (int index = 0; index <= static_cast<int>(Op::AllIn); ++index) {
+      const ir::OpInfo& info = ir::info_of(static_cast<Op>(index));
+      if (is_real_function(info.op)) list.push_back({info.name, Reals, info.op, static_cast<std::size_t>(info.arity)});
+    }
+    return list;
+  }();
+  return all;
 }
 
 }  // namespace maskl::lang

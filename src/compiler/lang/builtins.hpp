@@ -30,12 +30,15 @@ struct Builtin {
   /// How the arguments are typed.
   enum class Form : std::uint8_t {
     Numbers,  // all ints, or else all floats; `op` is folded over them
-    Floats,
+    Reals,
     Ints,
     Clamp,
     Where,
     Convert,  // to `gives`
     Row,      // a row comes first
+    Reduce,   // `op` is folded over the entries of a row
+    Dot,
+    WithGradient,
   };
   std::string_view name;
   Form form;
@@ -43,6 +46,11 @@ struct Builtin {
   std::size_t arguments;
   bool takes_more = false;
   ir::Type gives{};
+
+  /// min and max reduce a row when they are given one argument.
+  bool reduces(std::size_t given) const {
+    return form == Form::Reduce || form == Form::Dot || (form == Form::Numbers && takes_more && given == 1);
+  }
 };
 std::span<const Builtin> builtins();
 

@@ -17,7 +17,7 @@ namespace {
 using ir::Type;
 using Kind = Expr::Kind;
 
-/// What is known of a value, taking unbound parameters as ints.
+/// What is known of a value, taking unbound parameters as ints, and doubles as floats.
 struct Guess {
   Type type = Type::Int;
   ParameterSet float_if = 0;  ///< It is a float if one of these is.
@@ -29,6 +29,8 @@ struct Guess {
   /// Until it is used, a parameter may be given more indices.
   std::optional<std::size_t> parameter{};
   int indices = 0;
+  ParameterSet elements = 0;  ///< The unbound parameters that it is made of, which a reduction may take for rows.
+  bool has_bound_row = false;
 };
 
 class Inference {
@@ -40,12 +42,14 @@ class Inference {
   void run() {
     for (const Resolved& program : names_.programs) {
       const Guess result = used(Inliner(program, *this).run());
+      unreduced_ |= result.elements;
       if (program.tree->text.is_score) {
         as_float(result);
       } else {
         as_condition(result);
       }
     }
+    assign_reduced_ranks();
     assign_dtypes();
   }
 
@@ -56,6 +60,23 @@ class Inference {
     values.reserve(operands.size());
     for (const Guess& operand : operands) values.push_back(used(operand, takes_row(expr, values.size())));
 
+    Guess result = typed(site, values);
+    result.type = std::min(result.type, Type::Float);
+    for (const Guess& value : values) {
+      result.elements |= value.elements;
+      result.has_bound_row |= value.has_bound_row;
+    }
+    if (expr.kind == Kind::Builtin && builtins()[expr.index].reduces(values.size())) {
+      reductions_.emplace_back(std::exchange(result.elements, 0), std::exchange(result.has_bound_row, false));
+    }
+    return result;
+  }
+
+ private:
+  using Guesses = std::span<const Guess>;
+
+  Guess typed(const Site& site, Guesses values) {
+    const Expr& expr = site.expr;
     switch (expr.kind) {
       case Kind::Int: return {.literal = true};
       case Kind::Float: return {Type::Float};
@@ -72,7 +93,7 @@ class Inference {
       case Kind::Shl:
       case Kind::Shr: return ints(values);
       case Kind::FloorDiv:
-      case Kind::Mod: return ints(never_bools(values));
+      case Kind::Mod: return floored(values);
       case Kind::Div: return quotient(values);
       case Kind::Pow: return site.tree.has_whole_exponent(expr) ? arithmetic(values) : floats(values);
       case Kind::Compare: return compared(values.size() > 2 ? never_bools(values) : values);
@@ -83,9 +104,6 @@ class Inference {
       default: return arithmetic(values, expr.kind == Kind::Mul);
     }
   }
-
- private:
-  using Guesses = std::span<const Guess>;
 
   static bool takes_row(const Expr& expr, std::size_t operand) {
     if (expr.kind == Kind::Builtin) return operand == 0 && builtins()[expr.index].form == Builtin::Form::Row;
@@ -99,7 +117,11 @@ class Inference {
   }
 
   Guess indexed(Guesses operands) {
-    for (const Guess& index : operands.subspan(1)) as_int(used(index));
+    for (const Guess& index : operands.subspan(1)) {
+      const Guess value = used(index);
+      as_int(value);
+      unreduced_ |= value.elements;
+    }
     Guess tensor = operands.front();
     tensor.indices = std::min(tensor.indices + static_cast<int>(operands.size()) - 1, Tensor::max_rank);
     return tensor;
@@ -110,10 +132,33 @@ class Inference {
     if (!guess.parameter) return guess;
     ParamType& type = names_.parameters[*guess.parameter].type;
     const ParameterSet self = set_of(*guess.parameter);
-    if ((names_.unbound & self) == 0) return {.type = ir::type_of(type.dtype), .truthy = true};
-    if ((ranked_ & self) == 0) type.rank = std::min(guess.indices + (as_row ? 1 : 0), Tensor::max_rank);
+    const int rank = std::min(guess.indices + (as_row ? 1 : 0), Tensor::max_rank);
+    if ((names_.unbound & self) == 0) {
+      return {
+          .type = std::min(ir::type_of(type.dtype), Type::Float), .truthy = true, .has_bound_row = rank < type.rank};
+    }
+    if ((ranked_ & self) == 0) type.rank = rank;
+    if (rank != type.rank) uneven_ |= self;
+    most_indices_[*guess.parameter] = std::max(most_indices_[*guess.parameter], rank);
     ranked_ |= self;
-    return {.float_if = self, .scales = self, .bool_if = self, .truthy = true};
+    if (as_row) unreduced_ |= self;
+    return {.float_if = self, .scales = self, .bool_if = self, .truthy = true, .elements = as_row ? 0 : self};
+  }
+
+  /// A reduction needs a row. Unless it is known to have one, those tensors are rows that only reductions use.
+  void assign_reduced_ranks() {
+    ParameterSet reduced = 0, rows = 0, indexed = 0;
+    for (std::size_t i = 0; i < names_.parameters.size(); ++i) indexed |= most_indices_[i] > 0 ? set_of(i) : 0;
+    for (const auto& [elements, has_bound_row] : reductions_) {
+      reduced |= elements;
+      if (has_bound_row || (elements & uneven_) != 0) continue;
+      const ParameterSet able = elements & ~unreduced_;
+      rows |= (able & indexed) != 0 ? able & indexed : able;
+    }
+    for (std::size_t i = 0; i < names_.parameters.size(); ++i) {
+      if ((reduced & set_of(i)) == 0) continue;
+      names_.parameters[i].type.rank = std::min(most_indices_[i] + ((rows & set_of(i)) != 0 ? 1 : 0), Tensor::max_rank);
+    }
   }
 
   void as_int(const Guess& guess) {
@@ -178,6 +223,14 @@ class Inference {
     return {Type::Bool};
   }
 
+  Guess floored(Guesses values) {
+    Guess result = arithmetic(never_bools(values));
+    prefer_int_ |= result.float_if;
+    result.scales = 0;
+    result.literal = false;
+    return result;
+  }
+
   Guess quotient(Guesses values) {
     if (joined(never_bools(values)).type != Type::Float)
       quotients_.emplace_back(values[0].float_if, values[1].float_if);
@@ -200,7 +253,10 @@ class Inference {
 
   Guess called(const Builtin& builtin, Guesses values) {
     switch (builtin.form) {
-      case Builtin::Form::Floats: return floats(values);
+      case Builtin::Form::Reals: return floats(values);
+      case Builtin::Form::Reduce: return builtin.op == ir::Op::Add ? arithmetic(values) : logical(values);
+      case Builtin::Form::Dot: return arithmetic(values, true);
+      case Builtin::Form::WithGradient: return values[0];
       case Builtin::Form::Ints: return ints(values);
       case Builtin::Form::Where: return choice(values[0], values[1], values[2]);
       case Builtin::Form::Convert: return {builtin.gives};
@@ -215,10 +271,12 @@ class Inference {
   }
 
   void assign_dtypes() {
-    ParameterSet floats = prefer_float_ & ~never_float_;
+    ParameterSet floats = prefer_float_ & ~never_float_ & ~prefer_int_;
     for (const auto& [dividend, divisor] : quotients_) {
       if (((dividend | divisor) & floats) != 0) continue;
-      const ParameterSet able = ((divisor & ~never_float_) != 0 ? divisor : dividend) & ~never_float_;
+      const ParameterSet ruled_out =
+          never_float_ | (((dividend | divisor) & ~never_float_ & ~prefer_int_) != 0 ? prefer_int_ : 0);
+      const ParameterSet able = ((divisor & ~ruled_out) != 0 ? divisor : dividend) & ~ruled_out;
       if (able != 0) floats |= std::bit_floor(able);
     }
     const ParameterSet bools = (need_bool_ | (prefer_bool_ & ~numeric_)) & ~never_bool_;
@@ -233,7 +291,12 @@ class Inference {
 
   Names& names_;
   ParameterSet ranked_ = 0;
-  ParameterSet never_float_ = 0, prefer_float_ = 0;
+  ParameterSet uneven_ = 0;  ///< Used with different numbers of indices.
+  ParameterSet unreduced_ = 0;
+  std::array<int, ir::max_parameters> most_indices_{};
+  /// For each reduction, its Guess's elements and has_bound_row.
+  std::vector<std::pair<ParameterSet, bool>> reductions_;
+  ParameterSet never_float_ = 0, prefer_float_ = 0, prefer_int_ = 0;
   ParameterSet never_bool_ = 0, numeric_ = 0, prefer_bool_ = 0, need_bool_ = 0;
   /// For each '/' without a known float, the parameters that could make its dividend or its divisor one.
   std::vector<std::pair<ParameterSet, ParameterSet>> quotients_;

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "compiler/ir/indices.hpp"
 #include "compiler/lang/lower.hpp"
 #include "compiler/lang/names.hpp"
 #include "compiler/lang/syntax.hpp"
@@ -43,9 +44,8 @@ std::vector<BareIndex> find_bare_indices(const ir::Program& program) {
       const ir::Node& node = graph[id];
       if (!ir::reads_parameter(node.op)) continue;
       const auto parameter = static_cast<std::size_t>(node.imm);
-      const int indices = graph.parameters()[parameter].type.rank - (node.op == Op::Load ? 0 : 1);
-      for (int axis = 0; axis < indices; ++axis) {
-        const std::optional<ir::Var> var = bare_position(graph[node.args[axis]]);
+      for (int axis = 0; axis < std::ssize(ir::indices_of(graph, node)); ++axis) {
+        const std::optional<ir::Var> var = ir::bare_index(graph, node, axis);
         if (!var || guarded.contains(*var)) continue;
         const BareIndex bare{parameter, axis, *var, in_score};
         if (std::ranges::find(found, bare) == found.end()) found.push_back(bare);
@@ -73,7 +73,9 @@ Lowered Parsed::lower(std::span<const ParamType> types, Purpose purpose) const {
   Names names = resolve_names(trees_->programs, trees_->constants, types, purpose);
   infer_types(names);
 
-  ir::Program program{ir::Graph(names.parameters)};
+  std::vector<Parameter> parameters = names.parameters;
+  for (Parameter& parameter : parameters) parameter.type.row_length.reset();
+  ir::Program program{ir::Graph(std::move(parameters))};
   program.mask = program.graph.boolean(true);
   program.score = program.graph.var(ir::Var::Score);
   for (const Resolved& resolved : names.programs) {

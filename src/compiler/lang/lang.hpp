@@ -23,7 +23,7 @@ enum class Purpose : std::uint8_t {
 };
 
 /// An axis that a bare b, h, q or kv indexes, while the program never compares that name with something free of q and
-/// kv. A call whose values of the name pass the end of the axis is an error.
+/// kv. A call whose values of the name pass the end of the axis is an error, unless b or h broadcasts over it.
 struct BareIndex {
   std::size_t parameter;  ///< In the graph's list.
   int axis;

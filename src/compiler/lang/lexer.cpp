@@ -133,7 +133,7 @@ class Lexer {
     Token result = token(Token::Kind::Float);
     if (std::from_chars(plain.data(), plain.data() + plain.size(), result.real).ec != std::errc()) {
       text_.fail(ErrorCode::syntax, extent(),
-                 "this number is outside the range of a 32-bit float; write `inf` or `0.0`");
+                 "this number is outside the range of a 64-bit float; write `inf` or `0.0`");
     }
     return result;
   }

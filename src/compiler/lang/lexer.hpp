@@ -15,7 +15,7 @@ struct Token {
   Extent extent;
   std::string_view spelling;
   std::uint64_t integer = 0;
-  float real = 0;
+  double real = 0;
 
   bool is(std::string_view symbol) const { return kind == Kind::Symbol && spelling == symbol; }
 };

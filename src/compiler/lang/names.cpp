@@ -143,12 +143,13 @@ Names resolve_names(std::span<const Tree> trees, std::span<const Param> constant
                     Purpose purpose) {
   Names names = Resolver(trees, constants, types).resolve(purpose);
   names.constants = constants;
+  names.purpose = purpose;
   return names;
 }
 
 ir::Type type_of_constant(const Value& value) {
   if (std::holds_alternative<bool>(value.held)) return ir::Type::Bool;
-  return std::holds_alternative<float>(value.held) ? ir::Type::Float : ir::Type::Int;
+  return std::holds_alternative<double>(value.held) ? ir::Type::Double : ir::Type::Int;
 }
 
 }  // namespace maskl::lang

@@ -33,6 +33,7 @@ struct Names {
   std::vector<Parameter> parameters{};  ///< Sorted by name.
   ParameterSet unbound = 0;             ///< Those whose type is still to be inferred.
   std::span<const Param> constants{};
+  Purpose purpose{};
 };
 
 /// Raises the binding errors, and the limit on parameters.

@@ -10,6 +10,8 @@
 
 #include "compiler/ir/graph.hpp"
 #include "compiler/lang/inliner.hpp"
+#include "compiler/lang/mixed_types.hpp"
+#include "compiler/lang/precision.hpp"
 
 namespace maskl::lang {
 
@@ -23,9 +25,15 @@ enum class Origin : std::uint8_t {
   CombinedElements,  // no: s[i] & t[j]
 };
 
+struct Typing {
+  ir::Type type;
+  Format format = Format::Own;
+};
+
 /// A value, or a parameter with the indices that it has been given so far.
 struct Operand {
   ir::Id id{};
+  Format format = Format::Own;
   Origin origin = Origin::Arithmetic;
   const Expr* square = nullptr;  ///< The `x ^ 2` that made it, if one did.
   std::optional<std::size_t> parameter{};
@@ -35,16 +43,23 @@ struct Operand {
 
 struct RowOperand {
   std::int64_t parameter;
-  ir::Type element;
+  Typing element;
   std::vector<ir::Id> indices;
+};
+
+/// What all the expressions of a mask or a score share.
+struct Context {
+  ir::Graph& graph;
+  ParameterSet unbound;         ///< The parameters whose types were inferred.
+  std::optional<ir::Id> entry;  ///< The last index of a row that is taken for a value.
+  Narrower narrower{graph};
 };
 
 /// The operands of one expression. Each method takes one of them in some role, or explains why it cannot have it.
 class Operands {
  public:
-  /// `unbound` holds the parameters whose types were inferred.
-  Operands(ir::Graph& graph, ParameterSet unbound, const Site& site, std::span<const Operand> items)
-      : graph_(graph), unbound_(unbound), site_(site), items_(items) {}
+  Operands(Context& context, const Site& site, std::span<const Operand> items)
+      : context_(context), graph_(context.graph), site_(site), items_(items) {}
 
   const Site& site() const { return site_; }
   std::size_t size() const { return items_.size(); }
@@ -53,10 +68,16 @@ class Operands {
   Operand value(std::size_t i) const;
   ir::Type type(std::size_t i) const { return graph_[value(i).id].type; }
   bool is_condition(std::size_t i) const;
+  /// Whether it takes the type of a float beside it, and with nothing that varies, the format too.
+  bool is_number(std::size_t i) const;
+  /// The type that these operands, or all of them, meet in. Double, as the least, stands for any real.
+  Typing typing(std::span<const std::size_t> among, ir::Type least) const;
+  Typing typing(ir::Type least = ir::Type::Int) const;
 
   ir::Id condition(std::size_t i) const;
   /// For arithmetic in the given type.
   ir::Id number(std::size_t i, ir::Type type) const;
+  ir::Id converted(std::size_t i, ir::Type type) const;
   /// An int, or a bool as one.
   ir::Id integer(std::size_t i) const;
   /// Fails if it depends on q, kv or the score; `role` names it.
@@ -68,10 +89,11 @@ class Operands {
  private:
   const Expr& expr(std::size_t i) const;
   std::size_t rank_of(std::size_t parameter) const;
+  Typing typing_of(std::size_t parameter) const;
   [[noreturn]] void refuse_rank(Extent extent, std::size_t parameter, std::size_t indices, bool as_row) const;
 
+  Context& context_;
   ir::Graph& graph_;
-  ParameterSet unbound_;
   const Site& site_;
   std::span<const Operand> items_;
 };

@@ -58,7 +58,7 @@ struct Expr {
   std::vector<Relation> relations{};
   std::size_t index = 0;
   std::int64_t integer = 0;
-  float real = 0;
+  double real = 0;
   bool parenthesised = false;
 
   bool is_between(Kind first, Kind last) const { return kind >= first && kind <= last; }

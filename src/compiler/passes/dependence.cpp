@@ -17,21 +17,8 @@ int steps_of(Expr x) {
     case Op::FloorDiv:
     case Op::Mod: return x.operand(1).op() == Op::Const ? 4 : high_steps;
     case Op::Mix:
-    case Op::Div:
-    case Op::Pow:
-    case Op::Exp:
-    case Op::Exp2:
-    case Op::Log:
-    case Op::Log2:
-    case Op::Log1p:
-    case Op::Sqrt:
-    case Op::Rsqrt:
-    case Op::Tanh:
-    case Op::Sigmoid:
-    case Op::Erf:
-    case Op::Sin:
-    case Op::Cos: return high_steps;
-    default: return 1;
+    case Op::Fmod: return high_steps;
+    default: return info_of(x.op()).is_costly() ? high_steps : 1;
   }
 }
 

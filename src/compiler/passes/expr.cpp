@@ -9,19 +9,19 @@ namespace {
 
 using ir::Op;
 
-bool is(Expr x, std::int64_t value) { return x.type() != ir::Type::Float && x.range() == Range{value, value}; }
+bool is(Expr x, std::int64_t value) { return !is_real(x.type()) && x.range() == Range{value, value}; }
 
 /// The lesser and the greater of two Ints or Bools, if their ranges tell.
 std::optional<Expr> extreme(bool greater, Expr x, Expr y) {
   if (x.same(y)) return x;
-  if (x.type() == ir::Type::Float) return std::nullopt;
+  if (is_real(x.type())) return std::nullopt;
   if (x.range().high <= y.range().low) return greater ? y : x;
   if (y.range().high <= x.range().low) return greater ? x : y;
   return std::nullopt;
 }
 
 std::optional<Expr> fold_binary(Op op, Expr x, Expr y) {
-  const bool equal_ints = x.same(y) && x.type() != ir::Type::Float;
+  const bool equal_ints = x.same(y) && !is_real(x.type());
   switch (op) {
     case Op::Add:
     case Op::BitOr:
@@ -57,6 +57,8 @@ std::optional<Expr> fold(Op op, const std::vector<Expr>& operands) {
 const ir::Node& Expr::node() const { return builder_->graph()[id_]; }
 
 Range Expr::range() const { return builder_->range(id_); }
+
+Expr Expr::like(double value) const { return {*builder_, builder_->graph().constant(type(), {.real = value})}; }
 
 std::vector<Expr> Expr::operands() const {
   std::vector<Expr> result;

@@ -29,6 +29,8 @@ class Expr {
   Expr operand(std::size_t index) const { return {*builder_, node().args[index]}; }
   std::vector<Expr> operands() const;
   Range range() const;
+  /// A constant of the same real type.
+  Expr like(double value) const;
 
   /// Valid until the next node is made.
   const ir::Node& node() const;

@@ -33,7 +33,7 @@ std::vector<Expr> largest_one_sided_parts(const std::vector<Expr>& roots, const 
     const std::vector<Expr> operands = x.operands();
     const bool reads_pinned = (x.op() == Op::Load || x.op() == Op::Scalar) && pinned[static_cast<std::size_t>(x.imm())];
     // No gradient flows through an Int or a Bool, so those move whatever they read.
-    if (x.type() == ir::Type::Float && (reads_pinned || std::ranges::any_of(operands, is_pinned))) {
+    if (is_real(x.type()) && (reads_pinned || std::ranges::any_of(operands, is_pinned))) {
       holds_pinned.insert(x.id());
     }
     if (!can_move(x)) std::ranges::copy_if(operands, std::back_inserter(parts), can_move);
@@ -81,7 +81,7 @@ std::vector<Expr> hoist_tokens(const std::vector<Expr>& roots, Hoist what, std::
     tokens.emplace(part.id(), builder.graph().table_read(Op::Token, std::ssize(tables), part.type(), part.uses(), {},
                                                          part.range()));
     const Side side = (part.uses() & ir::uses_q) != 0 ? Side::Query : Side::Key;
-    tables.push_back({side, part.id(), part.type() != ir::Type::Int || part.range().fits_32_bits()});
+    tables.push_back({side, part.id(), part.type() == ir::Type::Float || part.range().fits_32_bits()});
   }
   const auto read_token = [&](Expr original, Expr rebuilt) {
     const auto found = tokens.find(original.id());

@@ -24,7 +24,7 @@ void simplify_both(ir::Program& program) {
 }
 
 bool is_minus_infinity(Expr x) {
-  return x.op() == Op::Const && ir::float_of(x.node()) == -std::numeric_limits<float>::infinity();
+  return x.op() == Op::Const && ir::real_of(x.node()) == -std::numeric_limits<double>::infinity();
 }
 
 /// A plan must not come to depend on a parameter that only the score names.
@@ -36,13 +36,18 @@ bool can_join_mask(Expr condition) {
   return (condition.uses() & ir::uses_score) == 0 && std::ranges::none_of(post_order(condition), is_foreign);
 }
 
+/// Carriers matter only to differentiate().
+Expr without_carriers(Expr root) {
+  return rewrite(root, [](Expr, Expr x) { return x.op() == Op::WithGradient ? x.operand(0) : x; });
+}
+
 /// Whether anything moved.
 bool fold_score_into_mask(ir::Program& program) {
   Builder builder(program.graph);
   Expr mask = builder[program.mask];
   Expr score = builder[program.score];
   while (score.op() == Op::Select) {
-    const Expr condition = score.operand(0);
+    const Expr condition = without_carriers(score.operand(0));
     const bool keeps_when_true = is_minus_infinity(score.operand(2));
     if ((!keeps_when_true && !is_minus_infinity(score.operand(1))) || !can_join_mask(condition)) break;
     mask = mask && (keeps_when_true ? condition : !condition);
@@ -61,8 +66,10 @@ Hoisted hoist(Expr root, Hoist what) {
 
 void add_score_and_derivatives(Expr score, const ParameterSet& wanted, Optimised& result) {
   Builder& builder = score.builder();
+  std::vector<ir::Id> derived = differentiate(score, wanted).roots_with(score.id());
+  for (ir::Id& root : derived) root = without_carriers(builder[root]).id();
   std::vector<Expr> roots;
-  for (const ir::Id root : simplify(builder.graph(), differentiate(score, wanted).roots_with(score.id()))) {
+  for (const ir::Id root : simplify(builder.graph(), derived)) {
     roots.push_back(hoist_counts(narrow(builder[root]), result.score.counts));
   }
   roots = hoist_tokens(roots, Hoist::Searches, result.score.tokens, wanted);
@@ -102,7 +109,9 @@ Optimised optimise(const ir::Program& program, const PipelineOptions& options) {
   if (options.backward) {
     add_score_and_derivatives(builder[simple.score], *options.backward, result);
   } else {
-    result.score = hoist(builder[simple.score], Hoist::Searches);
+    const Expr score = without_carriers(builder[simple.score]);
+    result.score =
+        hoist(score.id() == simple.score ? score : builder[simplify(result.graph, score.id())], Hoist::Searches);
   }
   result.bounds = bound_tiles(builder[simple.mask]);
 

@@ -40,7 +40,7 @@ struct Summary {
   enum class Reduce : std::uint8_t { Min, Max, BitOr };
   Side side;
   Reduce reduce;  ///< As the IR's operator of that name.
-  ir::Id value;   ///< An Int, or for Min and Max a Float.
+  ir::Id value;   ///< An Int, or for Min and Max a real.
 };
 
 /// Two Bools over a tile's corners and summaries, sound for tiles of any size. They read no token table.

@@ -154,8 +154,14 @@ Range range_of(DType dtype) {
     case DType::i8: return range_of_type<std::int8_t>();
     case DType::i16: return range_of_type<std::int16_t>();
     case DType::i32: return range_of_type<std::int32_t>();
-    default: return any_int;
+    case DType::i64:
+    case DType::f16:
+    case DType::bf16:
+    case DType::f32:
+    case DType::f64:
+    case DType::e4m3: break;
   }
+  return any_int;
 }
 
 std::optional<Range> range_without_wrapping(Op op, Range x, Range y) {
@@ -175,7 +181,7 @@ Range Ranges::operator[](ir::Id id) {
 }
 
 Range Ranges::infer(const ir::Node& node) const {
-  if (node.type == ir::Type::Float) return any_int;
+  if (is_real(node.type)) return any_int;
   const Range whole_type = node.type == ir::Type::Bool ? any_bool : any_int;
   const auto operand = [&](std::size_t i) { return known_[ir::index_of(node.args[i])]; };
 
@@ -199,7 +205,7 @@ Range Ranges::infer(const ir::Node& node) const {
     case Op::Select: return operand(0).is_point() ? operand(operand(0).low != 0 ? 1 : 2) : hull(operand(1), operand(2));
     default: break;
   }
-  if ((*graph_)[node.args[0]].type == ir::Type::Float) return whole_type;
+  if (is_real((*graph_)[node.args[0]].type)) return whole_type;
   return node.args.size() == 1 ? of_unary(node.op, operand(0)) : of_binary(node.op, operand(0), operand(1));
 }
 

@@ -8,7 +8,7 @@
 
 namespace maskl::passes {
 
-/// A Bool lies in [0, 1]; a Float's range says nothing.
+/// A Bool lies in [0, 1]; a real's range says nothing.
 using ir::Range;
 
 /// The values that an element of a bool or int tensor can have.

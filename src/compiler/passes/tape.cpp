@@ -131,7 +131,8 @@ std::size_t compile_cost(const ir::Graph& graph, Id id) {
     case Op::FloorDiv:
     case Op::Mod: return graph[node.args[1]].op == Op::Const ? 6 : 24;
     case Op::Mix: return 12;
-    default: return node.op >= Op::Div && node.op <= Op::Cos ? 8 : 1;
+    case Op::Fmod: return 24;
+    default: return info_of(node.op).is_costly() ? 8 : 1;
   }
 }
 

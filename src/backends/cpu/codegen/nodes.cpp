@@ -13,7 +13,7 @@ Reg NodeWriter::write_node(const ir::Graph& graph, passes::Ranges& ranges, ir::I
   const ir::Node& node = graph[id];
   switch (node.op) {
     case Op::Const:
-      if (node.type == ir::Type::Float) return real(Kind::f32, ir::float_of(node));
+      if (is_real(node.type)) return real(node.type == ir::Type::Float ? Kind::f32 : Kind::f64, ir::real_of(node));
       return integer(node.type == ir::Type::Bool ? Kind::i1 : Kind::i64, node.imm);
     case Op::Var: return out.slot(static_cast<std::size_t>(node.imm));
     case Op::Prefix: return prefix(static_cast<std::size_t>(node.imm), operands[0].reg);
@@ -25,7 +25,7 @@ Reg NodeWriter::write_node(const ir::Graph& graph, passes::Ranges& ranges, ir::I
     default: break;
   }
   if (ir::reads_parameter(node.op)) return write_read(out, slots, graph, node, operands);
-  if (operands[0].reg.kind == Kind::f32) return write_float_operator(out, node.op, operands, reproducible);
+  if (operands[0].reg.kind >= Kind::f32) return write_real_operator(out, node.op, operands, reproducible);
   return write_int_operator(out, node.op, operands, ranges[id].fits_32_bits());
 }
 

@@ -55,11 +55,19 @@ Reg mix(Writer& out, const Reg& state, const Reg& x) {
 
 /// NaN passes through, and -0 is below +0.
 Reg float_extreme(Writer& out, Op op, const Reg& x, const Reg& y) {
-  const Reg tie =
-      out.binary(op == Op::Min ? "or" : "and", out.cast("bitcast", x, Kind::i32), out.cast("bitcast", y, Kind::i32));
+  const Kind bits = x.kind == Kind::f32 ? Kind::i32 : Kind::i64;
+  const Reg tie = out.binary(op == Op::Min ? "or" : "and", out.cast("bitcast", x, bits), out.cast("bitcast", y, bits));
   const Reg unequal = out.select(out.compare(op == Op::Min ? "olt" : "ogt", x, y), x, y);
-  const Reg ordered = out.select(out.compare("oeq", x, y), out.cast("bitcast", tie, Kind::f32), unequal);
+  const Reg ordered = out.select(out.compare("oeq", x, y), out.cast("bitcast", tie, x.kind), unequal);
   return out.select(out.compare("uno", x, x), x, ordered);
+}
+
+Reg nearest_bf16(Writer& out, const Reg& x) {
+  const Reg bits = out.cast("bitcast", x, Kind::i32);
+  const Reg is_odd = out.binary("and", out.binary("lshr", bits, like(bits, 16)), like(bits, 1));
+  const Reg raised = out.binary("add", bits, out.binary("add", is_odd, like(bits, 0x7fff)));
+  const Reg rounded = out.cast("bitcast", out.binary("and", raised, like(bits, -0x10000)), Kind::f32);
+  return out.select(out.compare("uno", x, x), x, rounded);
 }
 
 bool is_comparison(Op op) { return op >= Op::Lt && op <= Op::Ne; }
@@ -73,7 +81,7 @@ Reg compare(Writer& out, Op op, const Reg& x, const Reg& y) {
   const Kind kind = std::max(x.kind, y.kind);
   const auto index = static_cast<std::size_t>(op) - static_cast<std::size_t>(Op::Lt);
   const auto predicates =
-      kind == Kind::f32 ? std::array{"olt", "ole", "oeq", "une"} : std::array{"slt", "sle", "eq", "ne"};
+      kind >= Kind::f32 ? std::array{"olt", "ole", "oeq", "une"} : std::array{"slt", "sle", "eq", "ne"};
   const Reg left = out.resize(x, kind);
   return out.compare(predicates[index], left, out.resize(y, kind));
 }
@@ -83,7 +91,9 @@ Reg write_int_operator(Writer& out, Op op, std::span<const Operand> operands, bo
   const Reg& last = operands.back().reg;
   if (is_comparison(op)) return compare(out, op, first, last);
   if (op == Op::ToInt) return out.cast("zext", first, Kind::i32);
-  if (op == Op::ToFloat) return out.cast(first.kind == Kind::i1 ? "uitofp" : "sitofp", first, Kind::f32);
+  if (op == Op::ToFloat || op == Op::ToDouble) {
+    return out.cast(first.kind == Kind::i1 ? "uitofp" : "sitofp", first, op == Op::ToFloat ? Kind::f32 : Kind::f64);
+  }
 
   const Kind kind = narrow && op != Op::Mix ? std::max(first.kind, last.kind) : Kind::i64;
   const Reg x = out.resize(first, kind);
@@ -112,18 +122,28 @@ Reg write_int_operator(Writer& out, Op op, std::span<const Operand> operands, bo
       return out.binary("sub", like(x, bits_of(kind) - 1),
                         out.intrinsic("ctlz", maximum(out, x, like(x, 0)), kind, "false"));
     case Op::Mix: return mix(out, x, y);
-    default: fail(ErrorCode::internal, "the CPU back end has no '{}' of ints", name_of(op));
+    case MASKL_READ_OPS:
+    case MASKL_REAL_OPS:
+    case MASKL_COMPARISON_OPS:
+    case MASKL_CONVERSION_OPS:
+    case Op::Select: break;
   }
+  fail(ErrorCode::internal, "the CPU back end has no '{}' of ints", name_of(op));
 }
 
-Reg write_float_operator(Writer& out, Op op, std::span<const Operand> operands, bool reproducible) {
+Reg write_real_operator(Writer& out, Op op, std::span<const Operand> operands, bool reproducible) {
   const Reg& x = operands.front().reg;
   const Reg& y = operands.back().reg;
-  if (is_comparison(op)) return compare(out, op, x, y);
-  const auto constant = [](double value) { return real(Kind::f32, value); };
+  const auto constant = [&](double value) { return real(x.kind, value); };
+  const auto on_host = [&](bool is_quick) {
+    const std::size_t for_floats = is_quick ? Slots::quick_float_helper : Slots::exact_float_helper;
+    return call_helper(out, x.kind == Kind::f64 ? Slots::double_helper : for_floats, op, operands, x.kind,
+                       integer(Kind::i64, 0));
+  };
   switch (op) {
+    case MASKL_COMPARISON_OPS: return compare(out, op, x, y);
     case Op::Neg: return out.negate(x);
-    case Op::Abs: return out.intrinsic("fabs", x, Kind::f32);
+    case Op::Abs: return out.intrinsic("fabs", x, x.kind);
     case Op::Sign: {
       const Reg unless_positive = out.select(out.compare("olt", x, constant(0)), constant(-1), x);
       return out.select(out.compare("ogt", x, constant(0)), constant(1), unless_positive);
@@ -134,17 +154,38 @@ Reg write_float_operator(Writer& out, Op op, std::span<const Operand> operands, 
     case Op::Div: return out.binary("fdiv", x, y);
     case Op::Min:
     case Op::Max: return float_extreme(out, op, x, y);
-    case Op::Sqrt: return out.intrinsic("sqrt", x, Kind::f32);
-    case Op::Floor: return out.intrinsic("floor", x, Kind::f32);
-    case Op::Ceil: return out.intrinsic("ceil", x, Kind::f32);
-    case Op::Round: return out.intrinsic("nearbyint", x, Kind::f32);
+    case Op::Sqrt: return out.intrinsic("sqrt", x, x.kind);
+    case Op::Floor: return out.intrinsic("floor", x, x.kind);
+    case Op::Ceil: return out.intrinsic("ceil", x, x.kind);
+    case Op::Round: return out.intrinsic("nearbyint", x, x.kind);
     case Op::ToInt: return out.intrinsic("fptosi.sat", x, Kind::i64);
-    default: break;
+    case Op::ToFloat: return out.cast("fptrunc", x, Kind::f32);
+    case Op::ToDouble: return out.cast("fpext", x, Kind::f64);
+    case Op::Bf16: return nearest_bf16(out, x);
+    case Op::WithGradient: return x;
+    case Op::Exp:
+    case Op::Exp2:
+    case Op::Sigmoid:
+    case Op::Tanh: return on_host(!reproducible && x.lanes == panel_rows);
+    case Op::Pow:
+    case Op::Expm1:
+    case Op::Log:
+    case Op::Log2:
+    case Op::Log1p:
+    case Op::Rsqrt:
+    case Op::Erf:
+    case Op::Sin:
+    case Op::Cos:
+    case Op::Tan:
+    case Op::Atan:
+    case Op::Fmod:
+    case Op::F16: return on_host(false);
+    case MASKL_READ_OPS:
+    case MASKL_INT_OPS:
+    case MASKL_LOGIC_OPS:
+    case Op::Select: break;
   }
-  const bool has_quick_form = op == Op::Exp || op == Op::Exp2 || op == Op::Sigmoid || op == Op::Tanh;
-  const bool is_quick = has_quick_form && !reproducible && x.lanes == panel_rows;
-  return call_helper(out, is_quick ? Slots::quick_float_helper : Slots::exact_float_helper, op, operands, Kind::f32,
-                     integer(Kind::i64, 0));
+  fail(ErrorCode::internal, "the CPU back end has no '{}' of reals", name_of(op));
 }
 
 Reg call_helper(Writer& out, std::size_t slot, Op op, std::span<const Operand> operands, Kind kind, const Reg& tensor) {
@@ -162,10 +203,12 @@ Reg call_helper(Writer& out, std::size_t slot, Op op, std::span<const Operand> o
 
 Reg from_cell(Writer& out, const Reg& cell, ir::Type type) {
   if (type == ir::Type::Bool) return out.compare("ne", cell, like(cell, 0));
+  if (type == ir::Type::Double) return out.cast("bitcast", cell, Kind::f64);
   return type == ir::Type::Int ? cell : out.cast("bitcast", out.resize(cell, Kind::i32), Kind::f32);
 }
 
 Reg to_cell(Writer& out, const Reg& value) {
+  if (value.kind == Kind::f64) return out.cast("bitcast", value, Kind::i64);
   if (value.kind == Kind::f32) return out.cast("zext", out.cast("bitcast", value, Kind::i32), Kind::i64);
   return value.kind == Kind::i1 ? out.cast("zext", value, Kind::i64) : out.resize(value, Kind::i64);
 }

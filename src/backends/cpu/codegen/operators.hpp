@@ -1,4 +1,5 @@
-// The IR's operators in LLVM, as grammar/arithmetic.md defines them. A Bool is i1, a Float f32, and an Int i32 or i64.
+// The IR's operators in LLVM, as grammar/arithmetic.md defines them. A Bool is i1, a Float f32, a Double f64, and an
+// Int i32 or i64.
 //
 // Lanes past a sequence's end hold values that no range foresaw. Their results do not matter, but whatever the operands
 // are, nothing here traps or reads out of bounds.
@@ -24,7 +25,7 @@ Reg compare(Writer& out, ir::Op op, const Reg& x, const Reg& y);
 
 /// An operator on Ints or Bools. It works in 32 bits if the operands are i32 and the result is `narrow`.
 Reg write_int_operator(Writer& out, ir::Op op, std::span<const Operand> operands, bool narrow);
-Reg write_float_operator(Writer& out, ir::Op op, std::span<const Operand> operands, bool reproducible);
+Reg write_real_operator(Writer& out, ir::Op op, std::span<const Operand> operands, bool reproducible);
 /// Any operator that reads a parameter.
 Reg write_read(Writer& out, const Slots& slots, const ir::Graph& graph, const ir::Node& node,
                std::span<const Operand> operands);

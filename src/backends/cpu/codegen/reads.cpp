@@ -33,7 +33,9 @@ class TensorReader {
 
   Reg load(std::span<const Operand> indices) { return element(locate(indices)); }
 
-  Reg length(std::span<const Operand> row) { return length(locate(row)); }
+  Reg length(std::span<const Operand> indices) {
+    return out_.select(locate(indices).exists, size(indices.size(), Kind::i32), word(0));
+  }
 
   Reg contains(std::span<const Operand> row, const Reg& x) {
     const Place start = locate(row);
@@ -49,7 +51,7 @@ class TensorReader {
     const Place start = locate(row);
     const int lanes = std::max(start.address.lanes, position.lanes);
     const Variable low = out_.variable(out_.spread(word(0), lanes));
-    const Variable high = out_.variable(out_.spread(length(start), lanes));
+    const Variable high = out_.variable(out_.spread(length(row), lanes));
     const auto is_open = [&] { return out_.compare("slt", out_.get(low), out_.get(high)); };
     out_.loop(is_open, [&] {
       const Reg open = is_open();
@@ -93,8 +95,6 @@ class TensorReader {
     return place;
   }
 
-  Reg length(const Place& row) { return out_.select(row.exists, size(last_axis_, Kind::i32), word(0)); }
-
   Reg element(const Place& place) {
     const Reg address = out_.select(place.exists, place.address, out_.address_of_slot(Slots::zero));
     const auto stored = [&](Kind kind) { return out_.gather(kind, address); };
@@ -109,9 +109,10 @@ class TensorReader {
       case DType::bf16:
         return out_.cast("bitcast", out_.binary("shl", out_.resize(stored(Kind::i16), Kind::i32), word(16)), Kind::f32);
       case DType::f32: return stored(Kind::f32);
-      case DType::f64: return out_.cast("fptrunc", stored(Kind::f64), Kind::f32);
-      default: fail(ErrorCode::binding, "a parameter cannot hold {}", name_of(dtype_));
+      case DType::f64: return stored(Kind::f64);
+      case DType::e4m3: break;
     }
+    fail(ErrorCode::binding, "a parameter cannot hold {}", name_of(dtype_));
   }
 
   Writer& out_;

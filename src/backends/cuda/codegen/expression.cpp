@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 
+#include "compiler/ir/indices.hpp"
 #include "core/fail.hpp"
 
 namespace maskl::cuda {
@@ -77,11 +78,20 @@ std::string call(std::string_view function, std::span<const std::string> argumen
 
 std::string cast(std::string_view type, const std::string& text) { return call(type, {&text, 1}); }
 
+std::string literal(std::string digits, std::string_view suffix) {
+  if (digits.find_first_of(".e") == std::string::npos) digits += ".0";
+  digits += suffix;
+  return digits.starts_with('-') ? fmt::format("({})", digits) : digits;
+}
+
 std::string float_literal(float value) {
   if (!std::isfinite(value)) return fmt::format("__uint_as_float({:#x})", std::bit_cast<std::uint32_t>(value));
-  std::string text = fmt::format("{}", value);
-  if (text.find_first_of(".e") == std::string::npos) text += ".0";
-  return std::signbit(value) ? fmt::format("({}F)", text) : text + "F";
+  return literal(fmt::format("{}", value), "F");
+}
+
+std::string double_literal(double value) {
+  if (!std::isfinite(value)) return fmt::format("__longlong_as_double({}LL)", std::bit_cast<std::int64_t>(value));
+  return literal(fmt::format("{}", value), "");
 }
 
 }  // namespace
@@ -96,14 +106,18 @@ std::string field_of(const Parameter& parameter) {
 }
 
 std::string_view Dialect::type_of(Id id) {
-  if (graph_[id].type == Type::Bool) return "bool";
-  if (graph_[id].type == Type::Float) return "float";
+  if (graph_[id].type != Type::Int) return ir::name_of(graph_[id].type);
   return ranges_[id].fits_32_bits() ? "i32" : "i64";
+}
+
+bool Dialect::is_host_scalar(Id id) const {
+  return graph_[id].op == Op::Scalar && !graph_.parameters()[graph_[id].imm].type.is_tensor;
 }
 
 bool Dialect::is_free(Id id) const {
   const ir::Node& node = graph_[id];
-  if (node.op == Op::Scalar) return !graph_.parameters()[node.imm].type.is_tensor;
+  if (node.op == Op::Scalar) return is_host_scalar(id);
+  if (node.op == Op::ToFloat) return graph_[node.args[0]].type == Type::Double && is_host_scalar(node.args[0]);
   return node.op == Op::Const || (node.op == Op::Var && (node.uses & (ir::uses_q | ir::uses_kv)) == 0);
 }
 
@@ -114,7 +128,8 @@ std::string Dialect::as(std::string_view type, Id id, const std::string& text) {
 std::string Dialect::constant(Id id) {
   const ir::Node& node = graph_[id];
   if (node.type == Type::Bool) return node.imm != 0 ? "true" : "false";
-  if (node.type == Type::Float) return float_literal(ir::float_of(node));
+  if (node.type == Type::Float) return float_literal(static_cast<float>(ir::real_of(node)));
+  if (node.type == Type::Double) return double_literal(ir::real_of(node));
   // C++ reads the least value of a type as the negation of a wider literal.
   if (node.imm == ir::least_int) return "least_int";
   if (node.imm == std::numeric_limits<std::int32_t>::min()) return fmt::format("i32({})", node.imm);
@@ -126,12 +141,17 @@ std::string Dialect::index(Id id, const std::string& text) {
   return ranges_[id].fits_32_bits() && ranges_[id].low >= 0 ? cast("u32", text) : text;
 }
 
-std::string Dialect::spell_row(Id read, std::span<const std::string> operands) {
+std::string Dialect::on_indices(std::string_view function, Id read, std::span<const std::string> operands) {
   const ir::Node& node = graph_[read];
   const Parameter& tensor = graph_.parameters()[node.imm];
+  const std::size_t axes = node.op == Op::Load ? node.args.size() - 1 : ir::indices_of(graph_, node).size();
   std::vector<std::string> arguments{"d." + field_of(tensor)};
-  for (int axis = 0; axis + 1 < tensor.type.rank; ++axis) arguments.push_back(index(node.args[axis], operands[axis]));
-  return call("row", arguments);
+  for (std::size_t axis = 0; axis < axes; ++axis) arguments.push_back(index(node.args[axis], operands[axis]));
+  return call(function, arguments);
+}
+
+std::string Dialect::spell_row(Id read, std::span<const std::string> operands) {
+  return on_indices("row", read, operands);
 }
 
 std::string Dialect::spell_gradient(Id read, std::span<const std::string> indices) {
@@ -157,9 +177,10 @@ std::string Dialect::read(Id id, std::span<const std::string> operands) {
   };
   switch (node.op) {
     case Op::Scalar:
-      return fmt::format(fmt::runtime(parameter.type.is_tensor ? "read(d.{})" : "d.{}"), field_of(parameter));
+      if (parameter.type.is_tensor) return fmt::format("read(d.{})", field_of(parameter));
+      return fmt::format("d.{}{}", field_of(parameter), is_real(node.type) ? ".wide" : "");
     case Op::Load: return on_row("at", index(node.args.back(), operands.back()));
-    case Op::Len: return cast("i32", spell_row(id, operands) + ".len");
+    case Op::Len: return on_indices("axis_size", id, operands);
     case Op::Segment: return on_row("segment", operands.back());
     case Op::In: return on_row("contains", operands.back());
     case Op::BoxMin: return cast(type_of(id), on_box("box_extreme<false>"));
@@ -198,36 +219,79 @@ std::string Dialect::on_ints(Id id, std::span<const std::string> operands) {
     case Op::Shl: return of_type("i64", call("shift_left", operands));
     case Op::Mix: return of_type("i64", call("mix", operands));
     case Op::ILog2: return of_type("i32", call("ilog2", operands));
-    default: return of_type(type, infix(node.op, x));
+    case Op::BitAnd:
+    case Op::BitOr:
+    case Op::BitXor:
+    case Op::BitNot:
+    case MASKL_COMPARISON_OPS: return of_type(type, infix(node.op, x));
+    case MASKL_READ_OPS:
+    case MASKL_REAL_OPS:
+    case MASKL_LOGIC_OPS:
+    case MASKL_CONVERSION_OPS:
+    case Op::Select: break;
   }
+  fail(ErrorCode::internal, "the CUDA emitter has no '{}' of ints", ir::name_of(node.op));
 }
 
-std::string Dialect::on_floats(Id id, std::span<const std::string> x) const {
+std::string Dialect::on_reals(Id id, std::span<const std::string> x) const {
   const ir::Node& node = graph_[id];
-  const bool exact = exact_[ir::index_of(id)];
+  const std::string_view name = ir::name_of(node.op);
+  const bool wide = node.type == Type::Double;
+  const bool exact = wide || exact_[ir::index_of(id)];
+  const auto unfused = [&] { return call(fmt::format("__{}{}_rn", wide ? 'd' : 'f', name), x); };
+  const auto from_library = [&](std::string_view function) {
+    return call(fmt::format("{}{}", function, wide ? "" : "f"), x);
+  };
+  const auto from_kernels = [&] {
+    return call(fmt::format("{}::{}", wide ? "in_double" : (exact ? "exact" : "fast"), name), x);
+  };
   switch (node.op) {
     case Op::Neg: return infix(node.op, x);
     case Op::Add:
     case Op::Sub:
-    case Op::Mul: return exact ? call(fmt::format("__f{}_rn", ir::name_of(node.op)), x) : infix(node.op, x);
+    case Op::Mul: return exact ? unfused() : infix(node.op, x);
     case Op::Div: {
-      if (exact) return call("__fdiv_rn", x);
+      if (exact) return unfused();
       const ir::Node& divisor = graph_[node.args[1]];
       const bool is_known = divisor.op == Op::Const;
-      return infix(Op::Mul, std::array{x[0], is_known ? float_literal(1 / ir::float_of(divisor))
+      return infix(Op::Mul, std::array{x[0], is_known ? float_literal(1 / static_cast<float>(ir::real_of(divisor)))
                                                       : cast("fast_reciprocal", x[1])});
     }
-    case Op::Abs: return call("fabsf", x);
+    case Op::Abs: return from_library("fabs");
+    case Op::Round: return from_library("rint");
+    case Op::Floor:
+    case Op::Ceil:
+    case Op::Fmod: return from_library(name);
     case Op::Sign: return call("sign", x);
     case Op::Min: return call("nan_min", x);
     case Op::Max: return call("nan_max", x);
-    case Op::Floor: return call("floorf", x);
-    case Op::Ceil: return call("ceilf", x);
-    case Op::Round: return call("rintf", x);
-    default:
-      if (node.op == Op::Tanh && coarse_tanh_ && !exact) return call("fast::coarse_tanh", x);
-      return call(fmt::format("{}::{}", exact ? "exact" : "fast", ir::name_of(node.op)), x);
+    case Op::Bf16: return call("nearest_bf16", x);
+    case Op::F16: return call("nearest_f16", x);
+    case Op::WithGradient: return x[0];
+    case Op::Tanh: return coarse_tanh_ && !exact ? call("fast::coarse_tanh", x) : from_kernels();
+    case Op::Pow:
+    case Op::Exp:
+    case Op::Exp2:
+    case Op::Expm1:
+    case Op::Log:
+    case Op::Log2:
+    case Op::Log1p:
+    case Op::Sqrt:
+    case Op::Rsqrt:
+    case Op::Sigmoid:
+    case Op::Erf:
+    case Op::Sin:
+    case Op::Cos:
+    case Op::Tan:
+    case Op::Atan: return from_kernels();
+    case MASKL_READ_OPS:
+    case MASKL_INT_OPS:
+    case MASKL_COMPARISON_OPS:
+    case MASKL_LOGIC_OPS:
+    case MASKL_CONVERSION_OPS:
+    case Op::Select: break;
   }
+  fail(ErrorCode::internal, "the CUDA emitter has no '{}' of reals", name);
 }
 
 std::string Dialect::spell(Id id, std::span<const std::string> operands) {
@@ -245,12 +309,15 @@ std::string Dialect::spell(Id id, std::span<const std::string> operands) {
     case Op::Select:
       return fmt::format("({} ? {} : {})", operands[0], as(type_of(id), node.args[1], operands[1]),
                          as(type_of(id), node.args[2], operands[2]));
-    case Op::ToFloat: return cast("float", operands[0]);
+    case Op::ToFloat:
+      if (!is_free(id)) return cast("float", operands[0]);
+      return fmt::format("d.{}.narrow", field_of(graph_.parameters()[graph_[node.args[0]].imm]));
+    case Op::ToDouble: return cast("double", operands[0]);
     case Op::ToInt:
-      return cast(type_of(id), graph_[node.args[0]].type == Type::Float ? call("to_int", operands) : operands[0]);
+      return cast(type_of(id), is_real(graph_[node.args[0]].type) ? call("to_int", operands) : operands[0]);
     default: break;
   }
-  if (node.type == Type::Float) return on_floats(id, operands);
+  if (is_real(node.type)) return on_reals(id, operands);
   return graph_[node.args[0]].type == Type::Int ? on_ints(id, operands) : infix(node.op, operands);
 }
 

@@ -24,7 +24,7 @@ class Dialect {
   const ir::Graph& graph() const { return graph_; }
   const std::vector<bool>& exact() const { return exact_; }
   bool coarse_tanh() const { return coarse_tanh_; }
-  /// bool, float, i64, or i32 where the node's range allows.
+  /// bool, float, double, i64, or i32 where the node's range allows.
   std::string_view type_of(ir::Id id);
   /// An expression of that type, given one for each operand.
   std::string spell(ir::Id id, std::span<const std::string> operands);
@@ -38,9 +38,12 @@ class Dialect {
  private:
   std::string constant(ir::Id id);
   std::string index(ir::Id id, const std::string& text);
+  /// A call with a read's tensor and the indices of its row.
+  std::string on_indices(std::string_view function, ir::Id read, std::span<const std::string> operands);
   std::string read(ir::Id id, std::span<const std::string> operands);
   std::string on_ints(ir::Id id, std::span<const std::string> operands);
-  std::string on_floats(ir::Id id, std::span<const std::string> x) const;
+  std::string on_reals(ir::Id id, std::span<const std::string> x) const;
+  bool is_host_scalar(ir::Id id) const;
   std::string as(std::string_view type, ir::Id id, const std::string& text);
 
   const ir::Graph& graph_;

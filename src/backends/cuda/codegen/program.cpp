@@ -261,7 +261,7 @@ class ProgramWriter {
   std::string merge_of(const passes::Summary& one, std::size_t i) const {
     using Reduce = passes::Summary::Reduce;
     if (one.reduce == Reduce::BitOr) return fmt::format("s{0} |= other.s{0};\n", i);
-    return fmt::format("s{0} = {1}{2}(s{0}, other.s{0});\n", i, graph_[one.value].type == ir::Type::Float ? "nan_" : "",
+    return fmt::format("s{0} = {1}{2}(s{0}, other.s{0});\n", i, is_real(graph_[one.value].type) ? "nan_" : "",
                        one.reduce == Reduce::Min ? "min" : "max");
   }
 

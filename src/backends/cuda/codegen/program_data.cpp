@@ -11,7 +11,7 @@ namespace {
 std::string field_type(const ParamType& type) {
   if (type.rank > 0) return fmt::format("TensorParam<{}, {}>", stored_type(type.dtype), type.rank);
   if (type.is_tensor) return fmt::format("const {}*", stored_type(type.dtype));
-  return type.dtype == DType::i64 ? "i64" : (type.dtype == DType::boolean ? "alignas(8) bool" : "alignas(8) float");
+  return type.dtype == DType::i64 ? "i64" : (type.dtype == DType::boolean ? "alignas(8) bool" : "HostReal");
 }
 
 void pack_value(const Value& value, std::vector<std::uint64_t>& words) {
@@ -21,8 +21,9 @@ void pack_value(const Value& value, std::vector<std::uint64_t>& words) {
       words.push_back(tensor->shape[axis]);
       words.push_back(tensor->strides[axis]);
     }
-  } else if (const auto* real = std::get_if<float>(&value.held)) {
-    words.push_back(std::bit_cast<std::uint32_t>(*real));
+  } else if (const auto* real = std::get_if<double>(&value.held)) {
+    words.push_back(std::bit_cast<std::uint64_t>(*real));
+    words.push_back(std::bit_cast<std::uint32_t>(static_cast<float>(*real)));
   } else if (const auto* flag = std::get_if<bool>(&value.held)) {
     words.push_back(*flag ? 1 : 0);
   } else {
@@ -109,8 +110,8 @@ std::string ProgramData::declaration() const {
   for (std::size_t i = 0; i < program_.counts.size(); ++i) fields += fmt::format("Table<i32> count{};\n", i);
   for (std::size_t i = 0; i < program_.tokens.size(); ++i) {
     const passes::TokenTable& table = program_.tokens[i];
-    const bool is_float = graph_[table.value].type == ir::Type::Float;
-    fields += fmt::format("Table<{}> token{};\n", is_float ? "float" : (table.narrow ? "i32" : "i64"), i);
+    const ir::Type type = graph_[table.value].type;
+    fields += fmt::format("Table<{}> token{};\n", is_real(type) ? name_of(type) : (table.narrow ? "i32" : "i64"), i);
   }
   return fields;
 }

@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <map>
 #include <tuple>
 
@@ -18,8 +19,8 @@ constexpr std::size_t costliest_inline = 2000;
 constexpr std::uint32_t max_cells = 4096;
 
 std::string member_of(const std::string& cell, ir::Type type) {
-  return fmt::format("cells[{}].{}", cell,
-                     type == ir::Type::Int ? "integer" : (type == ir::Type::Float ? "real" : "flag"));
+  constexpr std::array members{"flag", "integer", "real", "wide"};
+  return fmt::format("cells[{}].{}", cell, members.at(static_cast<std::size_t>(type)));
 }
 
 std::string words_of(const passes::Tape& tape) {
@@ -87,8 +88,8 @@ std::vector<std::string> Body::compute_by_tape(std::span<const ir::Id> roots) {
   }
   const auto cell = [&](std::size_t number, ir::Id id) { return member_of(std::to_string(number), graph[id].type); };
   const std::vector<std::string> inputs = compute_inline(tape.inputs);
-  statements_ +=
-      words_of(tape) + fmt::format("union {{ i64 integer; float real; bool flag; }} cells[{}];\n", tape.cells);
+  statements_ += words_of(tape) +
+                 fmt::format("union {{ i64 integer; float real; double wide; bool flag; }} cells[{}];\n", tape.cells);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     statements_ += fmt::format("{} = {};\n", cell(i, tape.inputs[i]), inputs[i]);
   }

@@ -20,7 +20,7 @@ bool is_block_index(Expr x) {
 }
 
 bool defeats_intervals(Expr x) {
-  return !side_of(x) && (x.op() == Op::Mix || (x.op() == Op::Load && x.type() == ir::Type::Float));
+  return !side_of(x) && (x.op() == Op::Mix || (x.op() == Op::Load && is_real(x.type())));
 }
 
 }  // namespace

@@ -46,7 +46,7 @@ bool keeps_interval_tight(Expr x) {
     case Op::BitOr:
     case Op::BitXor:
     case Op::Select: return false;
-    default: return varying == 1 && x.type() != Type::Float;
+    default: return varying == 1 && !is_real(x.type());
   }
 }
 

@@ -97,7 +97,8 @@ std::optional<Interval> bound_int_operator(Expr x, std::span<const Interval> ope
     case Op::Neg: return add_or_subtract(Op::Sub, exactly(x.builder().integer(0)), first, x);
     case Op::Abs: return absolute(first, x);
     case Op::BitNot: return between(~first.high, ~first.low);
-    case Op::ILog2: return rising(Op::ILog2, first);
+    case Op::Sign:
+    case Op::ILog2: return rising(x.op(), first);
     case Op::Add:
     case Op::Sub: return add_or_subtract(x.op(), first, last, x);
     case Op::Mul: {
@@ -112,8 +113,18 @@ std::optional<Interval> bound_int_operator(Expr x, std::span<const Interval> ope
     case Op::BitAnd:
     case Op::BitOr:
     case Op::BitXor: return bitwise(x.op(), first, last, x);
-    default: return std::nullopt;
+    case Op::Mix:
+    // bound_operator takes the rest itself, or they are not on Ints.
+    case Op::Min:
+    case Op::Max:
+    case Op::Select:
+    case MASKL_READ_OPS:
+    case MASKL_REAL_OPS:
+    case MASKL_COMPARISON_OPS:
+    case MASKL_LOGIC_OPS:
+    case MASKL_CONVERSION_OPS: break;
   }
+  return std::nullopt;
 }
 
 }  // namespace maskl::passes

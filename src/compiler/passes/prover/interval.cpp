@@ -1,4 +1,4 @@
-// The rules that Bools, Ints and Floats share, and those for reads.
+// The rules that Bools, Ints and reals share, and those for reads.
 #include "compiler/passes/prover/interval.hpp"
 
 #include <limits>
@@ -46,7 +46,7 @@ std::optional<Interval> read(Expr x, std::span<const Interval> operands) {
     };
     return between(at(operands.back().low), at(operands.back().high));
   }
-  if (x.op() == Op::Len || x.type() == Type::Float || operands.back().low.type() == Type::Float) return std::nullopt;
+  if (x.op() == Op::Len || is_real(x.type()) || is_real(operands.back().low.type())) return std::nullopt;
   std::vector<Expr> box;
   for (const Interval& operand : operands) {
     const Interval index = as_number(operand);
@@ -65,15 +65,15 @@ std::optional<Interval> read(Expr x, std::span<const Interval> operands) {
 Interval between(Expr low, Expr high) { return between(low, high, low.builder().boolean(true)); }
 
 Interval between(Expr low, Expr high, Expr known) {
-  return {low, high, low.type() == Type::Float ? known && low <= high : known};
+  return {low, high, is_real(low.type()) ? known && low <= high : known};
 }
 
 Interval exactly(Expr x) { return between(x, x); }
 
 Interval anything_like(Expr x) {
   Builder& builder = x.builder();
-  constexpr float infinity = std::numeric_limits<float>::infinity();
-  if (x.type() == Type::Float) return {builder.real(-infinity), builder.real(infinity), builder.boolean(false)};
+  constexpr double infinity = std::numeric_limits<double>::infinity();
+  if (is_real(x.type())) return {x.like(-infinity), x.like(infinity), builder.boolean(false)};
   if (x.type() == Type::Bool) return between(builder.boolean(false), builder.boolean(true));
   return between(builder.integer(x.range().low), builder.integer(x.range().high));
 }
@@ -101,7 +101,7 @@ Interval sum(Op op, const Interval& x, const Interval& y) {
 
 Interval magnitude(const Interval& x) {
   Builder& builder = x.low.builder();
-  const Expr zero = x.low.type() == Type::Float ? builder.real(0) : builder.integer(0);
+  const Expr zero = is_real(x.low.type()) ? x.low.like(0) : builder.integer(0);
   return between(max(max(x.low, -x.high), zero), max(-x.low, x.high), x.known);
 }
 
@@ -122,8 +122,8 @@ std::optional<Interval> bound_operator(Expr x, std::span<const Interval> operand
     case Op::Eq:
     case Op::Ne: return comparison(op, as_number(first), as_number(last));
     case Op::Select: return choice(first, operands[1], last);
-    case Op::Sign:
-    case Op::ToFloat: return rising(op, first);
+    case Op::ToFloat:
+    case Op::ToDouble: return rising(op, first);
     case Op::ToInt: return provided(first.known, rising(op, first), x);
     default: return x.type() == Type::Int ? bound_int_operator(x, operands) : bound_float_operator(x, operands);
   }
@@ -133,13 +133,13 @@ Interval bound_where_constant(Expr x, std::span<const Interval> operands) {
   Expr constant = x.builder().boolean(true);
   std::vector<Expr> values;
   for (const Interval& operand : operands) {
-    // Equal Floats can still be different zeros.
-    if (operand.low.type() == Type::Float) return anything_like(x);
+    // Equal reals can still be different zeros.
+    if (is_real(operand.low.type())) return anything_like(x);
     constant = constant && equal(operand.low, operand.high);
     values.push_back(operand.low);
   }
   const Expr value = x.builder().make(x.op(), values, x.imm());
-  return x.type() == Type::Float ? between(value, value, constant) : provided(constant, exactly(value), x);
+  return is_real(x.type()) ? between(value, value, constant) : provided(constant, exactly(value), x);
 }
 
 }  // namespace maskl::passes

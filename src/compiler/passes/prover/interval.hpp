@@ -12,7 +12,7 @@ namespace maskl::passes {
 struct Interval {
   Expr low;
   Expr high;
-  /// A Bool, false where a Float's ends say nothing and it may be NaN. Always true for the other types.
+  /// A Bool, false where a real's ends say nothing and it may be NaN. Always true for the other types.
   Expr known;
 
   /// Its two ends are one expression.
@@ -20,7 +20,7 @@ struct Interval {
 };
 
 Interval between(Expr low, Expr high);
-/// Between two Floats, which is unknown where `known` is false or either end is NaN.
+/// Between two reals, which is unknown where `known` is false or either end is NaN.
 Interval between(Expr low, Expr high, Expr known);
 Interval exactly(Expr x);
 /// All that the type and the range of x allow.
@@ -38,7 +38,7 @@ Interval magnitude(const Interval& x);
 
 /// The interval of x from those of its operands, or nothing if no rule sees through its operator.
 std::optional<Interval> bound_operator(Expr x, std::span<const Interval> operands);
-/// The same for the operators that take and give Ints, and those that take and give Floats.
+/// The same for the operators that take and give Ints, and those that take and give reals.
 std::optional<Interval> bound_int_operator(Expr x, std::span<const Interval> operands);
 std::optional<Interval> bound_float_operator(Expr x, std::span<const Interval> operands);
 

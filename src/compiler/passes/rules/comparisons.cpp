@@ -1,5 +1,6 @@
 // Comparisons. Each rule removes an operator, or moves a constant towards standing alone on its side. A bound by a
 // constant ends as x < c or c <= x, and a distance as q - kv. Order survives a move only where nothing can wrap.
+// A bound on abs becomes one on each side, where it can meet other bounds.
 #include "compiler/passes/rules/pattern.hpp"
 
 namespace maskl::passes::rules {
@@ -8,6 +9,8 @@ std::span<const Rule> comparison_rules() {
   static constexpr auto table = std::to_array<Rule>({
       rule("less-than-self", u < u, false),
       rule("exclusive-lower-bound", c0 < x, c0 + 1 <= x, when(no_wrap(c0 + 1))),
+      rule("abs-below", abs(x) < y, x < y && -x < y),
+      rule("abs-above", y < abs(x), y < x || y < -x),
       rule("upper-bound-of-offset", x + c0 < c1, x < c1 - c0, when(no_wrap(x + c0) && no_wrap(c1 - c0))),
       rule("upper-bound-of-remaining", c0 - x < c1, c0 - c1 < x, when(no_wrap(c0 - x) && no_wrap(c0 - c1))),
       rule("upper-bound-of-negation", -x < c0, -c0 < x, when(no_wrap(0 - x) && no_wrap(0 - c0))),
@@ -25,6 +28,8 @@ std::span<const Rule> comparison_rules() {
 
       rule("at-most-self", x <= x, true),
       rule("inclusive-upper-bound", x <= c0, x < c0 + 1, when(no_wrap(c0 + 1))),
+      rule("abs-at-most", abs(x) <= y, x <= y && -x <= y),
+      rule("abs-at-least", y <= abs(x), y <= x || y <= -x),
       rule("lower-bound-of-offset", c1 <= x + c0, c1 - c0 <= x, when(no_wrap(x + c0) && no_wrap(c1 - c0))),
       rule("lower-bound-of-remaining", c1 <= c0 - x, x <= c0 - c1, when(no_wrap(c0 - x) && no_wrap(c0 - c1))),
       rule("lower-bound-of-negation", c0 <= -x, x <= -c0, when(no_wrap(0 - x) && no_wrap(0 - c0))),

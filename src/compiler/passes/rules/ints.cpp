@@ -74,6 +74,8 @@ std::span<const Rule> int_rules() {
       rule("repeated-min", min(min(u, v), v), min(u, v)),
       rule("merge-ceilings", min(min(x, c0), c1), min(x, min(c0, c1))),
       rule("max-of-self", max(u, u), u),
+      rule("max-of-opposites", max(x, -x), abs(x)),
+      rule("max-of-opposite-differences", max(x - y, y - x), abs(x - y)),
       rule("max-by-range", max(x, y), y, when(x <= y)),
       rule("repeated-max", max(max(u, v), v), max(u, v)),
       rule("merge-floors", max(max(x, c0), c1), max(x, max(c0, c1))),

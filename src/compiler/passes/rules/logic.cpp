@@ -1,5 +1,5 @@
 // Conditions and choices. Each rule removes an operator or moves a negation towards the leaves. The rules for && and ||
-// are tried on every pair of terms in a chain. The order of Floats is never negated, because of NaN.
+// are tried on every pair of terms in a chain. The order of reals is never negated, because of NaN.
 #include "compiler/passes/rules/pattern.hpp"
 
 namespace maskl::passes::rules {
@@ -32,6 +32,9 @@ std::span<const Rule> logic_rules() {
       rule("higher-floor-wins", c0 <= x && c1 <= x, max(c0, c1) <= x),
       rule("empty-interval", c0 <= x && x < c1, false, when(c1 <= c0)),
       rule("one-point-interval", c0 <= x && x < c1, x == c0, when(c0 < c1 && c1 - c0 == 1)),
+      rule("order-wins-over-floor", c0 <= x - y && y <= x, y <= x, when(c0 <= 0 && no_wrap(x - y))),
+      rule("between-opposites", -y < x && x < y, -x < y && x < y, when(no_wrap(0 - x))),
+      rule("within-opposites", -y <= x && x <= y, -x <= y && x <= y, when(no_wrap(0 - x))),
       rule("two-different-values", x == c0 && x == c1, false, when(c0 != c1)),
 
       rule("or-false", p || false, p),

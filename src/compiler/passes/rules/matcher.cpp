@@ -19,15 +19,23 @@ using Kind = Symbol::Kind;
 constexpr int max_swaps = 8;
 constexpr std::size_t small_condition = 63;
 
-std::int64_t imm_of(const Symbol& literal) {
-  return literal.type == Type::Float ? std::int64_t{std::bit_cast<std::uint32_t>(literal.value)} : literal.value;
+bool has_type(const ir::Node& node, const Symbol& symbol) {
+  return is_real(symbol.type) ? is_real(node.type) : node.type == symbol.type;
+}
+
+bool is_literal(const ir::Node& node, const Symbol& literal) {
+  if (node.op != Op::Const) return false;
+  if (!is_real(node.type)) return node.imm == literal.value;
+  const double value = std::bit_cast<float>(literal.value);
+  return std::bit_cast<std::uint64_t>(ir::real_of(node)) == std::bit_cast<std::uint64_t>(value);
 }
 
 bool is_power_of_two(const ir::Node& node) {
   if (node.op != Op::Const) return false;
-  if (node.type != Type::Float) return node.imm > 0 && std::has_single_bit(static_cast<std::uint64_t>(node.imm));
+  if (!is_real(node.type)) return node.imm > 0 && std::has_single_bit(static_cast<std::uint64_t>(node.imm));
+  const double value = ir::real_of(node);
   int exponent = 0;
-  return std::frexp(ir::float_of(node), &exponent) == 0.5F && std::isnormal(1 / ir::float_of(node));
+  return std::frexp(value, &exponent) == 0.5 && std::isnormal(static_cast<float>(1 / value));
 }
 
 }  // namespace
@@ -77,8 +85,8 @@ bool Matcher::match(Attempt& attempt, Id id) const {
   const Symbol& symbol = *attempt.next++;
   const ir::Node& node = graph_[id];
   if (symbol.kind == Kind::Operator) return node.op == symbol.op && match_operands(attempt, node.op, node.args);
-  if (symbol.kind != Kind::Anything && node.type != symbol.type) return false;
-  if (symbol.kind == Kind::Literal) return node.op == Op::Const && node.imm == imm_of(symbol);
+  if (symbol.kind != Kind::Anything && !has_type(node, symbol)) return false;
+  if (symbol.kind == Kind::Literal) return is_literal(node, symbol);
   if (symbol.kind == Kind::Var) return node.op == Op::Var && node.imm == symbol.value;
   if (symbol.kind == Kind::Constant && node.op != Op::Const) return false;
   std::optional<Id>& bound = attempt.bindings[symbol.value];
@@ -107,7 +115,11 @@ Id Matcher::build(const Pattern& pattern, const Bindings& bindings) {
 Id Matcher::build(const Symbol*& next, const Bindings& bindings, bool folding) {
   const Symbol& symbol = *next++;
   switch (symbol.kind) {
-    case Kind::Literal: return graph_.constant(symbol.type, {symbol.value, std::bit_cast<float>(symbol.value)});
+    case Kind::Literal: {
+      const std::optional<Id> real = bindings[f.symbols().front().value];
+      const Type type = is_real(symbol.type) && real ? graph_[*real].type : symbol.type;
+      return graph_.constant(type, {symbol.value, std::bit_cast<float>(symbol.value)});
+    }
     case Kind::Var: return graph_.var(static_cast<ir::Var>(symbol.value));
     case Kind::Test: return graph_.boolean(passes(static_cast<Test>(symbol.value), next, bindings));
     case Kind::Operator: break;

@@ -22,7 +22,7 @@ namespace maskl::passes::rules {
 enum class Test : std::uint8_t {
   NoWrap,      // of a sum, a difference or a product
   Fits32Bits,  // of an Int
-  PowerOfTwo,  // of a constant; a Float's reciprocal must be a normal number
+  PowerOfTwo,  // of a constant; a real's reciprocal must be a normal number
   Small,       // of a Bool: it joins few conditions
 };
 
@@ -86,6 +86,7 @@ inline constexpr Pattern y = leaf(Symbol::Kind::Typed, ir::Type::Int, 1);
 inline constexpr Pattern z = leaf(Symbol::Kind::Typed, ir::Type::Int, 2);
 inline constexpr Pattern c0 = leaf(Symbol::Kind::Constant, ir::Type::Int, 3);
 inline constexpr Pattern c1 = leaf(Symbol::Kind::Constant, ir::Type::Int, 4);
+/// These three, and float literals, stand for either real type. A rule with such a literal has an f.
 inline constexpr Pattern f = leaf(Symbol::Kind::Typed, ir::Type::Float, 5);
 inline constexpr Pattern g = leaf(Symbol::Kind::Typed, ir::Type::Float, 6);
 inline constexpr Pattern k = leaf(Symbol::Kind::Constant, ir::Type::Float, 7);
@@ -125,6 +126,7 @@ inline constexpr auto ceil = call<ir::Op::Ceil>;
 inline constexpr auto select = call<ir::Op::Select>;
 inline constexpr auto to_int = call<ir::Op::ToInt>;
 inline constexpr auto to_float = call<ir::Op::ToFloat>;
+inline constexpr auto to_double = call<ir::Op::ToDouble>;
 
 constexpr Pattern operator-(const Pattern& a) { return call<ir::Op::Neg>(a); }
 constexpr Pattern operator~(const Pattern& a) { return call<ir::Op::BitNot>(a); }
