@@ -16,7 +16,7 @@ _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 
 def is_exporting() -> bool:
     # torch.compile 2.11 takes torch.compiler.is_exporting() to be always true.
-    return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def _is_recording() -> bool:
