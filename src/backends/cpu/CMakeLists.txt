@@ -4,7 +4,7 @@ if(NOT MASKL_CPU)
   return()
 endif()
 
-maskl_layer(cpu maskl_passes maskl_runtime maskl_cache)
+maskl_layer(cpu maskl_schedule maskl_runtime maskl_cache)
 set_source_files_properties(absent.cpp PROPERTIES HEADER_FILE_ONLY ON)
 
 find_package(LLVM CONFIG QUIET)

@@ -1,10 +1,13 @@
 #include "backends/cpu/backend.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "backends/cpu/backward.hpp"
 #include "backends/cpu/cores.hpp"
 #include "backends/cpu/forward.hpp"
+#include "backends/cpu/lists.hpp"
+#include "backends/cpu/parts.hpp"
 #include "core/lazy.hpp"
 #include "core/out_of_memory.hpp"
 
@@ -14,19 +17,41 @@ namespace {
 using runtime::Problem;
 using runtime::Queue;
 
+/// A plan's memory: that of the tiles, then the tables of what else a listed key must meet.
+struct Planned {
+  Planned(const Parts& parts, const Problem& problem) : tiles(parts.tiled(), problem) {
+    if (parts.listed) listed.emplace(parts.listed->graph, parts.listed->mask, problem);
+  }
+
+  std::size_t bytes() const { return tiles.bytes() + (listed ? listed->bytes() : 0); }
+
+  void place(const void* memory, const CompiledParts& code) {
+    tiles.place(memory, code.tiled());
+    if (listed && code.listed) listed->place(static_cast<const std::byte*>(memory) + tiles.bytes(), *code.listed);
+  }
+
+  void fill(const CompiledParts& code, int threads) const {
+    tiles.fill(code.tiled(), threads);
+    if (listed && code.listed) listed->fill(code.listed->mask_tokens, threads);
+  }
+
+  TilePlan tiles;
+  std::optional<Tables> listed;
+};
+
 class Kernels final : public runtime::Kernels {
  public:
   Kernels(passes::Optimised program, Signature signature)
-      : program_(std::move(program)), signature_(std::move(signature)) {}
+      : parts_(std::move(program)), signature_(std::move(signature)) {}
 
   void prepare() const override { code(); }
   bool is_prepared() const override { return code_.is_made(); }
 
-  std::size_t plan_bytes(const Problem& problem) const override { return TilePlan(program_, problem).bytes(); }
+  std::size_t plan_bytes(const Problem& problem) const override { return Planned(parts_, problem).bytes(); }
   std::size_t workspace_bytes(const Problem& problem) const override { return score_tables(problem).bytes(); }
 
   void plan(const Problem& problem, void* memory, const Queue& queue) const override {
-    TilePlan plan(program_, problem);
+    Planned plan(parts_, problem);
     plan.place(memory, code());
     reporting_out_of_memory("planning", [&] { plan.fill(code(), queue.threads); });
   }
@@ -40,14 +65,14 @@ class Kernels final : public runtime::Kernels {
   void prepare_backward() const override { code(); }
 
   std::size_t backward_workspace_bytes(const Problem& problem, bool /*deterministic*/) const override {
-    return workspace_bytes(problem) + ParameterSums(program_, signature_, problem).bytes();
+    return workspace_bytes(problem) + ParameterSums(parts_.scored, signature_, problem).bytes();
   }
 
   void backward(const Problem& problem, const void* plan, const runtime::Operands& operands,
                 const runtime::GradientOperands& gradients, runtime::Scratch& scratch,
                 const Queue& queue) const override {
     auto* memory = static_cast<std::byte*>(scratch.take(backward_workspace_bytes(problem, gradients.deterministic)));
-    ParameterSums sums(program_, signature_, problem);
+    ParameterSums sums(parts_.scored, signature_, problem);
     sums.start(memory);
     run(problem, plan, memory + sums.bytes(), operands, queue,
         [&](const Pass& call) { run_backward(call, gradients, sums, queue.threads); });
@@ -56,26 +81,41 @@ class Kernels final : public runtime::Kernels {
  private:
   void run(const Problem& problem, const void* plan_memory, void* table_memory, const runtime::Operands& operands,
            const Queue& queue, const std::function<void(const Pass&)>& pass) const {
-    TilePlan plan(program_, problem);
+    Planned plan(parts_, problem);
     Tables tables = score_tables(problem);
+    const CompiledParts& compiled = code();
     if (runtime::has_queries(problem.batch)) {
-      plan.place(plan_memory, code());
-      tables.place(table_memory, code());
-      tables.fill(code().score_tokens, queue.threads);
+      plan.place(plan_memory, compiled);
+      tables.place(table_memory, compiled.scored);
+      tables.fill(compiled.scored.score_tokens, queue.threads);
     }
-    const Pass call{code(),   *usable_maths().front(), signature_, problem.batch, plan, tables,
-                    operands, problem.batch_invariant};
+    std::optional<Lists> lists;
+    if (parts_.selection && compiled.listed && plan.listed) {
+      const ir::Node& condition = parts_.selection->graph[parts_.selection->listed];
+      const bool keeps_all = condition.op == ir::Op::Const && condition.imm != 0;
+      lists.emplace(
+          Lists{*parts_.selection, problem.arguments, keeps_all ? nullptr : compiled.listed->mask, *plan.listed});
+    }
+    const Pass call{.code = compiled.scored,
+                    .math = *usable_maths().front(),
+                    .signature = signature_,
+                    .batch = problem.batch,
+                    .plan = plan.tiles,
+                    .lists = lists ? &*lists : nullptr,
+                    .score_tables = tables,
+                    .operands = operands,
+                    .batch_invariant = problem.batch_invariant};
     reporting_out_of_memory("a pass over the tiles", [&] { pass(call); });
   }
 
-  const Code& code() const {
-    return code_.get([&] { return std::make_unique<Code>(program_); });
+  const CompiledParts& code() const {
+    return code_.get([&] { return std::make_unique<CompiledParts>(parts_); });
   }
-  Tables score_tables(const Problem& problem) const { return {program_.graph, program_.score, problem}; }
+  Tables score_tables(const Problem& problem) const { return {parts_.scored.graph, parts_.scored.score, problem}; }
 
-  passes::Optimised program_;
+  Parts parts_;
   Signature signature_;
-  Lazy<Code> code_;
+  Lazy<CompiledParts> code_;
 };
 
 class BlockMasker final : public runtime::BlockMasker {

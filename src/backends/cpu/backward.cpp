@@ -1,13 +1,13 @@
 #include "backends/cpu/backward.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <memory>
 #include <vector>
 
+#include "backends/cpu/cores.hpp"
+#include "backends/cpu/listed_gradients.hpp"
 #include "backends/cpu/threads.hpp"
-#include "backends/cpu/tile_gradient.hpp"
 #include "core/floats.hpp"
 
 namespace maskl::cpu {
@@ -16,36 +16,8 @@ namespace {
 using runtime::GradientOperands;
 using runtime::Rows;
 
-/// Below this, rounding an LSE to f32 moves no weight by more than 2e-6 of itself.
-constexpr float least_coarse_lse = 64;
-
-/// An LSE near -1e9, as in a row whose keys all carry such a penalty, has lost the log of the row's total to rounding.
-/// Weights that are computed from it then add up to that total, not to 1. These factors undo that.
-class Corrections {
- public:
-  explicit Corrections(const abi::Batch& batch) : first_rows_{0} {
-    for (abi::i32 b = 0; b < batch.sequences; ++b) {
-      first_rows_.push_back(first_rows_.back() + runtime::ceil_div(abi::sequence_of(batch, b).q.len, tile_rows));
-    }
-    factors_.resize(static_cast<std::size_t>(first_rows_.back() * batch.heads));
-  }
-
-  /// Null if the item needs none.
-  const float* of(const Item& item) const {
-    return factors_[index_of(item)] ? factors_[index_of(item)]->data() : nullptr;
-  }
-  void set(const Item& item, const RowFactors& factors) {
-    factors_[index_of(item)] = std::make_unique<RowFactors>(factors);
-  }
-
- private:
-  std::int64_t index_of(const Item& item) const {
-    return item.h * first_rows_.back() + first_rows_[item.row.b] + item.row.row;
-  }
-
-  std::vector<std::int64_t> first_rows_;
-  std::vector<std::unique_ptr<RowFactors>> factors_;
-};
+/// Each share of the listed keys reads every list, so more would cost more than they gain.
+constexpr std::int64_t most_key_shares = 16;
 
 /// The running gradient of a tile of tokens, in panels.
 class Sum {
@@ -63,6 +35,14 @@ class Sum {
   /// `weights` has this side's tokens across lanes, and a step for each of the others.
   void add(Vectors others, const float* weights) {
     call_.math.by_panel.gather(others, weights, ones_.data(), panels_of(tokens_), panels_.get());
+  }
+
+  /// Sums that were made elsewhere, as [token][dim].
+  void add(const float* rows) {
+    for (int token = 0; token < tokens_; ++token) {
+      float* sums = panels_.get() + start_in_panels(token, dim_);
+      for (int d = 0; d < dim_; ++d) sums[d * panel_rows] += rows[token * dim_ + d];
+    }
   }
 
   void write(std::int64_t b, std::int64_t head, std::int64_t first_token) const {
@@ -91,41 +71,37 @@ using Columns = std::vector<std::vector<std::vector<Run>>>;
 /// One thread's state.
 class Sweeper {
  public:
-  Sweeper(const Pass& call, const GradientOperands& gradients, const ParameterSums& sums, Corrections& corrections)
-      : call_(call), gradients_(gradients), corrections_(corrections), tile_(call, gradients, sums) {}
+  /// `listed_sums` is null without lists.
+  Sweeper(const Pass& call, const GradientOperands& gradients, const ParameterSums& sums, Corrections& corrections,
+          ListedKeySums* listed_sums)
+      : call_(call),
+        gradients_(gradients),
+        corrections_(corrections),
+        listed_sums_(listed_sums),
+        tile_(call, gradients, sums, corrections) {
+    if (call.lists != nullptr) listed_ = std::make_unique<ListedSweeper>(call, tile_);
+  }
 
   void find_corrections(const Item& item) {
-    const ir::Point at = runtime::first_point(call_.batch, item.row.b, item.h);
-    const Rows& rows = call_.operands.lse;
-    const int count = tokens_in_tile(item.row.row, at.q_len);
-    std::array<float, tile_rows> lse{};
-    for (int i = 0; i < count; ++i) {
-      lse[i] = load_float(rows.data, DType::f32,
-                          runtime::index_of(rows, at.b, at.h, at.q_start + item.row.row * tile_rows + i));
-    }
-    const auto is_coarse = [](float x) { return std::isfinite(x) && std::abs(x) >= least_coarse_lse; };
-    if (std::ranges::none_of(lse, is_coarse)) return;
+    corrections_.find(item, [&](double* totals) {
+      load(item);
+      for_each_tile(item, [&](const Tokens& keys, TileMask mask) { tile_.add_weights(keys, mask, totals); });
+      if (listed_) listed_->add_weights(item, totals);
+    });
+  }
 
-    std::array<double, tile_rows> totals{};
-    load(item);
-    for_each_tile(item, [&](const Tokens& keys, Block block) { tile_.add_weights(keys, block, totals.data()); });
-    RowFactors factors{};
-    for (int i = 0; i < tile_rows; ++i) {
-      const double total = totals[i] + std::exp(double{runtime::value_of(call_.operands.sinks, item.h)} - lse[i]);
-      // A total that rounding cannot explain means that the LSE also covers keys of another call.
-      const bool is_rounding = std::abs(std::log(total)) <= std::abs(lse[i]) * std::numeric_limits<float>::epsilon();
-      factors[i] = is_coarse(lse[i]) && is_rounding ? static_cast<float>(1 / total) : 1;
-    }
-    corrections_.set(item, factors);
+  void sweep_listed_keys(std::int64_t b, std::int64_t kv_head, KeyShare share) {
+    listed_->sweep_keys(b, kv_head, share, *listed_sums_);
   }
 
   /// Writes dq for a row of tiles, and adds to a share of the parameters' sums.
   void sweep_row(const Item& item, std::int64_t share) {
     load(item);
     dq_.start(tile_.rows());
-    for_each_tile(item, [&](const Tokens& keys, Block block) {
-      if (tile_.differentiate(keys, block, share)) dq_.add(tile_.keys(), tile_.d_scores());
+    for_each_tile(item, [&](const Tokens& keys, TileMask mask) {
+      if (tile_.differentiate(keys, mask, share)) dq_.add(tile_.keys(), tile_.d_scores());
     });
+    if (listed_) dq_.add(listed_->sweep_row(item, share));
     dq_.write(at_.b, at_.h, at_.q_start + item.row.row * tile_rows);
   }
 
@@ -139,11 +115,15 @@ class Sweeper {
       for (const Run& run : columns[call_.plan.planes().index_of(b, h)][column]) {
         for (std::int64_t row = run.first; row < run.end; ++row) {
           load({{b, row}, h});
-          if (!tile_.differentiate(keys, run.block)) continue;
+          if (!tile_.differentiate(keys, tile_.mask_of(run.block))) continue;
           dv_.add(tile_.d_out(), tile_.transposed_weights());
           dk_.add(tile_.queries(), tile_.transposed_d_scores());
         }
       }
+    }
+    if (listed_) {
+      dk_.add(listed_sums_->dk(b, kv_head, column * tile_columns));
+      dv_.add(listed_sums_->dv(b, kv_head, column * tile_columns));
     }
     for (const Sum* sum : {&dk_, &dv_}) sum->write(b, kv_head, extent.start + column * tile_columns);
   }
@@ -162,20 +142,22 @@ class Sweeper {
  private:
   void load(const Item& item) {
     at_ = tile_.point_at(item.row.b, item.h);
-    tile_.load_queries(item.row.row * tile_rows, tokens_in_tile(item.row.row, at_.q_len), corrections_.of(item));
+    tile_.load_queries(Queries::of(call_, item.row.row, at_.q_len));
   }
 
   template <class Visit>
   void for_each_tile(const Item& item, Visit visit) const {
     call_.plan.for_each_tile(
         item.row, item.h, 0, runtime::ceil_div(at_.kv_len, tile_columns),
-        [&](std::int64_t column, Block block) { visit(Tokens::of_tile(column, at_.kv_len), block); });
+        [&](std::int64_t column, Block block) { visit(Tokens::of_tile(column, at_.kv_len), tile_.mask_of(block)); });
   }
 
   const Pass& call_;
   const GradientOperands& gradients_;
   Corrections& corrections_;
+  ListedKeySums* listed_sums_;
   TileGradient tile_;
+  std::unique_ptr<ListedSweeper> listed_;
   ir::Point at_;
 
   Sum dq_{call_, gradients_.dq, call_.signature.head_dim, call_.operands.scale};
@@ -198,10 +180,11 @@ bool uses_every_row(const abi::Axis& axis, const Rows& rows) {
 
 void run_sweeps(const Pass& call, const GradientOperands& gradients, const ParameterSums& sums, int threads) {
   const abi::Batch& batch = call.batch;
-  Corrections corrections(batch);
+  Corrections corrections(call);
+  const auto listed_sums = call.lists != nullptr ? std::make_unique<ListedKeySums>(call) : nullptr;
   const auto sweep = [&](std::int64_t count, const std::function<void(Sweeper&, std::int64_t)>& work) {
     share_tasks(count, threads, [&](Tasks& tasks) {
-      Sweeper sweeper(call, gradients, sums, corrections);
+      Sweeper sweeper(call, gradients, sums, corrections, listed_sums.get());
       while (const std::optional<std::int64_t> task = tasks.next()) work(sweeper, *task);
     });
   };
@@ -219,6 +202,15 @@ void run_sweeps(const Pass& call, const GradientOperands& gradients, const Param
   sweep(shares, [&](Sweeper& sweeper, std::int64_t share) {
     for (std::int64_t row = share; row < row_count; row += shares) sweeper.sweep_row(item_at(row), share);
   });
+
+  if (listed_sums) {
+    const std::int64_t key_heads = std::int64_t{batch.sequences} * batch.kv_heads;
+    const std::int64_t count =
+        std::min(runtime::ceil_div(threads == 0 ? default_threads() : threads, key_heads), most_key_shares);
+    sweep(key_heads * count, [&](Sweeper& sweeper, std::int64_t task) {
+      sweeper.sweep_listed_keys(task / count / batch.kv_heads, task / count % batch.kv_heads, {task % count, count});
+    });
+  }
 
   const runtime::Planes& planes = call.plan.planes();
   Columns transposed(static_cast<std::size_t>(planes.count()));

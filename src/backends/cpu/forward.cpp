@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "backends/cpu/cores.hpp"
+#include "backends/cpu/lists.hpp"
 #include "backends/cpu/online_softmax.hpp"
 #include "backends/cpu/threads.hpp"
 #include "core/floats.hpp"
@@ -57,32 +59,49 @@ void write_rows(const Pass& call, const Item& item, PartialRows& result) {
 /// One thread's state.
 class Worker {
  public:
-  explicit Worker(const Pass& call) : call_(call), softmax_(call) {}
+  explicit Worker(const Pass& call) : call_(call), softmax_(call) {
+    if (call.lists != nullptr) lists_.emplace(call);
+  }
 
   /// Also clears `result` for the item's rows.
   void start(const Item& item, PartialRows& result) {
     item_ = item;
     at_ = softmax_.point_at(item.row.b, item.h);
-    rows_ = tokens_in_tile(item.row.row, at_.q_len);
     has_queries_ = false;
-    result.clear(rows_, call_.signature.value_dim);
+    result.clear(tokens_in_tile(item.row.row, at_.q_len), call_.signature.value_dim);
   }
 
   void add_span(std::int64_t first, PartialRows& result) {
-    if (!std::exchange(has_queries_, true)) softmax_.load_queries(item_.row.row * tile_rows, rows_);
+    if (!std::exchange(has_queries_, true)) softmax_.load_queries(Queries::of(call_, item_.row.row, at_.q_len));
     const std::int64_t end = std::min(first + span_tiles, runtime::ceil_div(at_.kv_len, tile_columns));
     const auto add_tile = [&](std::int64_t column, Block block) {
-      softmax_.add(Tokens::of_tile(column, at_.kv_len), block);
+      softmax_.add(Tokens::of_tile(column, at_.kv_len), softmax_.mask_of(block));
     };
     softmax_.attend([&] { call_.plan.for_each_tile(item_.row, item_.h, first, end, add_tile); }, result);
   }
 
+  /// After the spans: adds the listed keys, and writes the item's rows.
+  void finish(PartialRows& result) {
+    if (lists_) add_listed(*lists_, result);
+    write_rows(call_, item_, result);
+  }
+
  private:
+  void add_listed(ListReader& lists, PartialRows& result) {
+    const std::function<void()> walk = [&] {
+      lists.for_each_tile([&](const Tokens& keys, TileMask mask) { softmax_.add(keys, mask); });
+    };
+    lists.for_each_group(item_, [&](const Queries& group) {
+      softmax_.load_queries(group);
+      softmax_.attend(walk, result, static_cast<int>(group.first % tile_rows));
+    });
+  }
+
   const Pass& call_;
   OnlineSoftmax softmax_;
+  std::optional<ListReader> lists_;
   Item item_{};
   ir::Point at_;
-  int rows_ = 0;
   bool has_queries_ = false;
 };
 
@@ -116,7 +135,7 @@ void attend_by_items(const Pass& call, const Items& items, int threads) {
       const Item item = items[*task];
       worker.start(item, result);
       for_each_span(call, item, [&](std::int64_t first) { worker.add_span(first, result); });
-      write_rows(call, item, result);
+      worker.finish(result);
     }
   });
 }
@@ -142,7 +161,7 @@ void attend_by_spans(const Pass& call, const Items& items, std::vector<Span>& sp
     while (const std::optional<std::int64_t> task = tasks.next()) {
       worker.start(items[*task], result);
       for (const Span& span : std::ranges::equal_range(spans, *task, {}, &Span::item)) result.merge(span.result);
-      write_rows(call, items[*task], result);
+      worker.finish(result);
     }
   });
 }

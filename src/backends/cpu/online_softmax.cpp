@@ -60,17 +60,16 @@ const ir::Point& OnlineSoftmax::point_at(std::int64_t b, std::int64_t h) {
   return at_;
 }
 
-void OnlineSoftmax::load_queries(std::int64_t first_row, int rows) {
-  first_row_ = first_row;
-  rows_ = rows;
-  // The two ways round differently, and a row's company depends on how its prompt was cut into chunks.
-  by_row_ = rows <= most_single_rows && !call_.batch_invariant;
+void OnlineSoftmax::load_queries(const Queries& queries) {
+  first_row_ = queries.first;
+  rows_ = queries.count;
+  by_row_ = queries.by_row;
   const runtime::Operands& operands = call_.operands;
   const float scale = operands.scale * runtime::value_of(operands.k_scale, kv_head_);
   if (!by_row_) std::fill_n(queries_.get(), panels() * panel_rows * head_dim_, 0);
   const int step = element_step();
-  for (int row = 0; row < rows; ++row) {
-    const std::int64_t index = runtime::index_of(operands.q, at_.b, at_.h, at_.q_start + first_row + row);
+  for (int row = 0; row < rows_; ++row) {
+    const std::int64_t index = runtime::index_of(operands.q, at_.b, at_.h, at_.q_start + first_row_ + row);
     call_.math.widen(operands.q.data, call_.signature.dtype, index, operands.q.dim_stride, head_dim_, query_.data());
     float* scaled = queries_.get() + start_of(row, head_dim_);
     for (int d = 0; d < head_dim_; ++d) scaled[d * step] = query_[d] * scale;
@@ -98,9 +97,9 @@ void OnlineSoftmax::attend(const std::function<void()>& walk, PartialRows& resul
   }
 }
 
-void OnlineSoftmax::add(const Tokens& keys, Block block) {
-  const bool is_full = block == Block::full;
-  if (!is_full && !kept_.find(call_.code.mask, mask_frame_, first_row_, rows_, keys)) return;
+void OnlineSoftmax::add(const Tokens& keys, TileMask mask) {
+  const bool is_full = mask.function == nullptr;
+  if (!is_full && !kept_.find(mask, {first_row_, rows_, by_row_}, keys)) return;
   for (TokenTile* tile : {&keys_, &values_}) {
     tile->load(at_.b, kv_head_, at_.kv_start, keys, is_full ? nullptr : kept_.by_any_panel.data());
   }

@@ -39,13 +39,14 @@ class OnlineSoftmax {
 
   /// Returns the first pair of the sequence and head.
   const ir::Point& point_at(std::int64_t b, std::int64_t h);
-  /// At most tile_rows.
-  void load_queries(std::int64_t first_row, int rows);
+  /// For a tile of the plan.
+  TileMask mask_of(Block block) const { return {block == Block::full ? nullptr : call_.plan.mask(), &mask_frame_}; }
+  void load_queries(const Queries& queries);
 
   /// Merges, into the rows of `result` from `first` on, the attention over the tiles that `walk` gives to add().
   /// It may walk twice.
   void attend(const std::function<void()>& walk, PartialRows& result, int first = 0);
-  void add(const Tokens& keys, Block block);
+  void add(const Tokens& keys, TileMask mask);
 
  private:
   /// Where a row starts in queries_ or out_, whose elements are then element_step() apart.

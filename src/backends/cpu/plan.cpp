@@ -58,6 +58,7 @@ TilePlan::TilePlan(const passes::Optimised& program, const runtime::Problem& pro
 
 void TilePlan::place(const void* memory, const Code& code) {
   tables_.place(memory, code);
+  mask_ = code.mask;
   runs_ = static_cast<StoredRun*>(const_cast<void*>(memory)) + tables_.bytes() / sizeof(StoredRun);
 }
 

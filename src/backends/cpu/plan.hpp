@@ -23,6 +23,7 @@ class TilePlan {
   void fill(const Code& code, int threads) const;
 
   const Tables& tables() const { return tables_; }
+  MaskFunction* mask() const { return mask_; }
   const runtime::Planes& planes() const { return planes_; }
 
   /// Calls visit(column, block) for each tile of a row that is not empty, in order, from `first` up to `end`.
@@ -63,6 +64,7 @@ class TilePlan {
   std::int64_t runs_per_row_;
   std::size_t bytes_;
   StoredRun* runs_ = nullptr;
+  MaskFunction* mask_ = nullptr;
 };
 
 }  // namespace maskl::cpu

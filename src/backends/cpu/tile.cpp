@@ -45,16 +45,16 @@ void TokenTile::load(std::int64_t b, std::int64_t head, std::int64_t start, cons
   }
 }
 
-bool KeptPairs::find(MaskFunction* mask, const Frame& frame, std::int64_t first_row, int rows, const Tokens& keys) {
+bool KeptPairs::find(TileMask mask, const Queries& queries, const Tokens& keys) {
   by_any_panel.fill(0);
-  for (int row = 0; row < rows; row += panel_rows) {
+  for (int row = 0; row < queries.count; row += panel_rows) {
     KeepBits* keep = by_panel[row / panel_rows].data();
-    const KeepBits in_range = rows_in_range(rows - row);
-    if (mask == nullptr) {
+    const KeepBits in_range = rows_in_range(queries.count - row);
+    if (mask.function == nullptr) {
       std::fill_n(keep, keys.count, in_range);
     } else {
       keys.for_each_run(0, keys.count, [&](std::int64_t key, int place, int length) {
-        mask(frame.data(), first_row + row, key, length, keep + place);
+        mask.function(mask.frame->data(), queries.first + row, key, length, keep + place);
       });
     }
     for (int key = 0; key < keys.count; ++key) by_any_panel[key] |= keep[key] &= in_range;

@@ -11,13 +11,16 @@
 
 namespace maskl::cpu {
 
+struct Lists;
+
 /// One call of either pass.
 struct Pass {
-  const Code& code;
+  const Code& code;  ///< The score's.
   const Math& math;
   const Signature& signature;
   const abi::Batch& batch;
   const TilePlan& plan;
+  const Lists* lists;  ///< Null unless the mask selects keys, which the plan then leaves out.
   const Tables& score_tables;
   const runtime::Operands& operands;
   bool batch_invariant;
@@ -53,6 +56,26 @@ inline int panels_of(int tokens) { return (tokens + panel_rows - 1) / panel_rows
 inline int tokens_in_tile(std::int64_t tile, std::int64_t length) {
   return static_cast<int>(std::min<std::int64_t>(tile_rows, length - tile * tile_rows));
 }
+
+/// Up to tile_rows neighbours, counted from their sequence's first.
+struct Queries {
+  /// A whole row of tiles.
+  static Queries of(const Pass& call, std::int64_t row, std::int64_t q_len) {
+    const int count = tokens_in_tile(row, q_len);
+    // The two ways round differently, and a row's company depends on how its prompt was cut into chunks.
+    return {row * tile_rows, count, count <= most_single_rows && !call.batch_invariant};
+  }
+
+  std::int64_t first;
+  int count;
+  bool by_row;  ///< Which of the Math's products they take.
+};
+
+/// Which pairs of a tile are kept.
+struct TileMask {
+  MaskFunction* function;  ///< Null keeps all.
+  const Frame* frame;
+};
 
 /// One side of a tile: up to tile_columns tokens, counted from their sequence's first.
 struct Tokens {
@@ -104,8 +127,8 @@ class TokenTile {
 };
 
 struct KeptPairs {
-  /// For `rows` queries from that row of a sequence on. A null mask keeps every pair. Returns whether any is kept.
-  bool find(MaskFunction* mask, const Frame& frame, std::int64_t first_row, int rows, const Tokens& keys);
+  /// Returns whether any pair is kept.
+  bool find(TileMask mask, const Queries& queries, const Tokens& keys);
 
   std::array<std::array<KeepBits, tile_columns>, tile_panels> by_panel{};
   std::array<KeepBits, tile_columns> by_any_panel{};

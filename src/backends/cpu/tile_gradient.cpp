@@ -7,8 +7,14 @@
 
 namespace maskl::cpu {
 
-TileGradient::TileGradient(const Pass& call, const runtime::GradientOperands& gradients, const ParameterSums& sums)
-    : call_(call), gradients_(gradients), sums_(sums), read_slopes_(sums.reads()), run_slopes_(sums.reads()) {}
+TileGradient::TileGradient(const Pass& call, const runtime::GradientOperands& gradients, const ParameterSums& sums,
+                           const Corrections& corrections)
+    : call_(call),
+      gradients_(gradients),
+      sums_(sums),
+      corrections_(corrections),
+      read_slopes_(sums.reads()),
+      run_slopes_(sums.reads()) {}
 
 const ir::Point& TileGradient::point_at(std::int64_t b, std::int64_t h) {
   at_ = call_.plan.tables().point_frame_at(mask_frame_, b, h);
@@ -16,17 +22,17 @@ const ir::Point& TileGradient::point_at(std::int64_t b, std::int64_t h) {
   return at_;
 }
 
-void TileGradient::load_queries(std::int64_t first_row, int rows, const float* factors) {
-  first_row_ = first_row;
-  rows_ = rows;
-  by_row_ = rows <= most_single_rows && !call_.batch_invariant;
-  factors_ = factors;
-  const Tokens tokens = Tokens::in_order(first_row, rows);
+void TileGradient::load_queries(const Queries& group) {
+  first_row_ = group.first;
+  rows_ = group.count;
+  by_row_ = group.by_row;
+  factors_ = corrections_.of(at_.b, at_.h, group);
+  const Tokens tokens = Tokens::in_order(first_row_, rows_);
   for (TokenTile* tile : {&q_, &out_, &d_out_}) tile->load(at_.b, at_.h, at_.q_start, tokens);
-  const Vectors out = out_.vectors(0, rows);
-  for (int i = 0; i < rows; ++i) {
+  const Vectors out = out_.vectors(0, rows_);
+  for (int i = 0; i < rows_; ++i) {
     const auto float_in = [&](const runtime::Rows& tensor) {
-      return load_float(tensor.data, DType::f32, runtime::index_of(tensor, at_.b, at_.h, at_.q_start + first_row + i));
+      return load_float(tensor.data, DType::f32, runtime::index_of(tensor, at_.b, at_.h, at_.q_start + first_row_ + i));
     };
     lse_[i] = float_in(call_.operands.lse);
     baselines_[i] = call_.math.dot(out.each[i], d_out().each[i], value_dim_);
@@ -45,9 +51,9 @@ void TileGradient::lay_out(Vectors tokens, float scale, float* target) const {
 }
 
 /// Fills weights_ with the scaled logits, and d_scores_ with the weights' gradients.
-bool TileGradient::multiply(const Tokens& keys, Block block) {
+bool TileGradient::multiply(const Tokens& keys, TileMask mask) {
   keys_ = keys.count;
-  if (!kept_.find(block == Block::full ? nullptr : call_.code.mask, mask_frame_, first_row_, rows_, keys)) return false;
+  if (!kept_.find(mask, {first_row_, rows_, by_row_}, keys)) return false;
   const std::int64_t kv_head = at_.h / (call_.batch.heads / call_.batch.kv_heads);
   for (TokenTile* tile : {&k_, &v_}) tile->load(at_.b, kv_head, at_.kv_start, keys, kept_.by_any_panel.data());
   const Products& products = by_row_ ? call_.math.by_row : call_.math.by_panel;
@@ -84,8 +90,8 @@ void TileGradient::weigh(const Tokens& keys, int panel) {
   }
 }
 
-bool TileGradient::differentiate(const Tokens& keys, Block block, std::optional<std::int64_t> share) {
-  if (!multiply(keys, block)) return false;
+bool TileGradient::differentiate(const Tokens& keys, TileMask mask, std::optional<std::int64_t> share) {
+  if (!multiply(keys, mask)) return false;
   for (int panel = 0; panel < panels_of(rows_); ++panel) {
     weigh(keys, panel);
     float* d_scores = d_scores_.get() + panel * panel_scores;
@@ -96,8 +102,8 @@ bool TileGradient::differentiate(const Tokens& keys, Block block, std::optional<
   return true;
 }
 
-void TileGradient::add_weights(const Tokens& keys, Block block, double* totals) {
-  if (!multiply(keys, block)) return;
+void TileGradient::add_weights(const Tokens& keys, TileMask mask, double* totals) {
+  if (!multiply(keys, mask)) return;
   for (int panel = 0; panel < panels_of(rows_); ++panel) weigh(keys, panel);
   for (int row = 0; row < rows_; ++row) {
     const float* weights = weights_.get() + start_in_panels(row, tile_columns);

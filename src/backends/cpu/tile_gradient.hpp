@@ -6,34 +6,35 @@
 #include <optional>
 #include <vector>
 
+#include "backends/cpu/corrections.hpp"
 #include "backends/cpu/parameter_sums.hpp"
 #include "backends/cpu/tile.hpp"
 
 namespace maskl::cpu {
 
-/// What the weights of each row of a tile are multiplied by.
-using RowFactors = std::array<float, tile_rows>;
-
 /// One thread's state.
 class TileGradient {
  public:
-  TileGradient(const Pass& call, const runtime::GradientOperands& gradients, const ParameterSums& sums);
+  TileGradient(const Pass& call, const runtime::GradientOperands& gradients, const ParameterSums& sums,
+               const Corrections& corrections);
 
   /// Returns the first pair of the sequence and head.
   const ir::Point& point_at(std::int64_t b, std::int64_t h);
-  /// At most tile_rows. `factors` has one for each, or is null.
-  void load_queries(std::int64_t first_row, int rows, const float* factors);
+  /// For a tile of the plan.
+  TileMask mask_of(Block block) const { return {block == Block::full ? nullptr : call_.plan.mask(), &mask_frame_}; }
+  void load_queries(const Queries& group);
 
   /// Fills weights(), as dropout leaves them, and d_scores(), the gradients of the scaled logits. With a share, it adds
   /// to the parameters' sums. False if no pair is kept, and then it fills nothing.
-  bool differentiate(const Tokens& keys, Block block, std::optional<std::int64_t> share = {});
+  bool differentiate(const Tokens& keys, TileMask mask, std::optional<std::int64_t> share = {});
   /// Adds each row's weights, before dropout.
-  void add_weights(const Tokens& keys, Block block, double* totals);
+  void add_weights(const Tokens& keys, TileMask mask, double* totals);
 
   /// The share of the rows in the gradient of their sink, a score whose value is 0.
   double sink_gradient(double sink) const;
 
   int rows() const { return rows_; }
+  bool is_kept(int key) const { return kept_.by_any_panel[key] != 0; }
   /// With queries across lanes.
   const float* d_scores() const { return d_scores_.get(); }
   /// With keys across lanes. Each lasts until the next call of either.
@@ -47,7 +48,7 @@ class TileGradient {
  private:
   static constexpr std::size_t tile_scores = std::size_t{tile_panels} * panel_scores;
 
-  bool multiply(const Tokens& keys, Block block);
+  bool multiply(const Tokens& keys, TileMask mask);
   void weigh(const Tokens& keys, int panel);
   void lay_out(Vectors tokens, float scale, float* target) const;
   const float* transposed(const Buffer& tile) const;
@@ -55,6 +56,7 @@ class TileGradient {
   const Pass& call_;
   const runtime::GradientOperands& gradients_;
   const ParameterSums& sums_;
+  const Corrections& corrections_;
   const DType dtype_ = call_.signature.dtype;
   const int head_dim_ = call_.signature.head_dim;
   const int value_dim_ = call_.signature.value_dim;
