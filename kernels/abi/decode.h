@@ -17,25 +17,14 @@ struct DecodeList {
 };
 
 constexpr i32 combining_warps = 4;
-/// The partial results that a lane of the combining kernel reads at once.
-constexpr i32 partials_in_flight = 5;
-
-/// The sum of a partial result's weights, which are relative to the logit `top`.
-struct alignas(8) PartialWeight {
-  float top;
-  float total;
-};
-
 struct DecodeArguments : ForwardOperands {
   Batch batch;
   DecodeList list;
-  i32 parts;  ///< Of the list, or with batch_invariant of each sequence.
-  bool batch_invariant;
-  i32 most_passing_tiles;          ///< A list of no more tiles is read without displacing what L2 holds.
-  i32 row_lanes;                   ///< That combine a row's columns, four each. A power of two.
-  i32 partials_per_segment;        ///< For each key head.
-  PartialWeight* partial_weights;  ///< [partial], in the order of decode/partials.cuh
-  float* partial_values;           ///< [partial][dim]
+  i32 max_queries;           ///< Sequences with more belong to another kernel.
+  i32 parts;                 ///< Of the list.
+  i32 most_passing_tiles;    ///< A list of no more tiles is read without displacing what L2 holds.
+  i32 row_lanes;             ///< That combine a row's columns, four each. A power of two.
+  i32 partials_per_segment;  ///< For each key head.
 };
 
 }  // namespace maskl::abi

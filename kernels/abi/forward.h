@@ -5,6 +5,21 @@
 
 namespace maskl::abi {
 
+/// The partial results that a lane of a combining kernel reads at once.
+constexpr i32 partials_in_flight = 5;
+
+/// The sum of a partial result's weights, which are relative to the logit `top`.
+struct alignas(8) PartialWeight {
+  float top;
+  float total;
+};
+
+/// The results of rows whose keys are split, before they are combined.
+struct Partials {
+  PartialWeight* weights;  ///< [partial]
+  float* values;           ///< [partial][value dim]
+};
+
 /// What the forward and the decoding kernel both take.
 struct ForwardOperands {
   Strided q, k, v;
@@ -13,6 +28,7 @@ struct ForwardOperands {
   PerHead k_scale, v_scale;
   Dropout dropout;
   float scale;
+  Partials partials;
 };
 
 struct ForwardArguments : ForwardOperands {
@@ -20,6 +36,19 @@ struct ForwardArguments : ForwardOperands {
   Plan plan;
   Work work;
   i32 box_keys;  ///< Keys that one copy moves: a tile, or less if pages cut it.
+  bool batch_invariant;
+};
+
+constexpr i32 splitting_threads = 1024;
+constexpr i32 part_combining_threads = 512;
+
+/// What the plan weighs when it splits rows, in the time that one tile takes.
+struct SplitCosts {
+  i32 copies;  ///< Items for each row.
+  i32 blocks;  ///< That run at once.
+  float item;
+  float part;       ///< Storing a partial result, and reading it again.
+  float combining;  ///< Once, if anything is split.
 };
 
 }  // namespace maskl::abi

@@ -57,6 +57,7 @@ struct alignas(16) TileRow {
   i32 id;           ///< head * rows.slots + slot
   i32 first_tile;   ///< Tiles outside [first_tile, end_tile) keep nothing.
   i32 end_tile;
+  short part, parts;  ///< Only where it stands for one of the parts of a row that is split.
 };
 
 struct TileIndex {
@@ -67,6 +68,13 @@ struct TileIndex {
 /// A query's pairs in a tile take four words of bits, in the order of an mma accumulator: bit 2 * i + j of word w is
 /// column 8 * i + 2 * w + j.
 constexpr i32 words_per_query = tile_keys / 32;
+
+/// Split-KV: the parts of those rows that several blocks share. A row's parts follow each other.
+struct Splits {
+  TileRow* parts;  ///< [heads][capacity]
+  i32* used;       ///< No head uses more of its entries.
+  i32 capacity;    ///< 0 if no row may be split.
+};
 
 struct Plan {
   Grid grid;
@@ -85,6 +93,7 @@ struct Plan {
   bool sorts_sections;  ///< By their heaviest rows, instead of leaving them in place.
   i32 min_queries;      ///< Sequences with fewer queries, or more than the most, belong to another kernel.
   i32 max_queries;
+  Splits splits;
 };
 
 /// Per-token values or running counts that a program reads.
@@ -152,9 +161,9 @@ struct Work {
   i32 heads_per_item;  ///< Query heads, all of one key head.
   u32 copies;          ///< Items for each row of the plan: its groups of heads, in each sequence that shares it.
   u32 copies_per_run;  ///< How many of them run together, so that what they stream stays in L2.
-  u32 last_run;  ///< The first copy of the launch's last run, which is longer if that lets all blocks end together.
-  u32 items;
-  bool keeps_order;   ///< All items take their tiles in one order, as the deterministic backward pass needs.
+  u32 last_run;      ///< The first copy of the launch's last run, which is longer if that lets all blocks end together.
+  u32 items;         ///< Besides the parts of split rows, whose tickets come first.
+  bool keeps_order;  ///< All items take their tiles in one order, as the deterministic backward pass needs.
   i32 counter_index;  ///< Which of the module's ticket counters to use, if `counter` is null.
   u32* counter;       ///< Zero on entry and on exit.
 };

@@ -4,7 +4,7 @@
 
 #include "abi/forward.h"
 #include "attention/dropout_pattern.cuh"
-#include "attention/softmax.cuh"
+#include "attention/store.cuh"
 
 namespace maskl::device {
 
@@ -63,10 +63,18 @@ MASKL_INLINE void for_each_dropped(const Dropout& dropout, const Context& c, i32
   const DropoutPattern<true> pattern(dropout, c);
   const Positions positions(c.sequence.q.offset + first_row, c.sequence.kv.offset + first_column);
   const u32 query_words[2] = {pattern.query(positions.of_row(0)), pattern.query(positions.of_row(1))};
+  // The eight lanes that hold the same columns share out their keys' words.
+  constexpr i32 my_bits = (count / 2 + 7) / 8;
+  u32 my_words[my_bits];
 #pragma unroll
-  for (i32 i = 0; i < count; ++i) {
-    const u32 key_word = pattern.key(positions.of_bit(bit_of_accumulator(i)));
-    if (!pattern.keeps(query_words[row_of_accumulator(i)], key_word)) drop(i);
+  for (i32 i = 0; i < my_bits; ++i) my_words[i] = pattern.key(positions.of_bit(row_in_warp(0) * my_bits + i));
+#pragma unroll
+  for (i32 bit = 0; bit < count / 2; ++bit) {
+    const u32 key_word = __shfl_sync(all_lanes, my_words[bit % my_bits], bit / my_bits * 4 + lane_index() % 4);
+#pragma unroll
+    for (i32 row = 0; row < 2; ++row) {
+      if (!pattern.keeps(query_words[row], key_word)) drop(accumulator_of(row, bit));
+    }
   }
 }
 
@@ -129,5 +137,32 @@ MASKL_INLINE FinishedRows finish_rows(const ForwardArguments& args, i32 head, i3
   }
   return finished;
 }
+
+/// Where a warp's 16 rows go when its item is a part of a split row. Only the first `rows` exist.
+template <class Config>
+struct PartialRows {
+  const Partials& partials;
+  u32 ticket;
+  i32 row_in_tile;
+  i32 rows;
+
+  /// `unit` is unit_of_scores().
+  MASKL_INLINE void store_weights(const OnlineSoftmax& softmax, float unit) const {
+    const PartialWeight upper{softmax.reference[0] * unit, sum_over_row(softmax.sums[0])};
+    const PartialWeight lower{softmax.reference[1] * unit, sum_over_row(softmax.sums[1])};
+    const i32 which = lane_index() % 4;
+    if (which < 2) partials.weights[first() + row_in_warp(which)] = which == 0 ? upper : lower;
+  }
+
+  template <i32 count>
+  MASKL_INLINE void store_values(const float (&sums)[count]) const {
+    const Strided tensor{partials.values, 0, 0, Config::value_dim};
+    store_directly<float>(
+        sums, {1, 1}, {tensor, {first_value_column<Config>(), first(), 0, 0}, rows, 0, used_value_columns<Config>()});
+  }
+
+ private:
+  MASKL_INLINE i32 first() const { return static_cast<i32>(ticket) * Config::tile_rows + row_in_tile; }
+};
 
 }  // namespace maskl::device

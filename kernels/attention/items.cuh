@@ -14,6 +14,7 @@ struct alignas(16) Item {
   i32 first_head;
   i32 kv_head;
   u32 ticket;
+  bool is_part;        ///< Of a split row. Its ticket then numbers its partial results.
   bool follows_a_row;  ///< In an unsorted schedule: the rank before this one is the same sequence's previous row.
 };
 
@@ -28,10 +29,20 @@ MASKL_INLINE u32 draw_ticket(const Work& work, u32 draws) {
   return __shfl_sync(all_lanes, drawn, 0);
 }
 
-/// Tickets go by section, then run of copies, then rank in the section, then copy. Returns the ticket's row, or null
-/// if that is unused. The warp's first lane writes `item`.
+/// How many tickets go to the parts of split rows, which come before all others.
+MASKL_INLINE u32 part_tickets_of(const Plan& plan, const Work& work) {
+  return plan.splits.capacity > 0 ? min(static_cast<u32>(*plan.splits.used), plan.splits.capacity) * work.copies : 0;
+}
+
+/// What a ticket stands for: an entry in each head's list of rows, and one of that row's copies.
+struct Ticket {
+  u32 entry;
+  u32 copy;
+};
+
+/// Tickets go by section, then run of copies, then rank in the section, then copy.
 template <bool is_backward>
-MASKL_INLINE const TileRow* claim_item(const Plan& plan, const Work& work, u32 ticket, Item& item) {
+MASKL_INLINE Ticket ticket_of_row(const Plan& plan, const Work& work, u32 ticket) {
   const Grid& grid = plan.grid;
   // Under a causal mask the heaviest sections are the last of queries and the first of keys, so those go first.
   const u32 section_items = plan.section_rows * work.copies;
@@ -44,19 +55,35 @@ MASKL_INLINE const TileRow* claim_item(const Plan& plan, const Work& work, u32 t
   rest -= first_copy * section_rows;
   const u32 run_copies = min(work.copies - first_copy, first_copy == last_run ? work.copies : work.copies_per_run);
   const u32 rank = rest / run_copies;
-  const u32 head_in_batch = (first_copy + rest - rank * run_copies) * work.heads_per_item;
+  return {section_begin + rank, first_copy + rest - rank * run_copies};
+}
+
+/// Returns the ticket's row, or null if that is unused. The warp's first lane writes `item`.
+template <bool is_backward>
+MASKL_INLINE const TileRow* claim_item(const Plan& plan, const Work& work, u32 ticket, u32 part_tickets, Item& item) {
+  const Grid& grid = plan.grid;
+  const bool is_part = !is_backward && ticket < part_tickets;
+  const auto [entry, copy] = is_part ? Ticket{ticket / work.copies, ticket % work.copies}
+                                     : ticket_of_row<is_backward>(plan, work, ticket - part_tickets);
+  const u32 head_in_batch = copy * work.heads_per_item;
   const u32 shared_b = head_in_batch / grid.batch.heads;
   const u32 head = head_in_batch - shared_b * grid.batch.heads;
-
-  const TileRow* row = plan.schedule + (grid.heads == 1 ? 0 : head * grid.rows.slots) + section_begin + rank;
+  const u32 plane = grid.heads == 1 ? 0 : head;
+  const TileRow* row =
+      entry + (is_part ? plan.splits.parts + plane * plan.splits.capacity : plan.schedule + plane * grid.rows.slots);
   const i32 first_row = row->first_query;
   if (first_row < 0) return nullptr;
   if (lane_index() == 0) {
     const u32 kv_head = head / (static_cast<u32>(grid.batch.heads) / grid.batch.kv_heads);
     const bool follows_a_row =
-        is_backward && work.keeps_order && rank > 0 && row[-1].b == row->b && row[-1].first_query >= 0;
-    item = Item{row->sequence,          static_cast<i32>(row->b + shared_b), first_row,
-                static_cast<i32>(head), static_cast<i32>(kv_head),           ticket,
+        is_backward && work.keeps_order && entry > 0 && row[-1].b == row->b && row[-1].first_query >= 0;
+    item = Item{row->sequence,
+                static_cast<i32>(row->b + shared_b),
+                first_row,
+                static_cast<i32>(head),
+                static_cast<i32>(kv_head),
+                ticket,
+                is_part,
                 follows_a_row};
   }
   return row;

@@ -252,9 +252,22 @@ class DecodePass {
         store_values<Config>(result.values, out_[0], which);
       }
       __syncthreads();
-      store_sums_of_slices<Config>(args_, results, count, rows_.slices, first_partial_ + done * partials_per_row_,
-                                   partials_per_row_);
+      sum_slices<Config>(results, count, rows_.slices,
+                         [&](i32 row, i32 column, const Partial& sum) { store(done + row, column, sum); });
     }
+  }
+
+  MASKL_INLINE void store(i32 row_in_pass, i32 column, const Partial& sum) const {
+    if (partials_per_row_ > 1) {
+      const i64 partial = first_partial_ + row_in_pass * partials_per_row_;
+      if (column == 0) args_.partials.weights[partial] = sum.weight;
+      *reinterpret_cast<float4*>(args_.partials.values + partial * Config::value_dim + column) = sum.values;
+      return;
+    }
+    const i32 row = first_row_ + row_in_pass;
+    Corner at = corner_of(args_.batch.q, sequence_.q, b_, context_for(row).h, row / rows_.group);
+    at.column = column;
+    HeadEpilogue(args_, at.head, kv_head_).template store<Element>(args_.results, at, sum);
   }
 
   const DecodeArguments& args_;
@@ -291,18 +304,17 @@ MASKL_INLINE void decode_kernel(const DecodeArguments& args, const typename Mask
   let_next_kernel_start();
 
   const i32 kv_head = static_cast<i32>(blockIdx.x) % args.batch.kv_heads;
-  const i32 part = static_cast<i32>(blockIdx.x) / args.batch.kv_heads % args.parts;
-  const i32 alone = static_cast<i32>(blockIdx.x) / args.batch.kv_heads / args.parts;
+  const i32 part = static_cast<i32>(blockIdx.x) / args.batch.kv_heads;
   const i32* before = args.list.tiles_before;
-  const Split split = split_of(args, alone);
+  const Split split = split_of(args);
   i32 begin = split.start_of_part(part);
-  const i32 end = min(split.start_of_part(part + 1), before[args.batch_invariant ? alone + 1 : args.batch.sequences]);
+  const i32 end = min(split.start_of_part(part + 1), before[args.batch.sequences]);
   while (begin < end) {
     const i32 b = args.list.tiles[begin].b;
     const i32 count = min(before[b + 1], end) - begin;
     const Sequence sequence = sequence_of(args.batch, b);
     // The caller may have changed the lengths since planning, and only this many rows have room.
-    const i32 rows = sequence.q.len <= max_decode_queries ? DecodeRows<Config::warps>(args.batch, sequence).count : 0;
+    const i32 rows = sequence.q.len <= args.max_queries ? DecodeRows<Config::warps>(args.batch, sequence).count : 0;
     for (i32 first_row = 0; first_row < rows; first_row += Pass::most_rows) {
       Pass(args, mask, score, stages, b, sequence, kv_head, first_row).run(args.list.tiles + begin, count, part);
     }

@@ -1,58 +1,14 @@
-// Partial results of decoding: their arithmetic, where they lie, and how a block sums those of its warps.
+// Partial results of decoding: where they lie, and how a block sums those of its warps.
 #pragma once
 
+#include "attention/partials.cuh"
 #include "decode/work.cuh"
 
 namespace maskl::device {
 
-/// Four columns of a row's values, weighted relative to the logit `weight.top`.
-struct Partial {
-  PartialWeight weight{-infinity(), 0};
-  float4 values{};
-
-  /// What makes it relative to a logit that is no smaller.
-  MASKL_INLINE float factor_for(float top) const {
-    return weight.top == top ? 1 : fast_exp2((weight.top - top) * log2_e);
-  }
-
-  MASKL_INLINE void raise_to(float top) {
-    const float factor = factor_for(top);
-    weight = {top, weight.total * factor};
-    values = {values.x * factor, values.y * factor, values.z * factor, values.w * factor};
-  }
-
-  template <i32 count>
-  MASKL_INLINE void add(const Partial (&others)[count]) {
-    float top = weight.top;
-#pragma unroll
-    for (const Partial& other : others) top = fmaxf(top, other.weight.top);
-    raise_to(top);
-#pragma unroll
-    for (const Partial& other : others) {
-      const float factor = other.factor_for(top);
-      weight.total += other.weight.total * factor;
-      values = {values.x + other.values.x * factor, values.y + other.values.y * factor,
-                values.z + other.values.z * factor, values.w + other.values.w * factor};
-    }
-  }
-
-  /// Adds those of the lanes that lie a multiple of `distance` away.
-  MASKL_INLINE void add_lanes(i32 distance) {
-    float top = weight.top;
-#pragma unroll 1
-    for (i32 step = distance; step < warp_size; step *= 2) top = fmaxf(top, __shfl_xor_sync(all_lanes, top, step));
-    raise_to(top);
-#pragma unroll 1
-    for (i32 step = distance; step < warp_size; step *= 2) {
-      const auto sum = [&](float mine) { return mine + __shfl_xor_sync(all_lanes, mine, step); };
-      weight.total = sum(weight.total);
-      values = {sum(values.x), sum(values.y), sum(values.z), sum(values.w)};
-    }
-  }
-};
-
-/// Where a sequence's partial results lie, for one key head. A row has one for each segment. They fill the room of
-/// those segments row by row, so that the ones to combine lie together.
+/// Where a sequence's partial results lie, for one key head. A row has one for each segment, unless there is only one,
+/// whose block finishes the row. A part holds at most two segments of sequences that are split, so each part has room
+/// for two. A sequence fills that room row by row, so that the results to combine lie together.
 struct PartialPlaces {
   i64 first;
   i32 per_row;
@@ -60,12 +16,12 @@ struct PartialPlaces {
 };
 
 MASKL_INLINE PartialPlaces partial_places(const DecodeArguments& args, i32 b, i32 kv_head, i32 rows) {
-  const Split split = split_of(args, b);
+  const Split split = split_of(args);
   const i32 begin = args.list.tiles_before[b];
   const i32 end = args.list.tiles_before[b + 1];
   const i32 first_part = split.part_of_tile(begin);
   const i32 per_row = begin == end ? 0 : split.part_of_tile(end - 1) + 1 - first_part;
-  const i64 room = static_cast<i64>(split.first_segment + first_part) * args.batch.kv_heads * args.partials_per_segment;
+  const i64 room = static_cast<i64>(2 * first_part) * args.batch.kv_heads * args.partials_per_segment;
   return {room + static_cast<i64>(kv_head) * rows * per_row, per_row, first_part};
 }
 
@@ -77,10 +33,9 @@ struct alignas(16) SliceResult {
   float unused[6];
 };
 
-/// The block sums the slices of `rows` rows, which follow each other. Row r is partial result `first + r * stride`.
-template <class Config, i32 columns>
-MASKL_INLINE void store_sums_of_slices(const DecodeArguments& args, const SliceResult<columns>* results, i32 rows,
-                                       i32 slices, i64 first, i32 stride) {
+/// The block sums the slices of `rows` rows, which follow each other, and calls take(row, column, sum).
+template <class Config, i32 columns, class Take>
+MASKL_INLINE void sum_slices(const SliceResult<columns>* results, i32 rows, i32 slices, Take take) {
 #pragma unroll 1
   for (u32 i = 4 * threadIdx.x; i < rows * columns; i += 4 * Config::warps * warp_size) {
     const u32 row = i / columns;
@@ -94,10 +49,7 @@ MASKL_INLINE void store_sums_of_slices(const DecodeArguments& args, const SliceR
     }
     Partial sum;
     sum.add(parts);
-    const i64 partial = first + row * stride;
-    const i32 value_column = first_value_column<Config>() + column;
-    if (value_column == 0) args.partial_weights[partial] = sum.weight;
-    *reinterpret_cast<float4*>(args.partial_values + partial * Config::value_dim + value_column) = sum.values;
+    take(static_cast<i32>(row), static_cast<i32>(first_value_column<Config>() + column), sum);
   }
 }
 

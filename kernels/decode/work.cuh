@@ -16,7 +16,7 @@ struct SpanTiles {
 MASKL_INLINE SpanTiles tiles_in_span(const Plan& plan, i32 b, i32 span) {
   const Grid& grid = plan.grid;
   const Sequence sequence = sequence_of(grid.batch, b);
-  if (sequence.q.len == 0 || sequence.q.len > max_decode_queries) return {};
+  if (sequence.q.len == 0 || sequence.q.len > plan.max_queries) return {};
   const i32 slot = first_slot(grid.batch.q, grid.rows, grid.sequences == 1 ? 0 : b);
   // Starts that make no sense can leave this sequence's slot to another, or to none.
   if (plan.rows[slot].first_query != 0) return {};
@@ -51,36 +51,26 @@ MASKL_INLINE void list_kernel(const Plan& plan, const DecodeList& list) {
 }
 
 /// The list is cut into parts of about equal length, each run by one block for each key head. A segment is what one
-/// part holds of one sequence, and has a place for its partial results.
+/// part holds of one sequence.
 struct Split {
-  i32 origin;  ///< Where part 0 begins in the list.
   i32 tiles_per_part;
-  i32 longer_parts;   ///< So many of the first parts have one tile more.
-  i32 first_segment;  ///< A segment's number is this plus its part's.
+  i32 longer_parts;  ///< So many of the first parts have one tile more.
 
-  MASKL_INLINE i32 start_of_part(i32 part) const { return origin + part * tiles_per_part + min(part, longer_parts); }
-  MASKL_INLINE i32 part_of_tile(i32 index) const {
-    const i32 tile = index - origin;
+  MASKL_INLINE i32 start_of_part(i32 part) const { return part * tiles_per_part + min(part, longer_parts); }
+  MASKL_INLINE i32 part_of_tile(i32 tile) const {
     const bool is_in_longer = tile < longer_parts * (tiles_per_part + 1);
     return is_in_longer ? tile / (tiles_per_part + 1) : (tile - longer_parts) / tiles_per_part;
   }
 };
 
-/// Normally the whole list is cut at once, and the sequence's number keeps segments apart. For results that do not
-/// depend on the rest of the batch, each sequence is cut alone.
-MASKL_INLINE Split split_of(const DecodeArguments& args, i32 b) {
-  constexpr i32 least_tiles_alone = 4;
+MASKL_INLINE Split split_of(const DecodeArguments& args) {
   // Each further cut through a sequence makes a block start afresh. Only long parts gain more by using every block.
   constexpr i32 least_tiles_in_long_part = 24;
-  const i32* before = args.list.tiles_before;
-  if (args.batch_invariant) {
-    return {before[b], max(ceil_div(before[b + 1] - before[b], args.parts), least_tiles_alone), 0, b * args.parts};
-  }
-  const i32 tiles = before[args.batch.sequences];
+  const i32 tiles = args.list.tiles_before[args.batch.sequences];
   const i32 each = tiles / args.parts;
   const i32 left = tiles % args.parts;
-  if (each >= least_tiles_in_long_part) return {0, each, left, b};
-  return {0, max(each + (left != 0), 1), 0, b};
+  if (each >= least_tiles_in_long_part) return {each, left};
+  return {max(each + (left != 0), 1), 0};
 }
 
 /// A block's first copy waits for a chain of reads: its part, its first tile, and that sequence's lengths. All threads

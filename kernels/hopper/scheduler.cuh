@@ -12,11 +12,11 @@ template <class Stream, i32 tile_columns, bool is_backward>
 class Scheduler {
  public:
   MASKL_INLINE Scheduler(const Plan& plan, const Work& work, Stream& stream)
-      : plan_(plan), work_(work), stream_(stream) {}
+      : plan_(plan), work_(work), stream_(stream), part_tickets_(is_backward ? 0 : part_tickets_of(plan, work)) {}
 
   MASKL_INLINE void run() {
-    for (u32 ticket = draws_all() ? next_ticket() : blockIdx.x; ticket < work_.items; ticket = next_ticket()) {
-      const TileRow* row = claim_item<is_backward>(plan_, work_, ticket, stream_.item(items_));
+    for (u32 ticket = draws_all() ? next_ticket() : blockIdx.x; ticket < tickets(); ticket = next_ticket()) {
+      const TileRow* row = claim_item<is_backward>(plan_, work_, ticket, part_tickets_, stream_.item(items_));
       if (row == nullptr) continue;
       held_ = {Tile::first | Tile::ragged | Tile::blank, row->sequence.kv.len, items_, 0};
       const i32 heads = is_backward ? work_.heads_per_item : 1;
@@ -38,10 +38,12 @@ class Scheduler {
   /// block that cannot start, as when another stream holds part of the GPU.
   MASKL_INLINE bool draws_all() const { return is_backward && work_.keeps_order; }
 
+  MASKL_INLINE u32 tickets() const { return part_tickets_ + work_.items; }
+
   /// Each block's last draw is past the items.
   MASKL_INLINE u32 next_ticket() const {
     const u32 dealt = draws_all() ? 0 : gridDim.x;
-    return dealt + draw_ticket(work_, work_.items + gridDim.x - dealt);
+    return dealt + draw_ticket(work_, tickets() + gridDim.x - dealt);
   }
 
   /// Neighbouring rows run at about the same time, and should reach a column while it is still in L2. If they start at
@@ -89,6 +91,7 @@ class Scheduler {
   const Plan& plan_;
   const Work& work_;
   Stream& stream_;
+  const u32 part_tickets_;
   Tile held_;
   u32 items_ = 0;
   u32 tiles_ = 0;

@@ -60,7 +60,8 @@ MASKL_INLINE i32 classify_row(const Plan& plan, const typename Mask::Data& data,
     }
     const u32 live = __ballot_sync(all_lanes, (word.kept | word.tried) != 0);
     if (live != 0) {
-      if (row.end_tile == 0) row.first_tile = (base + __ffs(static_cast<i32>(live)) - 1) * span_tiles;
+      const i32 my_first = span * span_tiles + __ffs(static_cast<i32>(word.kept | word.tried)) - 1;
+      if (row.end_tile == 0) row.first_tile = __shfl_sync(all_lanes, my_first, __ffs(static_cast<i32>(live)) - 1);
       row.end_tile =
           __shfl_sync(all_lanes, span * span_tiles + highest_bit(word.kept | word.tried) + 1, highest_bit(live));
     }
@@ -79,7 +80,7 @@ MASKL_INLINE void classify_kernel(const Plan& plan, const typename Mask::Data& d
   if (id >= grid.heads * grid.rows.slots) return;
   const Piece piece = piece_at(grid.sequences, grid.batch.q, grid.rows, id % grid.rows.slots);
   const Sequence sequence = sequence_of(grid.batch, piece.b);
-  TileRow row{sequence, piece.b, -1, id, 0, 0};
+  TileRow row{sequence, piece.b, -1, id};
   i32 weight = -1;
   const bool is_mine = sequence.q.len >= plan.min_queries && sequence.q.len <= plan.max_queries;
   if (is_mine && is_inside(sequence.q, grid.rows.size, piece.index)) {

@@ -178,9 +178,16 @@ class PortableForward {
     for (i32 block = 0; block < blocks; ++block) {
       Corner at = corner_of_rows(block);
       const i32 rows = item_.sequence.q.len - first_row(block);
-      const FinishedRows finished = finish_rows<Config, Score>(args_, at.head, item_.kv_head, softmax_[block]);
-      if (first_value_column<Config>() == 0) finished.store_lse(args_.results.lse, at, rows);
+      const bool stores_weights = first_value_column<Config>() == 0;
       if constexpr (!Mask::keeps_all) report_non_finite(args_.results, out_[block]);
+      if (uniform(item_.is_part)) {
+        const PartialRows<Config> partial{args_.partials, item_.ticket, warp_ * my_rows + block * warp_rows, rows};
+        if (stores_weights) partial.store_weights(softmax_[block], unit_of_scores<Score>(scale()));
+        partial.store_values(out_[block]);
+        continue;
+      }
+      const FinishedRows finished = finish_rows<Config, Score>(args_, at.head, item_.kv_head, softmax_[block]);
+      if (stores_weights) finished.store_lse(args_.results.lse, at, rows);
       at.column = first_value_column<Config>();
       store_directly<Element>(out_[block], finished.factors,
                               {args_.results.out, at, rows, 0, used_value_columns<Config>()});
@@ -204,6 +211,7 @@ MASKL_INLINE void forward_kernel(const ForwardArguments& args, const typename Ma
                                  const typename Score::Data& score) {
   using Block = PortableForward<Config, Mask, Score>;
   auto& shared = pinned_shared<typename Block::Shared, Config::shared_bytes>();
+  let_next_kernel_start();
   shared.place_warps(args.plan.grid.rows.size);
   const auto locate = [&](const Item& item) {
     const Corner at = corner_of(args.plan.grid.batch.kv, item.sequence.kv, item.b, item.kv_head, 0);

@@ -1,5 +1,6 @@
-// A warp's matrix products, in blocks of 16 rows of mma accumulators. What the tensor cores cannot take goes by
-// plain multiply-adds into the same accumulators, so that everything around a product is shared.
+// A warp's matrix products, in blocks of 16 rows of mma accumulators. f32 goes by three products in TF32, and what
+// tensor cores cannot take by plain multiply-adds into the same accumulators, so that everything around a product is
+// shared.
 #pragma once
 
 #include "attention/softmax.cuh"
@@ -22,6 +23,8 @@ struct Depth {
 template <class Tile, bool lines_are_columns>
 struct TileFactor {
   static constexpr bool is_in_registers = false;
+  /// The order of depths in which it loads floats without conflicts between banks.
+  static constexpr bool floats_come_in_pairs = lines_are_columns;
   const Tile& tile;
   i32 first;
 
@@ -38,6 +41,27 @@ struct TileFactor {
     }
   }
   MASKL_INLINE void fragment(i32 block, i32 step, u32 (&to)[4]) const { load<true>(block, step, to); }
+
+  /// 16 lines by 8 of depth, in f32. A lane holds depths l and l + 4, or `in_pairs` 2 l and 2 l + 1 as accumulators do.
+  template <bool is_left, bool in_pairs>
+  MASKL_INLINE void load_floats(i32 block, i32 depth, float (&to)[4]) const {
+    if constexpr (!lines_are_columns && !in_pairs) {
+      const i32 matrix = lane_index() / 8;
+      const i32 line = first + block * warp_rows + 8 * (is_left ? matrix % 2 : matrix / 2) + lane_index() % 8;
+      u32 bits[4];
+      load_matrices(shared_address(&tile.at[line][depth + 4 * (is_left ? matrix / 2 : matrix % 2)]), bits);
+#pragma unroll
+      for (i32 i = 0; i < 4; ++i) to[i] = __uint_as_float(bits[i]);
+    } else {
+      static_assert(in_pairs);
+#pragma unroll
+      for (i32 i = 0; i < 4; ++i) {
+        const i32 line = first + block * warp_rows + row_in_warp(is_left ? i % 2 : i / 2);
+        const i32 place = depth + column_of_bit(is_left ? i / 2 : i % 2);
+        to[i] = lines_are_columns ? tile.at[place][line] : tile.at[line][place];
+      }
+    }
+  }
 
   MASKL_INLINE float at(i32 line, Depth depth) const {
     return to_float(lines_are_columns ? tile.at[depth.index()][first + line] : tile.at[first + line][depth.index()]);
@@ -60,12 +84,18 @@ MASKL_INLINE TileFactor<Tile, true> columns_of(const Tile& tile, i32 first) {
 template <class Element, i32 blocks, i32 count>
 struct AccumulatorFactor {
   static constexpr bool is_in_registers = true;
+  static constexpr bool floats_come_in_pairs = true;
   const float (&values)[blocks][count];
 
   MASKL_INLINE void fragment(i32 block, i32 step, u32 (&to)[4]) const {
 #pragma unroll
     for (i32 i = 0; i < 4; ++i)
       to[i] = pack<Element>(values[block][8 * step + 2 * i], values[block][8 * step + 2 * i + 1]);
+  }
+  template <bool is_left, bool in_pairs>
+  MASKL_INLINE void load_floats(i32 block, i32 depth, float (&to)[4]) const {
+#pragma unroll
+    for (i32 i = 0; i < 4; ++i) to[i] = values[block][accumulator_of(i % 2, depth / 4 + i / 2)];
   }
   MASKL_INLINE float value(i32 block, i32 row, Depth depth) const {
     return __shfl_sync(all_lanes, values[block][accumulator_of(row, 4 * depth.step + depth.bit)], depth.holder, 4);
@@ -100,6 +130,61 @@ MASKL_INLINE void add_mma_step(float (&d)[blocks][count], const Left& a, const R
   }
 }
 
+/// Two steps of TF32, with each float as the sum of two such numbers.
+struct SplitFloats {
+  u32 high[2][4];
+  u32 low[2][4];
+
+  template <bool is_left, bool in_pairs, class Factor>
+  MASKL_INLINE void load(const Factor& factor, i32 block, i32 step) {
+    constexpr u32 tf32_bits = 0xffffe000U;
+#pragma unroll
+    for (i32 half = 0; half < 2; ++half) {
+      float values[4];
+      factor.template load_floats<is_left, in_pairs>(block, step * product_depth + half * Mma<float>::depth, values);
+#pragma unroll
+      for (i32 i = 0; i < 4; ++i) {
+        high[half][i] = __float_as_uint(values[i]) & tf32_bits;
+        low[half][i] = __float_as_uint(values[i] - __uint_as_float(high[half][i]));
+      }
+    }
+  }
+};
+
+/// Leaves out only the product of the two low parts. Tensor cores round their sums towards zero, which would add up
+/// along a row, so each step is summed apart.
+template <i32 blocks, i32 count, class Left, class Right>
+MASKL_INLINE void add_split_step(float (&d)[blocks][count], const Left& a, const Right& b, i32 step) {
+  constexpr bool in_pairs = Left::floats_come_in_pairs || Right::floats_come_in_pairs;
+  SplitFloats left[blocks];
+#pragma unroll
+  for (i32 block = 0; block < blocks; ++block) left[block].template load<true, in_pairs>(a, block, step);
+#pragma unroll
+  for (i32 group = 0; group < count / 8; ++group) {
+    SplitFloats right;
+    right.load<false, in_pairs>(b, group, step);
+    float sums[blocks][8] = {};
+#pragma unroll
+    for (i32 term = 0; term < 6; ++term) {
+      const i32 half = term % 2;
+      const u32* of_right = term / 2 == 0 ? right.low[half] : right.high[half];
+#pragma unroll
+      for (i32 block = 0; block < blocks; ++block) {
+        const u32* of_left = term / 2 == 1 ? left[block].low[half] : left[block].high[half];
+        multiply_add<float>(&sums[block][0], of_left, of_right[0], of_right[1]);
+        multiply_add<float>(&sums[block][4], of_left, of_right[2], of_right[3]);
+      }
+    }
+#pragma unroll
+    for (i32 i = 0; i < blocks * 8; ++i) d[i / 8][8 * group + i % 8] += sums[i / 8][i % 8];
+  }
+}
+
+template <class Element, class Left>
+concept SplitsFloats = is_same<Element, float> && Mma<float>::exists && requires {
+  Left::floats_come_in_pairs;
+};
+
 template <i32 blocks, i32 count, class Left, class Right>
 MASKL_INLINE void add_plain_step(float (&d)[blocks][count], const Left& a, const Right& b, i32 step) {
 #pragma unroll 1
@@ -129,6 +214,8 @@ MASKL_INLINE void add_product(float (&d)[blocks][count], const Left& a, const Ri
   for (i32 step = 0; step < steps; ++step) {
     if constexpr (has_tensor_cores<Element>) {
       add_mma_step<Element>(d, a, b, step);
+    } else if constexpr (SplitsFloats<Element, Left>) {
+      add_split_step(d, a, b, step);
     } else {
       add_plain_step(d, a, b, step);
     }

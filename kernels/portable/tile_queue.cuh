@@ -28,7 +28,10 @@ class TileQueue {
     if (warp_index() == 0) {
       // Items that wait for earlier ones must know that those have started.
       const u32 ticket = is_backward && work.keeps_order ? draw_ticket(work, work.items) : blockIdx.x;
-      const TileRow* row = claim_item<is_backward>(plan, work, ticket, item);
+      const u32 part_tickets = is_backward ? 0 : part_tickets_of(plan, work);
+      const TileRow* row = uniform(ticket < part_tickets + work.items)
+                               ? claim_item<is_backward>(plan, work, ticket, part_tickets, item)
+                               : nullptr;
       if (lane_index() == 0) {
         row_ = row;
         cursor_ = {0, 0, all_tiles, is_backward ? work.heads_per_item : 1};

@@ -60,6 +60,12 @@ MASKL_INLINE Number warp_sum(Number value) {
   return value;
 }
 
+MASKL_INLINE i32 warp_max(i32 value) {
+#pragma unroll
+  for (i32 step = 1; step < warp_size; step *= 2) value = max(value, __shfl_xor_sync(all_lanes, value, step));
+  return value;
+}
+
 /// The inclusive prefix sum over a warp's lanes.
 MASKL_INLINE i32 warp_prefix_sum(i32 value) {
 #pragma unroll

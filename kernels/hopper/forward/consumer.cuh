@@ -17,15 +17,26 @@ class Consumer {
   static constexpr i32 depth_steps = steps_for(Config::head_dim);
   static constexpr i32 keys = Shared::keys;
   using Weights = TileWeights<Element, keys>;
-  /// See TileWeights::try_replacing. Beside a long score or dropout it would save little.
-  static constexpr bool has_shortcut = !Score::is_long && !Config::dropout;
-  /// Whether the shortcut needs help to stay within its registers.
-  static constexpr bool is_tight = Config::head_dim > 128 ||
-                                   (Config::q_in_registers && Config::value_dim > 64 && Config::value_dim <= 96) ||
-                                   (Shared::warpgroups > 2 && !Score::is_identity);
-  /// Added to a tile's flags when this warp must not take the shortcut, and when it took it in vain.
-  static constexpr u32 unsettled = 1U << Tile::flag_bits;
-  static constexpr u32 retried = 2 * unsettled;
+  static constexpr Registers registers{
+      Shared::consumer_registers, Config::head_dim > 128 ||
+                                      (Config::q_in_registers && Config::value_dim > 64 && Config::value_dim <= 96) ||
+                                      (Shared::consumer_registers < 200 && (!Score::is_identity || Config::dropout))};
+
+  /// A round multiplies one tile's scores and the previous tile's values. A branch that is taken costs as much as two
+  /// exponentials, so all that is known of it is in one word, where conditions that seldom hold share their branch.
+  struct Round {
+    u32 number;
+    u32 flags;                                                 ///< The tile's, and these two:
+    static constexpr u32 must_search = 1U << Tile::flag_bits;  ///< The softmax's references cannot be trusted.
+    static constexpr u32 values_freed = 2 * must_search;
+
+    MASKL_INLINE bool has(u32 any_of) const { return (flags & any_of) != 0; }
+    MASKL_INLINE bool opens_item() const { return has(Tile::first); }
+    MASKL_INLINE bool closes_item() const { return opens_item() && number > 0; }
+    MASKL_INLINE bool searches() const { return has(Tile::first | must_search); }
+    /// Beside a long score, weighing without a search would save little.
+    MASKL_INLINE bool is_plain() const { return !Score::is_long && !has(Tile::first | Tile::masked | must_search); }
+  };
 
  public:
   MASKL_INLINE Consumer(const ForwardArguments& args, const typename Mask::Data& mask,
@@ -35,52 +46,37 @@ class Consumer {
         score_(score),
         shared_(shared),
         warp_(warp),
-        head_in_tile_(warp * warp_rows / args.plan.grid.rows.size),
-        first_row_(warp * warp_rows % args.plan.grid.rows.size) {}
+        head_in_tile_(min(warp * warp_rows / args.plan.grid.rows.size, args.work.heads_per_item - 1)),
+        first_row_(warp * warp_rows - head_in_tile_ * args.plan.grid.rows.size) {
+    ptxas::set_for_first_products(weights_.packed);
+    ptxas::set_for_first_products(scores_);
+    ptxas::set_for_first_products(out_);
+    if constexpr (Config::q_in_registers) ptxas::set_for_first_products(queries_);
+  }
 
   /// The first round multiplies values that do not exist, and the last one keys that do not. Both results are dropped.
   /// That costs less than a microsecond, and keeps one copy of the loop's body, which halves the time to compile it.
-  /// A branch that is taken costs as much as two exponentials, so conditions that seldom hold share theirs.
   MASKL_INLINE void run() {
-    bool adds = false;
-    u32 flags = uniform(next_flags(0));
-    for (u32 number = 0;; ++number) {
-      const bool is_first = (flags & Tile::first) != 0;
-      const bool stops = (flags & Tile::stop) != 0;
-      PairBits bits = open_tile(number, flags);
-      multiply_keys(number);
-      shared_.v_loaded.wait(number);
-      multiply_values(number, adds);
-      adds = !is_first;
+    for (Round round{0, uniform(await_tile(0))};; ++round.number) {
+      PairBits bits = open_tile(round);
+      multiply_keys(round);
+      multiply_previous_values(round);
 
       float factors[2];
-      if (has_shortcut && (flags & (Tile::first | Tile::masked | unsettled)) == 0) {
-        u32 next;
-        if (take_shortcut(number, flags, next)) {
-          flags = next;
-          continue;
-        }
-        flags |= unsettled | retried;
+      if (round.is_plain()) {
+        if (weigh_without_search(round)) continue;
       } else {
-        bits = with_stored_bits(number, flags, bits);
-        await_scores(number, flags);
-        if (!Score::is_identity && !stops) apply_score(number, 0, keys / 2);
-        if ((flags & (Tile::first | unsettled)) != 0) {
-          if (is_first && number > 0) finish_item(item_ - 1, factors);
-          if (Score::is_identity) apply_score(number, 0, keys / 2);  // For a scale that is not positive.
-        }
+        bits = with_stored_bits(round, bits);
+        complete_scores(round, factors);
       }
-      const auto outcome =
-          weights_.replace(scores_, bits, is_first, (flags & (Tile::first | unsettled)) != 0, to_log2(), factors);
-      apply_dropout(number);
-      pin(out_);
-      shared_.v_loaded.release_if((flags & retried) == 0, number);
-      if (is_first | outcome.moved) {
-        if (!is_first) scale_rows(out_, factors);
-        if (is_first && number > 0) store_item(item_ - 1, factors);
-        if (stops) break;
+      const auto weighed = weigh(round, bits, factors);
+      if (round.opens_item() | weighed.moved) {
+        if (!round.opens_item()) scale_rows(out_, factors);
+        if (round.closes_item()) store_item(item_ - 1, factors);
+        if (round.has(Tile::stop)) break;
       }
-      flags = uniform(next_flags(number + 1)) | (outcome.is_settled && scale_ > 0 ? 0 : unsettled);
+      round.flags =
+          uniform(await_tile(round.number + 1)) | (weighed.is_settled && may_skip_search() ? 0 : Round::must_search);
     }
     wait_for_store_sources();
   }
@@ -88,8 +84,11 @@ class Consumer {
  private:
   MASKL_INLINE i32 warpgroup() const { return warp_ / warpgroup_warps; }
   MASKL_INLINE float to_log2() const { return unit_of_scores<Score>(scale_) * log2_e; }
+  /// Whether a warp searches depends on all its rows, and so then do a row's last bits.
+  MASKL_INLINE bool may_skip_search() const { return scale_ > 0 && !args_.batch_invariant; }
 
-  MASKL_INLINE u32 next_flags(u32 number) const {
+  /// Returns its flags.
+  MASKL_INLINE u32 await_tile(u32 number) const {
     shared_.k_loaded.wait(number);
     return shared_.stream.tile(number).flags;
   }
@@ -99,16 +98,16 @@ class Consumer {
   }
 
   /// Does what must come before a tile's product, while the scores' registers are still free.
-  MASKL_INLINE PairBits open_tile(u32 number, u32 flags) {
+  MASKL_INLINE PairBits open_tile(Round round) {
     PairBits bits{all_lanes, all_lanes};
-    if ((flags & (Tile::first | Tile::evaluate | Tile::ragged)) == 0) return bits;
-    if ((flags & Tile::first) != 0) ++item_;
-    if ((flags & Tile::stop) != 0) return {};
-    if ((flags & Tile::first) != 0) open_item(item_);
-    if ((flags & (Tile::evaluate | Tile::ragged)) == 0) return bits;
+    if (!round.has(Tile::first | Tile::evaluate | Tile::ragged)) return bits;
+    if (round.opens_item()) ++item_;
+    if (round.has(Tile::stop)) return {};
+    if (round.opens_item()) open_item(item_);
+    if (!round.has(Tile::evaluate | Tile::ragged)) return bits;
     const Item& item = shared_.stream.item(item_);
-    const i32 first_column = shared_.stream.tile(number).first_column;
-    if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
+    const i32 first_column = shared_.stream.tile(round.number).first_column;
+    if (!Mask::keeps_all && round.has(Tile::evaluate)) {
       bits = evaluate_strip<Mask, keys, (Mask::is_large ? 1 : 2)>(mask_, context_for(item), item.first_row + first_row_,
                                                                   first_column);
     }
@@ -130,8 +129,8 @@ class Consumer {
     }
   }
 
-  MASKL_INLINE void multiply_keys(u32 number) {
-    const SharedMatrix<keys> k(shared_address(shared_.k[number % Config::stages]));
+  MASKL_INLINE void multiply_keys(Round round) {
+    const SharedMatrix<keys> k(shared_address(shared_.k[round.number % Config::stages]));
     const SharedMatrix<Shared::rows> queries(shared_address(shared_.q[item_ % Config::q_stages]) +
                                              warpgroup() * warpgroup_rows * slab_row_bytes);
     if constexpr (Config::q_in_registers) pin(queries_);
@@ -147,57 +146,84 @@ class Consumer {
     commit_products();
   }
 
-  /// Of the tile before. Each chunk is a group of its own, whose weights can be replaced as soon as it is done.
-  MASKL_INLINE void multiply_values(u32 number, bool adds) {
-    const SharedMatrix<keys> values(shared_address(shared_.v[number % Config::stages]));
+  /// Each chunk is a group of its own, whose weights can be replaced as soon as it is done.
+  MASKL_INLINE void multiply_previous_values(Round round) {
+    shared_.v_loaded.wait(round.number);
+    const SharedMatrix<keys> values(shared_address(shared_.v[round.number % Config::stages]));
     begin_products();
 #pragma unroll
     for (i32 step = 0; step < keys / product_depth; step += Weights::chunk_steps) {
-      multiply_down<Element>(out_, weights_.packed, values, adds, step, step + Weights::chunk_steps);
+      multiply_down<Element>(out_, weights_.packed, values, has_sums_, step, step + Weights::chunk_steps);
       commit_products();
     }
+    has_sums_ = !round.opens_item();
   }
 
-  MASKL_INLINE PairBits with_stored_bits(u32 number, u32 flags, PairBits bits) const {
-    const u32 ignored = (flags & Tile::has_bits) != 0 ? 0 : all_lanes;
-    return bits & read_strip(shared_.bits[number % Config::stages] + first_row_ * words_per_query,
+  MASKL_INLINE PairBits with_stored_bits(Round round, PairBits bits) const {
+    const u32 ignored = round.has(Tile::has_bits) ? 0 : all_lanes;
+    return bits & read_strip(shared_.bits[round.number % Config::stages] + first_row_ * words_per_query,
                              [&](const u32* word) { return *word | ignored; });
   }
 
   /// Waits for a tile's first product, and frees what it read.
-  MASKL_INLINE void await_scores(u32 number, u32 flags) {
+  MASKL_INLINE void await_scores(Round round) {
     wait_for_products<Weights::chunks>();
     pin(scores_);
-    shared_.k_loaded.release(number);
-    shared_.q_loaded.release_if((flags & (Config::q_in_registers ? Tile::first : Tile::last)) != 0, item_);
+    shared_.k_loaded.release(round.number);
+    shared_.q_loaded.release_if(round.has(Config::q_in_registers ? Tile::first : Tile::last), item_);
   }
 
-  MASKL_INLINE void apply_score(u32 number, i32 begin, i32 end) {
+  MASKL_INLINE void apply_score(Round round, i32 begin = 0, i32 end = keys / 2) {
     const Item& item = shared_.stream.item(item_);
-    row_scores_.apply(score_, context_for(item), item.first_row + first_row_, shared_.stream.tile(number).first_column,
-                      scale_, scores_, begin, end);
+    row_scores_.apply(score_, context_for(item), item.first_row + first_row_,
+                      shared_.stream.tile(round.number).first_column, scale_, scores_, begin, end);
   }
 
-  MASKL_INLINE void apply_dropout(u32 number) {
+  MASKL_INLINE void apply_dropout(Round round) {
     if constexpr (Config::dropout) {
       const Item& item = shared_.stream.item(item_);
       for_each_dropped<keys / 2>(args_.dropout, context_for(item), item.first_row + first_row_,
-                                 shared_.stream.tile(number).first_column, [&](i32 i) { weights_.drop(i); });
+                                 shared_.stream.tile(round.number).first_column, [&](i32 i) { weights_.drop(i); });
     }
   }
 
-  /// Applies the score, frees the round's buffers, and finds the next tile's flags. Returns whether the weights hold.
-  MASKL_INLINE bool take_shortcut(u32 number, u32 flags, u32& next) {
-    await_scores(number, flags & ~Tile::first);
+  /// The way of most tiles. If the weights hold it makes `round` the next tile's, and otherwise one that weigh() takes.
+  MASKL_INLINE bool weigh_without_search(Round& round) {
+    await_scores({round.number, round.flags & ~Tile::first});
     const auto score = [&](i32 begin, i32 end) {
-      if constexpr (!Score::is_identity) apply_score(number, begin, end);
+      if constexpr (!Score::is_identity) apply_score(round, begin, end);
     };
-    const bool holds = weights_.template try_replacing<Shared::warpgroups == 2>(
-        scores_, to_log2(), !is_tight || scale_ > 0, score, [&] { next = next_flags(number + 1); });
+    u32 next;
+    const bool holds = weights_.template try_replacing<registers>(scores_, to_log2(), score,
+                                                                  [&] { next = await_tile(round.number + 1); });
     pin(out_);
-    shared_.v_loaded.release(number);
+    shared_.v_loaded.release(round.number);
+    if (holds) apply_dropout(round);
     next = uniform(next);
+    round.flags = holds ? next : round.flags | Round::must_search | Round::values_freed;
     return holds;
+  }
+
+  /// Readies the scores for weigh(). The softmax is about to start again, so it also finishes the previous item's.
+  MASKL_INLINE void complete_scores(Round round, float (&factors)[2]) {
+    await_scores(round);
+    if (!Score::is_identity && !round.has(Tile::stop)) apply_score(round);
+    if (!round.searches()) return;
+    if (round.closes_item()) finish_item(item_ - 1, factors);
+    if (Score::is_identity) apply_score(round);  // For a scale that is not positive.
+  }
+
+  /// When this returns, the previous tile's values have been multiplied.
+  MASKL_INLINE auto weigh(Round round, PairBits bits, float (&factors)[2]) {
+    const auto outcome = weights_.replace(scores_, bits, round.opens_item(), round.searches(), to_log2(), factors);
+    apply_dropout(round);
+    pin(out_);
+    shared_.v_loaded.release_if(!round.has(Round::values_freed), round.number);
+    return outcome;
+  }
+
+  MASKL_INLINE PartialRows<Config> partial_rows(const Destination& to) const {
+    return {args_.partials, to.part_ticket, warp_ * warp_rows, to.rows - first_row_};
   }
 
   MASKL_INLINE RowsOut rows_of(const Destination& to) const {
@@ -211,6 +237,11 @@ class Consumer {
   /// What of an item's results need not wait for its last product.
   MASKL_INLINE void finish_item(u32 number, float (&factors)[2]) const {
     const Destination& to = shared_.destination(number);
+    if (uniform(to.part_ticket != Destination::whole)) {
+      partial_rows(to).store_weights(weights_.softmax, unit_of_scores<Score>(scale_for<Config>(args_, to.kv_head)));
+      __syncwarp();
+      return;
+    }
     const RowsOut out = rows_of(to);
     const FinishedRows finished = finish_rows<Config, Score>(args_, out.at.head, to.kv_head, weights_.softmax);
     finished.store_lse(args_.results.lse, out.at, out.rows);
@@ -221,14 +252,16 @@ class Consumer {
 
   /// Each warp stores its own 16 rows, so no barrier is needed.
   MASKL_INLINE void store_item(u32 number, const float (&factors)[2]) {
-    const RowsOut out = rows_of(shared_.destination(number));
+    const Destination& to = shared_.destination(number);
     if constexpr (!Mask::keeps_all) report_non_finite(args_.results, out_);
-    if constexpr (Config::stages_output) {
-      store_rows<Element, warp_rows>(out_, factors, shared_.out[warp_], args_.out_map, out);
+    if (uniform(to.part_ticket != Destination::whole)) {
+      partial_rows(to).store_values(out_);
+    } else if constexpr (Config::stages_output) {
+      store_rows<Element, warp_rows>(out_, factors, shared_.out[warp_], args_.out_map, rows_of(to));
     } else {
-      store_directly<Element>(out_, factors, out);
-      __syncwarp();
+      store_directly<Element>(out_, factors, rows_of(to));
     }
+    __syncwarp();
   }
 
   const ForwardArguments& args_;
@@ -237,9 +270,10 @@ class Consumer {
   Shared& shared_;
   const i32 warp_;
   const i32 head_in_tile_;
-  const i32 first_row_;  ///< This warp's, among the item's queries.
+  const i32 first_row_;  ///< This warp's, among the item's queries. A spare warp's lies past them.
 
   u32 item_ = ~0U;
+  bool has_sums_ = false;  ///< The output's accumulators hold earlier tiles of the item whose values come next.
   float scale_ = args_.scale;
   RowScores<Score> row_scores_;
   Weights weights_;

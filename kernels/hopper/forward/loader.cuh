@@ -32,11 +32,13 @@ class Loader {
   }
   MASKL_INLINE void run_queries() {
     prefetch_map(args_.q_map);
+    clear_spare_queries();
     follow([&](const Tile& tile, u32) { load_queries(tile); });
   }
 
   /// One warp does it all, in the order of need: K of a tile, Q if it opens an item, then V of the tile before.
   MASKL_INLINE void run_all() {
+    clear_spare_queries();
     skip_first_values();
     follow([&](const Tile& tile, u32 number) {
       load_keys(tile, number);
@@ -68,17 +70,30 @@ class Loader {
     if (elected()) shared_.v_loaded.filled[0].arrive();
   }
 
+  MASKL_INLINE i32 used_rows() const { return args_.work.heads_per_item * args_.plan.grid.rows.size; }
+
+  /// Heads that do not divide the warps leave some spare, which would be slow on whatever their rows held.
+  MASKL_INLINE void clear_spare_queries() {
+    if (used_rows() == Shared::rows) return;
+    for (char* queries : shared_.q) clear_tail<Shared::rows, Shared::key_slabs>(queries, used_rows());
+  }
+
   MASKL_INLINE void load_queries(const Tile& tile) {
     if (!tile.is(Tile::first) || tile.is(Tile::stop)) return;
     const Item& item = shared_.stream.item(tile.item);
     Corner at = corner_of(args_.plan.grid.batch.q, item.sequence.q, item.b, item.first_head, item.first_row);
-    const Destination destination{item.sequence.q.len - item.first_row, at.row, at.head, at.outer, item.kv_head};
+    const Destination destination{min(item.sequence.q.len - item.first_row, args_.plan.grid.rows.size),
+                                  at.row,
+                                  at.head,
+                                  at.outer,
+                                  item.kv_head,
+                                  item.is_part ? item.ticket : Destination::whole};
     if (tile.is(Tile::blank)) at.outer = -1;
     if (elected()) prefetch_slabs<Shared::key_slabs>(args_.q_map, at);
     Barrier& filled = shared_.q_loaded.acquire(tile.item);
     if (!elected()) return;
     shared_.destination(tile.item) = destination;
-    filled.arrive_expecting(Shared::query_bytes);
+    filled.arrive_expecting(used_rows() * Shared::key_slabs * slab_row_bytes);
     load_slabs<Shared::rows, Shared::key_slabs>(shared_address(shared_.q[tile.item % Config::q_stages]), args_.q_map,
                                                 at, filled, Eviction::first);
   }
@@ -92,14 +107,14 @@ class Loader {
       if (elected()) landed.arrive();
       return;
     }
-    if (elected()) {
-      const u32 bit_bytes = tile.is(Tile::has_bits) ? args_.plan.grid.rows.size * words_per_query * sizeof(u32) : 0;
-      landed.arrive_expecting(landing_slabs<Config>(Shared::key_slabs) * slab_bytes + bit_bytes);
-      if (bit_bytes != 0) {
-        load_bytes(shared_address(shared_.bits[stage]), stored_bits_at(args_.plan, tile.slot), bit_bytes, landed);
-      }
-    }
+    const u32 bit_bytes = tile.is(Tile::has_bits) ? args_.plan.grid.rows.size * words_per_query * sizeof(u32) : 0;
+    if (elected()) landed.arrive_expecting(landing_slabs<Config>(Shared::key_slabs) * slab_bytes + bit_bytes);
     load_tile<Shared::key_slabs>(tile, first_box, args_.k_map, shared_.k[stage], landed);
+    if (bit_bytes == 0) return;
+    // Consumers read bits by ordinary loads, which their release of the stage does not order before TMA's writes.
+    fence_for_async_units();
+    if (elected())
+      load_bytes(shared_address(shared_.bits[stage]), stored_bits_at(args_.plan, tile.slot), bit_bytes, landed);
   }
 
   /// A weight of zero does not cancel a NaN, so values past a sequence's end must be cleared, unless the tensor ends

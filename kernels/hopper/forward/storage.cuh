@@ -15,12 +15,15 @@ MASKL_INLINE constexpr i32 landing_slabs(i32 slabs) {
 
 /// Where an item's results go. The loader works it out, to spare the consumers.
 struct alignas(16) Destination {
-  i32 rows;  ///< That exist, or more.
+  i32 rows;  ///< Of each head, that exist.
   i32 row;
   i32 head;
   i32 outer;
 
   i32 kv_head;
+  u32 part_ticket;  ///< `whole` unless the item is a part of a split row.
+
+  static constexpr u32 whole = ~0U;
 };
 
 template <class Config>
@@ -31,6 +34,13 @@ struct alignas(1024) Storage {
   static constexpr i32 key_slabs = slabs_for(Config::head_dim);
   static constexpr i32 value_slabs = slabs_for(Config::value_dim);
   static constexpr bool is_fp8 = is_same<typename Config::Stored, E4M3>;
+  // The warpgroups' registers add up to what the block was launched with.
+  static constexpr i32 launched_registers = 512 / Config::resident_blocks / (warpgroups + 1) / 8 * 8;
+  static constexpr i32 producer_registers = launched_registers > 128 || (warpgroups == 1 && launched_registers == 128)
+                                                ? 40
+                                                : 32;
+  static constexpr i32 consumer_registers =
+      (launched_registers * (warpgroups + 1) - producer_registers) / warpgroups / 8 * 8;
   static constexpr u32 query_bytes = rows * key_slabs * slab_row_bytes;
   static constexpr u32 staged_bytes = warp_rows * value_slabs * slab_row_bytes;
   static_assert(rows == warpgroups * warpgroup_rows);

@@ -4,9 +4,16 @@
 #pragma once
 
 #include "attention/softmax.cuh"
+#include "hopper/ptxas.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace maskl::device {
+
+/// A consumer's.
+struct Registers {
+  i32 per_thread;
+  bool are_tight;
+};
 
 /// The products of the old chunks must be the last groups that were committed, one for each.
 template <class Element, i32 keys>
@@ -32,12 +39,11 @@ class TileWeights {
   u32 packed[keys / 4];
 
   /// For a tile that is kept whole, when the softmax is settled. Returns false if replace() must follow.
-  /// - score(begin, end) comes before those accumulators are used. With `scores_early` it need not wait for the old
-  ///   products, which takes more registers.
-  /// - midway() must branch, or ptxas would wait for all the old products at the start.
-  /// - `always` is true. A compiler that cannot tell cannot put off the first half's packing, which saves registers.
-  template <bool scores_early, class Score, class Midway>
-  MASKL_INLINE bool try_replacing(Scores& scores, float to_log2, bool always, Score score, Midway midway) {
+  /// score(begin, end) comes before those accumulators are used, and await_next() halfway.
+  template <Registers registers, class Score, class Await>
+  MASKL_INLINE bool try_replacing(Scores& scores, float to_log2, Score score, Await await_next) {
+    // The score need not wait for the old products, but that takes more registers.
+    constexpr bool scores_early = registers.per_thread > 200;
     constexpr i32 half = chunks / 2;
     float shifts[2];
     softmax.settled_shifts(to_log2, shifts);
@@ -45,12 +51,12 @@ class TileWeights {
     if (scores_early) score(0, half * chunk_scores);
     wait_for_products<chunks - half>();
 
-    if (always) {
+    if (!registers.are_tight || ptxas::opaque_true()) {
       if (!scores_early) score(0, half * chunk_scores);
       exponentiate(scores, 0, half, to_log2, shifts, sums);
     }
 
-    midway();
+    ptxas::hold_next_wait_below(await_next);
     if (scores_early) score(half * chunk_scores, chunks * chunk_scores);
     wait_for_products<0>();
     if (!scores_early) score(half * chunk_scores, chunks * chunk_scores);
@@ -142,12 +148,9 @@ class TileWeights {
       drop_masked(scores, bits, chunk * chunk_scores, (chunk + 1) * chunk_scores);
       exponentiate(scores, chunk, chunk + 1, to_log2, shifts, sums);
     } else {
-      // This gives zeros. ptxas would lift plain ones above the wait and then run the products one at a time. And
-      // with no use of the old weights here, it would put off try_replacing()'s packing until its last exponential.
 #pragma unroll
-      for (i32 i = chunk * chunk_scores / 2; i < (chunk + 1) * chunk_scores / 2; ++i) {
-        asm volatile("shl.b32 %0, %0, %1;" : "+r"(packed[i]) : "r"(live | 32) : "memory");
-      }
+      for (i32 i = chunk * chunk_scores / 2; i < (chunk + 1) * chunk_scores / 2; ++i)
+        ptxas::zero_after_wait(packed[i], live);
     }
     if constexpr (chunk + 1 < chunks) replace_from<chunk + 1>(scores, bits, live, to_log2, shifts, sums);
   }

@@ -18,6 +18,14 @@ namespace {
        formats.dtype == DType::f32 ? "; f16 would" : "");
 }
 
+/// Where a batch of unknown lengths is cut in two: at the queries whose heads fill one tile of the decoding kernel.
+int few_queries(const abi::Batch& batch, const DeviceProgram& program) {
+  constexpr int tile_rows = 64;
+  constexpr int fewest = 4;
+  if ((program.traits.uses & ir::uses_h) != 0) return abi::max_decode_queries;
+  return std::clamp(tile_rows / (batch.heads / batch.kv_heads), fewest, abi::max_decode_queries);
+}
+
 template <class Kernels>
 std::optional<schedule::Part> cheapest(const Kernels& kernels, const runtime::Problem& problem,
                                        schedule::QueryCounts queries) {
@@ -65,12 +73,15 @@ schedule::Schedule Catalogue::choose(const runtime::Problem& problem) const {
     return *part;
   };
   const abi::Axis& q = problem.batch.q;
+  const int few = few_queries(problem.batch, program_);
   schedule::Schedule chosen;
-  if ((q.starts == nullptr && q.used == nullptr) || q.max_len <= abi::max_decode_queries) {
+  if ((q.starts == nullptr && q.used == nullptr) || q.max_len <= few) {
     chosen.add_forward(part_for({1, q.max_len}));
   } else {
-    chosen.add_forward(part_for({abi::max_decode_queries + 1, q.max_len}));
-    chosen.add_forward(part_for({1, abi::max_decode_queries}));
+    const schedule::Part of_many = part_for({few + 1, q.max_len});
+    const schedule::Part of_few = part_for({1, few});
+    chosen.add_forward(of_many.kernel == of_few.kernel ? part_for({1, q.max_len}) : of_many);
+    if (of_many.kernel != of_few.kernel) chosen.add_forward(of_few);
   }
   if (problem.for_backward) chosen.backward = choose_backward(problem);
   return chosen;

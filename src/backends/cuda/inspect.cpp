@@ -2,18 +2,24 @@
 #include "backends/cuda/backend.hpp"
 #include "backends/cuda/catalogue.hpp"
 #include "backends/cuda/driver/images.hpp"
+#include "compiler/schedule/override.hpp"
 
 namespace maskl::cuda {
 namespace {
 
-/// Of the first module that has the kernel.
+/// Of the first module that has the kernel, unless another is forced.
 std::string source_of(const passes::Optimised& program, const experimental::EmitOptions& options) {
   if (options.kernel == "plan") return Planner::source(ProgramData::of_mask(program));
   const Catalogue catalogue(program, options.signature, Target::named(options.arch));
+  std::string found;
   for (const DeferredModule* module : catalogue.all_modules(false)) {
     std::string source = module->source();
-    if (source.find(fmt::format("maskl_{}(", options.kernel)) != std::string::npos) return source;
+    if (source.find(fmt::format("maskl_{}(", options.kernel)) == std::string::npos) continue;
+    // The source has its kernel's name in a comment.
+    if (schedule::is_forced(source)) return source;
+    if (found.empty()) found = std::move(source);
   }
+  if (!found.empty()) return found;
   fail(ErrorCode::unsupported, "{} has no {} kernel for these types and dims", options.arch, options.kernel);
 }
 

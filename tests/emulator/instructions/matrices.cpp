@@ -114,8 +114,34 @@ bool take_is_brain(Statement& s) {
   return is_brain;
 }
 
+/// m16n8k8. Lane l holds depths l % 4 and 4 more, of line l / 4 and in A also of 8 more.
+void decode_tf32_mma(Statement& s) {
+  s.ignore({"row", "col", "f32", "tf32"});
+  s.emit([d = s.operand(0).regs, a = s.operand(1).regs, b = s.operand(2).regs, c = s.operand(3).regs](Warp& warp,
+                                                                                                      Lanes lanes) {
+    require_whole_warp(lanes);
+    using Line = float __attribute__((vector_size(side * sizeof(float))));
+    const auto tf32 = [&](Reg reg, u32 lane) {
+      return std::bit_cast<float>(static_cast<u32>(warp[reg][lane]) & 0xffffe000U);
+    };
+    Line right[side];
+    for (u32 i = 0; i < side * side; ++i) right[i % side][i / side] = tf32(b[i % side / 4], i / side * 4 + i % 4);
+    Line sums[warp_rows]{};
+    for (u32 row = 0; row < warp_rows; ++row) {
+      for (u32 k = 0; k < side; ++k) sums[row] += tf32(a[k / 4 * 2 + row / side], row % side * 4 + k % 4) * right[k];
+    }
+    for (u32 i = 0; i < 4; ++i) {
+      for (u32 lane = 0; lane < warp_size; ++lane) {
+        const float sum = sums[i / 2 * side + lane / 4][lane % 4 * 2 + i % 2] + from_register<float>(warp[c[i]][lane]);
+        warp[d[i]][lane] = std::bit_cast<u32>(sum);
+      }
+    }
+  });
+}
+
 void decode_mma(Statement& s) {
   const u32 depth = s.take_one({"m16n8k8", "m16n8k16"}) == 0 ? 8 : 16;
+  if (depth == 8 && s.take("tf32")) return decode_tf32_mma(s);
   const bool is_brain = take_is_brain(s);
   s.ignore({"row", "col", "f32"});
   s.emit([=, d = s.operand(0).regs, a = s.operand(1).regs, b = s.operand(2).regs, c = s.operand(3).regs](Warp& warp,

@@ -25,6 +25,7 @@ std::string declaration_of(const Formats& formats, const AttentionModule& module
   add("i32", "tile_columns", tiles.columns);
   add("i32", "value_part", tiles.value_part);
   add("i32", "stages", tiles.stages);
+  add("i32", "resident_blocks", tiles.resident_blocks);
   add("u32", "shared_bytes", tiles.shared_bytes);
   return text;
 }

@@ -24,9 +24,16 @@ inline abi::Pages pages_of(const runtime::Operands& operands) {
 }
 
 inline void set_operands(abi::ForwardOperands& arguments, const runtime::Operands& operands) {
-  arguments = {strided(operands.q),        strided(operands.k), strided(operands.v),
-               results_of(operands),       pages_of(operands),  per_head(operands.k_scale),
-               per_head(operands.v_scale), operands.dropout,    operands.scale};
+  arguments = {strided(operands.q),
+               strided(operands.k),
+               strided(operands.v),
+               results_of(operands),
+               pages_of(operands),
+               per_head(operands.k_scale),
+               per_head(operands.v_scale),
+               operands.dropout,
+               operands.scale,
+               {}};
 }
 
 }  // namespace maskl::cuda

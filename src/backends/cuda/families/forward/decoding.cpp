@@ -32,8 +32,6 @@ constexpr Tiles table[] = {
 // clang-format on
 
 constexpr int list_threads = abi::warp_size * abi::warp_size;
-/// With batch_invariant. More would suit one long sequence, at the price of workspace for every sequence.
-constexpr int parts_per_sequence = 16;
 
 /// Of the combining kernel, each with four columns. Fewer lanes for a row leave more to share out its partial results.
 int lanes_for_row(std::int64_t partials, int value_dim) {
@@ -55,17 +53,28 @@ class Decoding final : public ForwardKernel {
                  }) {}
 
   std::optional<schedule::Part> propose(const runtime::Problem& problem, schedule::QueryCounts queries) const override {
-    if (queries.most > abi::max_decode_queries) return std::nullopt;
+    // How a sequence is split depends on its batch.
+    if (queries.most > abi::max_decode_queries || problem.batch_invariant) return std::nullopt;
     const abi::Batch& batch = problem.batch;
     const schedule::Extents extents = schedule::extents_of(batch, queries);
     const int group = batch.heads / batch.kv_heads;
     const double passes = std::ceil(extents.queries * group / tiles_.rows);
-    const int parts = parts_for(problem);
-    const double tiles = extents.sequences * std::ceil(extents.keys / abi::tile_keys) * passes / parts;
-    const schedule::Work work{.items = 1.0 * parts * batch.kv_heads,
-                              .steps = {tiles, tiles},
-                              .resident_blocks = tiles_.resident_blocks,
-                              .bytes = forward_bytes(program_.formats, batch, extents) * passes};
+    // All blocks are resident at once, with equal work, so they end together.
+    const int blocks = program_.target.multiprocessors * tiles_.resident_blocks;
+    const int parts = std::max(blocks / tiles_.value_parts / batch.kv_heads, 1);
+    const double tiles = std::ceil(extents.sequences * std::ceil(extents.keys / abi::tile_keys) / parts) * passes;
+    const double rows =
+        std::min<double>(std::ceil(extents.queries * group / abi::warp_rows) * abi::warp_rows, tiles_.rows);
+    const Formats& formats = program_.formats;
+    const double operations = 2 * rows * abi::tile_keys * (formats.head_dim + tiles_.value_part);
+    const schedule::Work work{
+        .items = 1.0 * parts * batch.kv_heads * tiles_.value_parts,
+        .steps = {tiles, tiles},
+        .step_microseconds = 1.5 + 3.4 * tiles_.resident_blocks * schedule::product_microseconds(operations),
+        .item_microseconds = 3 * std::ceil(extents.sequences / parts) * passes,
+        .resident_blocks = tiles_.resident_blocks,
+        .bytes = forward_bytes(formats, batch, extents) * passes,
+        .fixed_microseconds = 2};
     return schedule::Part{.queries = queries,
                           .rows = group > 1 ? schedule::RowOrder::packed_heads : schedule::RowOrder::in_order,
                           .keys = program_.formats.paged ? schedule::KeyOrder::pages : schedule::KeyOrder::in_order,
@@ -90,18 +99,26 @@ class Decoding final : public ForwardKernel {
     kernels_->list.launch({.threads = list_threads, .overlaps_previous = true}, bindings.stream, {&tiles, &list});
   }
 
-  void reserve_workspace(const Assignment& work, Carver& workspace) const override { arguments_of(work, workspace); }
+  void reserve_workspace(const Assignment& work, Carver& workspace) const override {
+    lay_out_partials(work, workspace);
+  }
 
   void launch(const Assignment& work, Carver& plan, Carver& workspace, const runtime::Operands& operands,
               const Bindings& bindings) const override {
-    abi::DecodeArguments arguments = arguments_of(work, workspace);
-    arguments.list = lay_out(work, plan).list;
+    const abi::Batch& batch = work.problem.batch;
+    abi::DecodeArguments arguments{};
     set_operands(arguments, operands);
+    arguments.partials = lay_out_partials(work, workspace);
+    arguments.batch = batch;
+    arguments.list = lay_out(work, plan).list;
+    arguments.max_queries = work.part.queries.most;
+    arguments.parts = work.part.split;
+    arguments.most_passing_tiles = most_passing_tiles(batch.kv_heads);
+    arguments.row_lanes = lanes_for_row(ceil_div(arguments.parts, batch.sequences) + 1, program_.formats.value_dim);
+    arguments.partials_per_segment = work.part.packed_heads * work.part.queries.most;
 
-    const abi::Batch& batch = arguments.batch;
-    const std::int64_t parts = std::int64_t{arguments.parts} * (arguments.batch_invariant ? batch.sequences : 1);
-    kernels_->decode.launch({parts * batch.kv_heads, tiles_.threads(), tiles_.value_parts}, bindings.stream,
-                            {&arguments, bindings.mask, bindings.score});
+    kernels_->decode.launch({std::int64_t{arguments.parts} * batch.kv_heads, tiles_.threads(), tiles_.value_parts},
+                            bindings.stream, {&arguments, bindings.mask, bindings.score});
     kernels_->combine.launch(
         {.blocks = ceil_div(std::int64_t{batch.sequences} * batch.heads, abi::combining_warps),
          .threads = abi::combining_warps * abi::warp_size,
@@ -132,13 +149,6 @@ class Decoding final : public ForwardKernel {
                              .entries = entries});
   }
 
-  /// Without batch_invariant all blocks are resident at once, with equal work, so they end together.
-  int parts_for(const runtime::Problem& problem) const {
-    const int blocks = program_.target.multiprocessors * tiles_.resident_blocks;
-    return problem.batch_invariant ? parts_per_sequence
-                                   : std::max(blocks / tiles_.value_parts / problem.batch.kv_heads, 1);
-  }
-
   int most_passing_tiles(int kv_heads) const {
     // On an H100, sparing L2 gains 5 us when reading about its size, 2 us at 5 times that, and loses 4 us at 10 times.
     constexpr std::int64_t times_l2 = 6;
@@ -163,28 +173,11 @@ class Decoding final : public ForwardKernel {
             {memory.take<abi::DecodeTile>({listed}), memory.take<abi::i32>({std::int64_t{batch.sequences} + 1})}};
   }
 
-  /// Those that say how the work is split, with partial results in `workspace`.
-  abi::DecodeArguments arguments_of(const Assignment& work, Carver& workspace) const {
-    const abi::Batch& batch = work.problem.batch;
-    const int value_dim = program_.formats.value_dim;
-    abi::DecodeArguments arguments{};
-    arguments.batch = batch;
-    arguments.batch_invariant = work.problem.batch_invariant;
-    arguments.parts = work.part.split;
-    arguments.partials_per_segment = batch.heads / batch.kv_heads * work.part.queries.most;
-    arguments.most_passing_tiles = most_passing_tiles(batch.kv_heads);
-
-    const std::int64_t sequences = batch.sequences;
-    // With batch_invariant this is the same in every batch, and so is the order of the sums.
-    const std::int64_t usual_segments =
-        arguments.batch_invariant ? arguments.parts : ceil_div(arguments.parts, sequences) + 1;
-    arguments.row_lanes = lanes_for_row(usual_segments, value_dim);
-    const std::int64_t segments = arguments.batch_invariant ? sequences * arguments.parts : sequences + arguments.parts;
-    arguments.partial_weights =
-        workspace.take<abi::PartialWeight>({segments, batch.kv_heads, arguments.partials_per_segment});
-    arguments.partial_values =
-        workspace.take<float>({segments, batch.kv_heads, arguments.partials_per_segment, value_dim});
-    return arguments;
+  /// Each part has room for two segments.
+  abi::Partials lay_out_partials(const Assignment& work, Carver& workspace) const {
+    const std::int64_t partials = std::int64_t{2} * work.part.split * work.problem.batch.heads * work.part.queries.most;
+    return {workspace.take<abi::PartialWeight>({partials}),
+            workspace.take<float>({partials, program_.formats.value_dim})};
   }
 
   const DeviceProgram& program_;

@@ -1,6 +1,7 @@
 // Hopper's forward kernel: persistent blocks, TMA and wgmma.
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "backends/cuda/driver/tensor_map.hpp"
 #include "backends/cuda/families/forward/tiled.hpp"
@@ -9,51 +10,65 @@
 namespace maskl::cuda {
 namespace {
 
-// Best first.
+struct Choice {
+  Tiles tiles;
+  int blocks;  ///< On an SM.
+  int q_stages;
+  /// Measured on an H100: the time of a step over that of the best tile for its dims, and what an item adds.
+  double slowdown, item_microseconds;
+};
+
+// A program gets all those of the least `widest` that it fits, and the first of them serves batch_invariant.
 // clang-format off
-constexpr Tiles table[] = {
-//   warps rows columns stages widest
-    {16,   256, 64,     4,     64},
-    {12,   192, 128,    3,     64},
-    {8,    128, 128,    3,     64},
-    {8,    128, 128,    2,     128},
-    {8,    128, 96,     2,     192},
-    {8,    128, 64,     2,     256},
+constexpr Choice table[] = {
+//    warps rows columns stages widest  blocks q_stages
+    {{12,   192, 128,    3,     64},    1,     2,       1.00, 0.9},
+    {{16,   256, 64,     4,     64},    1,     2,       1.04, 0.4},
+    {{8,    128, 128,    3,     64},    1,     2,       1.12, 0.9},
+    {{4,    64,  128,    2,     64},    2,     2,       1.20, 1.2},
+    {{4,    64,  64,     2,     64},    3,     2,       1.30, 1.2},
+    {{8,    128, 128,    2,     128},   1,     1,       1.00, 1.0},
+    {{4,    64,  64,     2,     128},   2,     1,       1.40, 1.2},
+    {{8,    128, 96,     2,     192},   1,     1,       1.00, 1.0},
+    {{8,    128, 64,     2,     256},   1,     1,       1.00, 1.0},
 };
 // clang-format on
 
-int q_stages_of(const Tiles& tiles) { return std::min(tiles.stages - 1, 2); }
-
-int bytes_of(const Tiles& tiles, const Formats& formats, bool stages_output) {
+int bytes_of(const Choice& choice, const Formats& formats, bool stages_output) {
+  const Tiles& tiles = choice.tiles;
   const int stage = swizzled_tile_bytes(tiles.columns, formats.head_dim) +
                     swizzled_tile_bytes(tiles.columns, formats.value_dim) + tiles.rows * abi::words_per_query * 4;
   const int output = stages_output ? swizzled_tile_bytes(tiles.rows, formats.value_dim) : 0;
-  return q_stages_of(tiles) * swizzled_tile_bytes(tiles.rows, formats.head_dim) + tiles.stages * stage + output +
+  return choice.q_stages * swizzled_tile_bytes(tiles.rows, formats.head_dim) + tiles.stages * stage + output +
          tile_stream_bytes;
 }
 
-bool suits(const schedule::MaskForm& form, const Tiles& tiles) {
-  // Taller tiles would mix the rows of a layout's blocks.
-  if (tiles.rows > 128 && form.has_layout) return false;
-  // A fourth warpgroup hides the work between items, but its narrow steps make long rows 4% slower.
-  return tiles.warps < 16 || form.has_short_rows;
+/// For 128 x 128 pairs. At narrow dims the softmax takes longer than the products that should hide it.
+double square_microseconds(const Formats& formats) {
+  constexpr double softmax = 0.55;
+  constexpr double widening = 2.4;
+  const double products = schedule::product_microseconds(2.0 * 128 * 128 * (formats.head_dim + formats.value_dim));
+  return std::max(products, softmax + 0.47 * products) * (formats.kv_dtype == DType::e4m3 ? widening : 1);
 }
 
-TiledForward::Design design_of(const DeviceProgram& program, const Tiles& tiles, bool stages_output) {
+TiledForward::Design design_of(const DeviceProgram& program, const Choice& choice, bool stages_output) {
   const Formats& formats = program.formats;
-  // Q in registers spares shared memory a third of the scores' reads, where there are registers for it.
-  const bool q_in_registers =
-      tiles.warps == 8 && tiles.widest <= 128 && formats.head_dim <= 128 && !program.has_pair_code();
+  const Tiles& tiles = choice.tiles;
+  // Q in registers spares shared memory a third of the scores' reads or more, where there are registers for it.
+  const bool q_in_registers = tiles.warps <= 8 && tiles.widest <= 128 &&
+                              formats.head_dim <= tiles.widest * (choice.blocks > 2 ? 1 : 128 / tiles.widest) &&
+                              !program.has_pair_code();
+  const double squares = choice.blocks * tiles.rows * tiles.columns / (128.0 * 128);
   return {.title = "Hopper forward",
           .include = "hopper/forward/kernel.cuh",
           .config = fmt::format("static constexpr bool q_in_registers = {};\n"
                                 "static constexpr u32 q_stages = {};\n"
                                 "static constexpr bool stages_output = {};\n",
-                                q_in_registers, q_stages_of(tiles), stages_output),
+                                q_in_registers, choice.q_stages, stages_output),
           .plan_keys = tiles.columns,
-          .step_microseconds =
-              schedule::product_microseconds(2.0 * tiles.rows * tiles.columns * (formats.head_dim + formats.value_dim)),
-          .item_microseconds = 1};
+          .step_microseconds = squares * square_microseconds(formats) * choice.slowdown,
+          .item_microseconds = choice.item_microseconds,
+          .spares_warps = true};
 }
 
 class HopperForward final : public TiledForward {
@@ -63,7 +78,7 @@ class HopperForward final : public TiledForward {
   bool draws_tickets() const override { return true; }
 
  private:
-  std::int64_t complete(abi::ForwardArguments& arguments, const runtime::Operands& operands) const override {
+  void complete(abi::ForwardArguments& arguments, const runtime::Operands& operands) const override {
     const abi::Grid& grid = arguments.plan.grid;
     const abi::Batch& batch = grid.batch;
     const Formats& formats = program_.formats;
@@ -82,7 +97,6 @@ class HopperForward final : public TiledForward {
     arguments.v_map = key_map(operands.v, formats.value_dim);
     arguments.out_map = tensor_map_of(operands.out, {formats.value_dim, batch.heads, abi::warp_rows});
     arguments.box_keys = box_keys;
-    return std::min<std::int64_t>(arguments.work.items, program_.target.multiprocessors);
   }
 };
 
@@ -91,15 +105,24 @@ class HopperForward final : public TiledForward {
 void add_hopper_forward(const DeviceProgram& program, ForwardKernels& kernels) {
   const Formats& formats = program.formats;
   if (!program.target.has_hopper_family || formats.dtype == DType::f32 || formats.head_dim > 256) return;
-  for (Tiles tiles : table) {
-    if (formats.value_dim > tiles.widest || !suits(program.form, tiles)) continue;
+  int widest = 0;
+  for (const Choice& choice : table) {
+    Tiles tiles = choice.tiles;
+    if (formats.value_dim > tiles.widest || (widest != 0 && tiles.widest != widest)) continue;
+    // Taller tiles would mix the rows of a layout's blocks.
+    if (tiles.rows > 128 && program.form.has_layout) continue;
     tiles.producer_warps = 4;
     tiles.cut_values(formats);
+    const auto fits = [&](bool stages_output) {
+      return tiles.fit(bytes_of(choice, formats, stages_output), program.target, choice.blocks * tiles.warps) &&
+             tiles.resident_blocks == choice.blocks;
+    };
     // With room for it, the epilogue leaves its stores to TMA.
-    const bool stages_output = bytes_of(tiles, formats, true) <= program.target.shared_bytes;
-    if (!tiles.fit(bytes_of(tiles, formats, stages_output), program.target)) continue;
-    kernels.push_back(std::make_unique<HopperForward>(program, tiles, design_of(program, tiles, stages_output)));
-    return;
+    const bool stages_output = fits(true);
+    if (!fits(stages_output)) continue;
+    TiledForward::Design design = design_of(program, choice, stages_output);
+    design.serves_invariance = std::exchange(widest, tiles.widest) == 0;
+    kernels.push_back(std::make_unique<HopperForward>(program, tiles, std::move(design)));
   }
 }
 

@@ -27,6 +27,14 @@ int bytes_of(const Tiles& tiles, const Formats& formats) {
          padded_tile_bytes(tiles.columns, tiles.value_part, formats.dtype) + tile_queue_bytes;
 }
 
+bool has_registers_for(const Tiles& tiles, const Formats& formats, const Target& target) {
+  if (tiles.value_part > tiles.widest) return false;
+  if (has_tensor_cores(formats, target) || tiles.columns <= 32) return true;
+  // The halves of split floats take registers too. Plain multiply-adds gain nothing from large tiles.
+  return formats.dtype == DType::f32 && target.instruction_set >= 80 && tiles.columns == 64 &&
+         2 * tiles.value_part <= tiles.widest;
+}
+
 /// The first that fit. With no stages to hide its waits behind, the kernel prefers a later one that keeps eight warps
 /// on an SM.
 std::optional<Tiles> best_tiles(const Formats& formats, const Target& target) {
@@ -34,8 +42,7 @@ std::optional<Tiles> best_tiles(const Formats& formats, const Target& target) {
   std::optional<Tiles> best;
   for (Tiles tiles : table) {
     tiles.cut_values(formats);
-    // Without tensor cores, large tiles would only cost registers and time to compile.
-    if (tiles.value_part > tiles.widest || (!has_tensor_cores(formats, target) && tiles.columns > 32)) continue;
+    if (!has_registers_for(tiles, formats, target)) continue;
     if (!tiles.fit(bytes_of(tiles, formats), target)) continue;
     if (tiles.resident_blocks * tiles.warps >= warps_that_hide_latency) return tiles;
     if (!best) best = tiles;
@@ -50,19 +57,22 @@ void add_portable_forward(const DeviceProgram& program, ForwardKernels& kernels)
   std::optional<Tiles> tiles = best_tiles(formats, program.target);
   if (!kernels.empty() || !tiles) return;
   // Warps with two blocks of wide rows, or of long steps, have no registers to spare for a score or dropout.
-  const bool is_tight = tiles->rows > tiles->warps * abi::warp_rows && (tiles->value_part > 64 || tiles->columns > 64);
+  const bool is_tight = tiles->rows > tiles->warps * abi::warp_rows &&
+                        (tiles->value_part > 64 || tiles->columns > 64 || formats.dtype == DType::f32);
   if (is_tight && program.has_pair_code()) {
     tiles->columns /= 2;
     tiles->shared_bytes = bytes_of(*tiles, formats);
   }
   const double operations = 2.0 * tiles->rows * abi::tile_keys * (formats.head_dim + tiles->value_part);
+  const double slowdown = has_tensor_cores(formats, program.target) ? 2 : 10;
   kernels.push_back(std::make_unique<TiledForward>(
       program, *tiles,
-      TiledForward::Design{.title = "portable forward",
-                           .include = "portable/forward.cuh",
-                           .plan_keys = abi::tile_keys,
-                           .step_microseconds = 2 * tiles->resident_blocks * schedule::product_microseconds(operations),
-                           .item_microseconds = 3}));
+      TiledForward::Design{
+          .title = "portable forward",
+          .include = "portable/forward.cuh",
+          .plan_keys = abi::tile_keys,
+          .step_microseconds = slowdown * tiles->resident_blocks * schedule::product_microseconds(operations),
+          .item_microseconds = 3}));
 }
 
 }  // namespace maskl::cuda

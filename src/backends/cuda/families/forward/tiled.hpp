@@ -6,6 +6,7 @@
 
 #include "abi/forward.h"
 #include "backends/cuda/families/family.hpp"
+#include "backends/cuda/families/forward/split.hpp"
 #include "backends/cuda/families/tiles.hpp"
 
 namespace maskl::cuda {
@@ -19,6 +20,8 @@ class TiledForward : public ForwardKernel {
     std::string config{};                         ///< The members of Config that it alone has.
     int plan_keys;                                ///< In one tile of its plan.
     double step_microseconds, item_microseconds;  ///< As schedule::Work has them, for a tile of the plan.
+    bool spares_warps = false;                    ///< The heads that share a tile need not divide its warps.
+    bool serves_invariance = true;  ///< With batch_invariant one kernel takes every shape, so that tiles never differ.
   };
 
   TiledForward(const DeviceProgram& program, const Tiles& tiles, Design design);
@@ -33,8 +36,8 @@ class TiledForward : public ForwardKernel {
               const Bindings& bindings) const override;
 
  protected:
-  /// Completes the arguments, and returns how many blocks to launch: by default, one for each item.
-  virtual std::int64_t complete(abi::ForwardArguments& arguments, const runtime::Operands& operands) const;
+  /// Adds what this family alone needs.
+  virtual void complete(abi::ForwardArguments& /*arguments*/, const runtime::Operands& /*operands*/) const {}
 
   const DeviceProgram& program_;
   const Tiles tiles_;
@@ -42,11 +45,13 @@ class TiledForward : public ForwardKernel {
  private:
   std::string source() const;
   std::int64_t cached_keys() const;
-  int packed_heads(const abi::Batch& batch) const;
+  int queries_per_head(int packed_heads) const;
+  int packed_heads(const abi::Batch& batch, double queries) const;
   abi::Plan lay_out(const Assignment& work, Carver& memory) const;
 
   const Design design_;
   Deferred<Kernel> kernel_;
+  SplitKv split_{program_, tiles_};
 };
 
 }  // namespace maskl::cuda
