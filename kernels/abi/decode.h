@@ -20,6 +20,7 @@ constexpr i32 combining_warps = 4;
 struct DecodeArguments : ForwardOperands {
   Batch batch;
   DecodeList list;
+  Stamp stamp;               ///< A foreign plan's list is not followed.
   i32 max_queries;           ///< Sequences with more belong to another kernel.
   i32 parts;                 ///< Of the list.
   i32 most_passing_tiles;    ///< A list of no more tiles is read without displacing what L2 holds.

@@ -3,6 +3,7 @@
 
 #include "abi/batch.h"
 #include "abi/dropout.h"
+#include "abi/faults.h"
 
 namespace maskl::abi {
 
@@ -166,6 +167,7 @@ struct Work {
   bool keeps_order;  ///< All items take their tiles in one order, as the deterministic backward pass needs.
   i32 counter_index;  ///< Which of the module's ticket counters to use, if `counter` is null.
   u32* counter;       ///< Zero on entry and on exit.
+  Stamp stamp;        ///< A foreign plan has no items.
 };
 
 struct RestrideArguments {

@@ -20,7 +20,7 @@ MASKL_INLINE void combine_kernel(const DecodeArguments& args) {
   const i32 kv_head = h / rows.group;
   const PartialPlaces places = partial_places(args, b, kv_head, rows.count);
   const HeadEpilogue epilogue(args, h, kv_head);
-  const bool has_work = sequence.q.len <= args.max_queries && places.per_row != 1;
+  const bool has_work = sequence.q.len <= args.max_queries && places.per_row != 1 && !is_foreign(args.stamp);
   // One warp always waits, so that this kernel never ends before the decoding kernel.
   if (has_work || head_of_batch == 0) wait_for_previous_kernel();
   if (!has_work) return;

@@ -308,7 +308,7 @@ MASKL_INLINE void decode_kernel(const DecodeArguments& args, const typename Mask
   const i32* before = args.list.tiles_before;
   const Split split = split_of(args);
   i32 begin = split.start_of_part(part);
-  const i32 end = min(split.start_of_part(part + 1), before[args.batch.sequences]);
+  const i32 end = is_foreign(args.stamp) ? begin : min(split.start_of_part(part + 1), before[args.batch.sequences]);
   while (begin < end) {
     const i32 b = args.list.tiles[begin].b;
     const i32 count = min(before[b + 1], end) - begin;

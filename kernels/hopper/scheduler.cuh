@@ -15,20 +15,18 @@ class Scheduler {
       : plan_(plan), work_(work), stream_(stream), part_tickets_(is_backward ? 0 : part_tickets_of(plan, work)) {}
 
   MASKL_INLINE void run() {
-    for (u32 ticket = draws_all() ? next_ticket() : blockIdx.x; ticket < tickets(); ticket = next_ticket()) {
+    Draw next;
+    if (draws_all()) next.start(work_, draws());
+    u32 ticket = draws_all() ? next.value() : blockIdx.x;
+    // A long item must not claim the next one early, but short ones would wait for each draw.
+    for (bool was_short = false; ticket < tickets(); ticket = dealt() + next.value()) {
+      const bool draws_early = was_short;
+      if (draws_early) next.start(work_, draws());
       const TileRow* row = claim_item<is_backward>(plan_, work_, ticket, part_tickets_, stream_.item(items_));
-      if (row == nullptr) continue;
-      held_ = {Tile::first | Tile::ragged | Tile::blank, row->sequence.kv.len, items_, 0};
-      const i32 heads = is_backward ? work_.heads_per_item : 1;
-      const i32 heads_per_tile = is_backward && goes_head_by_head(*row) ? 1 : heads;
-      for (i32 head = 0; head < heads; head += heads_per_tile) {
-        const bool has_own_row = is_backward && plan_.grid.heads > 1;
-        stream_row(has_own_row ? plan_.rows[row->id + head * plan_.grid.rows.slots] : *row, head,
-                   head + heads_per_tile);
-      }
-      held_.flags |= Tile::last;
-      push(held_);
-      ++items_;
+      const u32 tiles_before = tiles_;
+      if (row != nullptr) stream_item(*row);
+      if (!draws_early) next.start(work_, draws());
+      was_short = !draws_all() && tiles_ - tiles_before < Stream::lookahead;
     }
     push({Tile::stop | Tile::first});
   }
@@ -40,10 +38,21 @@ class Scheduler {
 
   MASKL_INLINE u32 tickets() const { return part_tickets_ + work_.items; }
 
-  /// Each block's last draw is past the items.
-  MASKL_INLINE u32 next_ticket() const {
-    const u32 dealt = draws_all() ? 0 : gridDim.x;
-    return dealt + draw_ticket(work_, tickets() + gridDim.x - dealt);
+  MASKL_INLINE u32 dealt() const { return draws_all() ? 0 : gridDim.x; }
+  /// Each block's last draw is past the tickets.
+  MASKL_INLINE u32 draws() const { return tickets() + gridDim.x - dealt(); }
+
+  MASKL_INLINE void stream_item(const TileRow& row) {
+    held_ = {Tile::first | Tile::ragged | Tile::blank, row.sequence.kv.len, items_, 0};
+    const i32 heads = is_backward ? work_.heads_per_item : 1;
+    const i32 heads_per_tile = is_backward && goes_head_by_head(row) ? 1 : heads;
+    for (i32 head = 0; head < heads; head += heads_per_tile) {
+      const bool has_own_row = is_backward && plan_.grid.heads > 1;
+      stream_row(has_own_row ? plan_.rows[row.id + head * plan_.grid.rows.slots] : row, head, head + heads_per_tile);
+    }
+    held_.flags |= Tile::last;
+    push(held_);
+    ++items_;
   }
 
   /// Neighbouring rows run at about the same time, and should reach a column while it is still in L2. If they start at

@@ -180,9 +180,9 @@ MASKL_INLINE void add_split_step(float (&d)[blocks][count], const Left& a, const
   }
 }
 
-template <class Element, class Left>
-concept SplitsFloats = is_same<Element, float> && Mma<float>::exists && requires {
-  Left::floats_come_in_pairs;
+template <class Factor>
+concept LoadsFloats = requires {
+  Factor::floats_come_in_pairs;
 };
 
 template <i32 blocks, i32 count, class Left, class Right>
@@ -214,7 +214,7 @@ MASKL_INLINE void add_product(float (&d)[blocks][count], const Left& a, const Ri
   for (i32 step = 0; step < steps; ++step) {
     if constexpr (has_tensor_cores<Element>) {
       add_mma_step<Element>(d, a, b, step);
-    } else if constexpr (SplitsFloats<Element, Left>) {
+    } else if constexpr (is_same<Element, float> && Mma<float>::exists && LoadsFloats<Left> && LoadsFloats<Right>) {
       add_split_step(d, a, b, step);
     } else {
       add_plain_step(d, a, b, step);

@@ -1,5 +1,5 @@
 # One set of behavioural tests, linked into one program for each device.
-add_library(attention_harness STATIC harness/arena.cpp harness/gradients.cpp harness/judge.cpp)
+add_library(attention_harness STATIC harness/arena.cpp harness/gradients.cpp harness/judge.cpp harness/layouts.cpp)
 target_compile_options(attention_harness PRIVATE -O2)
 target_include_directories(attention_harness PUBLIC ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(attention_harness PUBLIC maskl::maskl)

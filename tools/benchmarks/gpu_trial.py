@@ -80,13 +80,13 @@ def error_within(bound: float, got: Tensor, exact: Tensor) -> float:
     return error
 
 
-def time_burst(call: Callable[[], object], flush: Tensor) -> float:
+def time_burst(call: Callable[[], object], flush: Tensor, rests: bool = True) -> float:
     """Milliseconds on the device for one call. Without the rest, the card lowers its clock to save power."""
     event: Any = partial(torch.cuda.Event, enable_timing=True)
     spans = [(event(), event()) for _ in range(CALLS_IN_A_BURST)]
-    time.sleep(REST_SECONDS)
+    time.sleep(REST_SECONDS if rests else 0)
     spin: Any = torch.cuda._sleep
-    spin(SPIN_CYCLES)  # lets the host queue every call before the first one starts
+    spin(SPIN_CYCLES // (1 if rests else 8))  # lets the host queue every call before the first one starts
     for before, after in spans:
         flush.fill_(0)
         before.record()

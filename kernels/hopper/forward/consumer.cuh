@@ -64,7 +64,13 @@ class Consumer {
 
       float factors[2];
       if (round.is_plain()) {
-        if (weigh_without_search(round)) continue;
+        u32 next_flags;
+        if (weigh_without_search(round, next_flags)) {
+          apply_dropout(round);
+          round.flags = next_flags;
+          continue;
+        }
+        round.flags |= Round::must_search | Round::values_freed;
       } else {
         bits = with_stored_bits(round, bits);
         complete_scores(round, factors);
@@ -187,20 +193,17 @@ class Consumer {
     }
   }
 
-  /// The way of most tiles. If the weights hold it makes `round` the next tile's, and otherwise one that weigh() takes.
-  MASKL_INLINE bool weigh_without_search(Round& round) {
+  /// The way of most tiles, which also awaits the next one. Returns false if weigh() must follow.
+  MASKL_INLINE bool weigh_without_search(Round round, u32& next_flags) {
     await_scores({round.number, round.flags & ~Tile::first});
     const auto score = [&](i32 begin, i32 end) {
       if constexpr (!Score::is_identity) apply_score(round, begin, end);
     };
-    u32 next;
-    const bool holds = weights_.template try_replacing<registers>(scores_, to_log2(), score,
-                                                                  [&] { next = await_tile(round.number + 1); });
+    const auto await_next = [&] { next_flags = await_tile(round.number + 1); };
+    const bool holds = weights_.template try_replacing<registers>(scores_, to_log2(), score, await_next);
     pin(out_);
     shared_.v_loaded.release(round.number);
-    if (holds) apply_dropout(round);
-    next = uniform(next);
-    round.flags = holds ? next : round.flags | Round::must_search | Round::values_freed;
+    next_flags = uniform(next_flags);
     return holds;
   }
 

@@ -116,7 +116,7 @@ bool take_is_brain(Statement& s) {
 
 /// m16n8k8. Lane l holds depths l % 4 and 4 more, of line l / 4 and in A also of 8 more.
 void decode_tf32_mma(Statement& s) {
-  s.ignore({"row", "col", "f32", "tf32"});
+  s.ignore({"row", "col", "f32", "tf32", "f32"});
   s.emit([d = s.operand(0).regs, a = s.operand(1).regs, b = s.operand(2).regs, c = s.operand(3).regs](Warp& warp,
                                                                                                       Lanes lanes) {
     require_whole_warp(lanes);

@@ -12,6 +12,7 @@ Deferred<Planner> planner_of(const ProgramData& mask, bool transposed) {
 
 DeviceProgram::DeviceProgram(const passes::Optimised& program, const Signature& signature, Target chosen)
     : optimised(program),
+      device(signature.device),
       target(std::move(chosen)),
       formats(Formats::of(signature)),
       mask(ProgramData::of_mask(program)),

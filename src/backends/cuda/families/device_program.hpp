@@ -17,6 +17,7 @@ struct DeviceProgram {
   DeviceProgram(const passes::Optimised& program, const Signature& signature, Target chosen);
 
   const passes::Optimised& optimised;
+  Device device;
   Target target;
   Formats formats;
   ProgramData mask;

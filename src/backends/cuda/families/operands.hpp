@@ -14,7 +14,7 @@ inline abi::Strided strided(const runtime::Rows& rows) {
 inline abi::PerHead per_head(const runtime::PerHead& values) { return {values.data, values.stride, values.value}; }
 
 inline abi::Results results_of(const runtime::Operands& operands) {
-  return {strided(operands.out), strided(operands.lse), per_head(operands.sinks), nullptr};
+  return {strided(operands.out), strided(operands.lse), per_head(operands.sinks), operands.has_non_finite};
 }
 
 inline abi::Pages pages_of(const runtime::Operands& operands) {

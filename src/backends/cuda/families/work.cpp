@@ -44,7 +44,8 @@ abi::Work work_for(const abi::Plan& plan, int heads_per_item, std::int64_t cache
           .items = static_cast<abi::u32>(items),
           .keeps_order = false,
           .counter_index = counter.index,
-          .counter = counter.needs_workspace() ? counter.in_workspace : nullptr};
+          .counter = counter.needs_workspace() ? counter.in_workspace : nullptr,
+          .stamp = {}};
 }
 
 double forward_bytes(const Formats& formats, const abi::Batch& batch, const schedule::Extents& extents) {

@@ -71,7 +71,7 @@ class Decoding final : public ForwardKernel {
         .items = 1.0 * parts * batch.kv_heads * tiles_.value_parts,
         .steps = {tiles, tiles},
         .step_microseconds = 1.5 + 3.4 * tiles_.resident_blocks * schedule::product_microseconds(operations),
-        .item_microseconds = 3 * std::ceil(extents.sequences / parts) * passes,
+        .item_microseconds = 3.3 * std::ceil(extents.sequences / parts) * passes,
         .resident_blocks = tiles_.resident_blocks,
         .bytes = forward_bytes(formats, batch, extents) * passes,
         .fixed_microseconds = 2};
@@ -111,6 +111,7 @@ class Decoding final : public ForwardKernel {
     arguments.partials = lay_out_partials(work, workspace);
     arguments.batch = batch;
     arguments.list = lay_out(work, plan).list;
+    arguments.stamp = operands.stamp;
     arguments.max_queries = work.part.queries.most;
     arguments.parts = work.part.split;
     arguments.most_passing_tiles = most_passing_tiles(batch.kv_heads);

@@ -14,23 +14,26 @@ struct Choice {
   Tiles tiles;
   int blocks;  ///< On an SM.
   int q_stages;
-  /// Measured on an H100: the time of a step over that of the best tile for its dims, and what an item adds.
-  double slowdown, item_microseconds;
+  /// Measured on an H200: a step's time over what square_microseconds() expects, at dim 32 and above it, and the time
+  /// that an item adds.
+  double narrow_slowdown, slowdown, item_microseconds;
 };
 
 // A program gets all those of the least `widest` that it fits, and the first of them serves batch_invariant.
 // clang-format off
 constexpr Choice table[] = {
 //    warps rows columns stages widest  blocks q_stages
-    {{12,   192, 128,    3,     64},    1,     2,       1.00, 0.9},
-    {{16,   256, 64,     4,     64},    1,     2,       1.04, 0.4},
-    {{8,    128, 128,    3,     64},    1,     2,       1.12, 0.9},
-    {{4,    64,  128,    2,     64},    2,     2,       1.20, 1.2},
-    {{4,    64,  64,     2,     64},    3,     2,       1.30, 1.2},
-    {{8,    128, 128,    2,     128},   1,     1,       1.00, 1.0},
-    {{4,    64,  64,     2,     128},   2,     1,       1.40, 1.2},
-    {{8,    128, 96,     2,     192},   1,     1,       1.00, 1.0},
-    {{8,    128, 64,     2,     256},   1,     1,       1.00, 1.0},
+    {{12,   192, 128,    3,     64},    1,     2,       1.25, 1.00, 1.4},
+    {{16,   256, 64,     4,     64},    1,     2,       1.35, 1.08, 1.0},
+    {{8,    128, 128,    3,     64},    1,     2,       1.15, 1.12, 1.2},
+    {{4,    64,  128,    2,     64},    2,     2,       1.35, 1.25, 1.4},
+    {{4,    64,  64,     2,     64},    3,     2,       1.45, 1.35, 1.4},
+    {{8,    128, 128,    2,     128},   1,     1,       1.00, 1.00, 1.2},
+    {{4,    64,  64,     2,     128},   2,     1,       1.35, 1.35, 1.3},
+    {{8,    128, 96,     2,     192},   1,     1,       1.00, 1.00, 1.4},
+    {{4,    64,  32,     2,     192},   2,     1,       1.90, 1.90, 1.8},
+    {{8,    128, 64,     2,     256},   1,     1,       1.00, 1.00, 1.8},
+    {{4,    64,  32,     2,     256},   2,     1,       1.90, 1.90, 2.2},
 };
 // clang-format on
 
@@ -55,9 +58,10 @@ TiledForward::Design design_of(const DeviceProgram& program, const Choice& choic
   const Formats& formats = program.formats;
   const Tiles& tiles = choice.tiles;
   // Q in registers spares shared memory a third of the scores' reads or more, where there are registers for it.
-  const bool q_in_registers = tiles.warps <= 8 && tiles.widest <= 128 &&
-                              formats.head_dim <= tiles.widest * (choice.blocks > 2 ? 1 : 128 / tiles.widest) &&
-                              !program.has_pair_code();
+  const int widest_held = choice.blocks > 2 ? 64 : 128;
+  const bool q_in_registers =
+      tiles.warps <= 8 && tiles.widest <= 128 && formats.head_dim <= widest_held && !program.has_pair_code();
+  const double slowdown = formats.head_dim + formats.value_dim <= 64 ? choice.narrow_slowdown : choice.slowdown;
   const double squares = choice.blocks * tiles.rows * tiles.columns / (128.0 * 128);
   return {.title = "Hopper forward",
           .include = "hopper/forward/kernel.cuh",
@@ -66,7 +70,7 @@ TiledForward::Design design_of(const DeviceProgram& program, const Choice& choic
                                 "static constexpr bool stages_output = {};\n",
                                 q_in_registers, choice.q_stages, stages_output),
           .plan_keys = tiles.columns,
-          .step_microseconds = squares * square_microseconds(formats) * choice.slowdown,
+          .step_microseconds = squares * square_microseconds(formats) * slowdown,
           .item_microseconds = choice.item_microseconds,
           .spares_warps = true};
 }

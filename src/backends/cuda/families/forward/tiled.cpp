@@ -77,7 +77,8 @@ std::optional<schedule::Part> TiledForward::propose(const runtime::Problem& prob
       .step_microseconds = design_.step_microseconds,
       .item_microseconds = design_.item_microseconds,
       .resident_blocks = tiles_.resident_blocks,
-      .bytes = forward_bytes(program_.formats, batch, extents)};
+      .bytes = forward_bytes(program_.formats, batch, extents),
+      .fixed_microseconds = 4};
   schedule::Part part{.queries = queries,
                       .rows = heads > 1 ? schedule::RowOrder::packed_heads : schedule::RowOrder::in_order,
                       .keys = program_.formats.paged ? schedule::KeyOrder::pages : schedule::KeyOrder::in_order,
@@ -85,6 +86,8 @@ std::optional<schedule::Part> TiledForward::propose(const runtime::Problem& prob
                       .tile = tile,
                       .estimate = schedule::estimate(work, program_.target.multiprocessors)};
   split_.consider(problem, work, part);
+  // The decoding kernel skips single keys, and reads the smallest pages as fast as any. The host can see neither.
+  if (queries.most <= abi::max_decode_queries) part.estimate.microseconds *= program_.formats.paged ? 1.4 : 1.15;
   return part;
 }
 
@@ -126,13 +129,15 @@ void TiledForward::launch(const Assignment& work, Carver& plan, Carver& workspac
   arguments.partials = split_.lay_out_partials(work, workspace);
   arguments.plan = lay_out(work, plan);
   arguments.work = work_for(arguments.plan, work.part.packed_heads, cached_keys(), resident_blocks, bindings.counter);
+  arguments.work.stamp = operands.stamp;
   arguments.batch_invariant = work.problem.batch_invariant;
   complete(arguments, operands);
 
   // Blocks that draw tickets stay on their SMs. Otherwise there is one for each ticket that the plan could give out.
   std::int64_t blocks = arguments.work.items + std::int64_t{arguments.plan.splits.capacity} * arguments.work.copies;
   if (draws_tickets()) {
-    blocks = std::min<std::int64_t>(blocks, resident_blocks);
+    blocks = std::min<std::int64_t>(
+        blocks, multiprocessors_for(gpu_of(program_.device), bindings.stream) * tiles_.resident_blocks);
     bindings.counter.prepare(bindings.stream);
   }
   kernel_->launch({blocks, tiles_.threads(), tiles_.value_parts}, bindings.stream,
