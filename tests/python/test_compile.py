@@ -150,8 +150,8 @@ def test_after_a_graph_break_the_function_is_traced_as_in_eager_mode():
     q, k, v = qkv("cpu", 20, heads=2)
     attend = torch.compile(flex_attention, backend="eager")
     assert_attention(attend(q, k, v, score), q, k, v, None, score)
-    with raises("unsupported", "atan"):
-        attend(q, k, v, lambda s, b, h, q, kv: s.atan())
+    with raises("unsupported", "i0"):
+        attend(q, k, v, lambda s, b, h, q, kv: s.i0())
 
 
 @on_gpu
@@ -190,9 +190,73 @@ def test_torch_compile_keeps_the_order_of_operands():
     def score(s, b, h, q, kv):
         arithmetic = (q - n) + (n - kv) * (q / n) + n / kv + q // n + n // kv + q % n + n % kv + s**n + n**s
         bits = (q << n) + (n << kv) + (q >> n) + (n >> kv) + (n & q)
+        bits = bits + (9 - q) * (2 << h) + 50 // (q + 1) + 2**h + (3 < kv)  # noqa: SIM300
         order = (n < kv) & (n >= q)
         return arithmetic + bits + order + table[q][kv] + table[n, kv] + n.where(order, q) + q.where(order, n)
 
     torch._dynamo.reset()
     compiled = torch.compile(lambda x: (x + 1, maskl.trace(score, "cpu").text), fullgraph=True, backend="eager")
-    assert compiled(n)[1] == maskl.trace(score, "cpu").text
+    texts = compiled(n)[1], maskl.trace(score, "cpu").text
+    assert len({maskl.compile(score=each)._program.native.simplified() for each in texts}) == 1
+
+
+class Rounded(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, gradient: gradient * 2)
+
+
+def test_a_graph_traces_rows_grad_mode_and_a_functions_own_backward(device, backend):
+    inputs = learned(*qkv(device, 40, heads=2), torch.randn(40, 3, device=device))
+
+    def biased(rows, gain):
+        def score(s, b, h, q, kv):
+            with torch.no_grad():
+                gate = rows[q].sum(-1).sigmoid()
+            return (
+                s * gain + gate * (rows.tanh()[q] * rows[kv]).sum(-1) + Rounded.apply(rows[kv, 0]) / rows[q].shape[-1]
+            )
+
+        return score
+
+    attend = torch.compile(flex_attention, fullgraph=True, backend=backend)
+    for gain in (0.5, 0.6, 0.7):
+        out = attend(*inputs[:3], biased(inputs[3], gain))
+        assert_gradients(out, inputs, lambda q, k, v, rows, gain=gain: reference(q, k, v, None, biased(rows, gain)))
+    assert backend.frame_count == 2
+
+
+def test_a_graph_slices_a_block_mask_and_reads_its_lists(device, backend):
+    q, k, v = qkv(device, 1, 300, heads=2)
+    whole = create_block_mask(causal, None, None, 300, 300, device)
+
+    @torch.compile(fullgraph=True, backend=backend)
+    def step(at):
+        mask = whole[:, :, at // 128]
+        mask.seq_lengths, mask.mask_mod = (1, 300), lambda b, h, q, kv: whole.mask_mod(b, h, q + at[0], kv)
+        return flex_attention(q, k, v, block_mask=mask), mask.full_kv_num_blocks
+
+    for position in (5, 200):
+        out, full = step(torch.tensor([position], device=device))
+        assert_attention(out, q, k, v, causal, q_offset=position)
+        assert full.tolist() == [[[position // 128]]]
+
+
+def test_a_refusal_names_the_operation_under_fullgraph():
+    torch._dynamo.reset()
+    attend = torch.compile(flex_attention, fullgraph=True, backend="eager")
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"cannot trace the operation aten::i0"):
+        attend(*qkv("cpu", 8, heads=2), lambda s, b, h, q, kv: s.i0())
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_flex_is_exported_with_what_it_captures(strict):
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v, doc):
+            mask = create_block_mask(
+                and_masks(causal, lambda b, h, q, kv: doc.abs()[q] == doc[kv]), 1, 1, 20, 20, "cpu"
+            )
+            return flex_attention(q, k, v, block_mask=mask)
+
+    inputs, doc = qkv("cpu", 20, heads=2), torch.arange(20) // 7
+    exported = torch.export.export(Layer(), (*inputs, doc * 0), strict=strict).module()
+    assert_attention(exported(*inputs, doc), *inputs, lambda b, h, q, kv: (q >= kv) & (doc[q] == doc[kv]))

@@ -43,7 +43,7 @@ def test_the_package_carries_masklc():
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/flash.md", "docs/python.md", "docs/serving.md", "docs/training.md", "docs/transformers.md"],
+    ["README.md", *[f"docs/{name}.md" for name in ("flash", "flex", "python", "serving", "training", "transformers")]],
 )
 def test_the_examples_run(device, page, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: device == "cuda")

@@ -76,7 +76,12 @@ def time_maskl(problem: Problem) -> None:
         time_mask(mask)
     blocks = maskl.flex.create_block_mask(is_causal, None, None, problem.length, problem.length, problem.device)
     through_flex = problem.host_us(lambda: maskl.flex.flex_attention(q, k, v, block_mask=blocks))
-    report("host time, causal: maskl.flex, which traces each call", through_flex, "us")
+    report("host time, causal: maskl.flex", through_flex, "us")
+    doc = problem.params["doc"]
+    same = maskl.flex.and_masks(is_causal, lambda b, h, q, kv: doc[q] == doc[kv])
+    documents = maskl.flex.create_block_mask(same, None, None, problem.length, problem.length, problem.device)
+    through_flex = problem.host_us(lambda: maskl.flex.flex_attention(q, k, v, block_mask=documents))
+    report(f"host time, {NEW_MASKS[1]}: maskl.flex", through_flex, "us")
 
 
 def is_causal(b: torch.Tensor, h: torch.Tensor, q: torch.Tensor, kv: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from maskl import _compose
 from maskl._error import Error, unsupported
-from maskl.flex import _trace_block_mask
+from maskl.flex._block_mask import trace_block_mask
 from maskl.hf import _documents
 from maskl.hf._layer import COLUMN, ROW, Layer
 from maskl.hf._pattern import LazyMask, Pattern, with_values
@@ -89,7 +89,7 @@ def _from_given(layer: Layer, given: Any) -> Mask:
         pairs = (*query.shape[:3], key.shape[2])
         if batch not in (1, pairs[0]) or heads not in (1, pairs[1]) or tuple(lengths) != pairs[2:]:
             raise Error(f"the BlockMask has the shape {given.shape}, but [batch, heads, queries, keys] is {pairs}")
-        text, params = _trace_block_mask(given, query.device)
+        text, params = trace_block_mask(given, query.device)
         _compose.check_names(() if layer.custom is None else layer.custom.params, params)
         return Mask("".join(_compose.split(text)), dict(params), {"q_offset": 0})
     if isinstance(given, torch.Tensor) and given.is_floating_point():
