@@ -192,6 +192,17 @@ typedef struct maskl_plan maskl_plan;
 MASKL_API maskl_status maskl_compile(const maskl_source* source, maskl_attention** attention);
 MASKL_API void maskl_attention_destroy(maskl_attention* attention);
 
+/* As maskl::MaskProperties in properties.hpp. The caller sets `size`, and the rest is overwritten. */
+typedef struct maskl_mask_properties {
+  size_t size;
+  int32_t looks_ahead, varies_by_sequence, reads_lengths;
+  int32_t has_window;
+  int64_t window, sink_keys;
+} maskl_mask_properties;
+
+MASKL_API maskl_status maskl_properties(const maskl_attention* attention, const maskl_param* params, size_t param_count,
+                                        maskl_mask_properties* properties);
+
 /* Another thread may prepare while this one runs other signatures. Asking whether it is done does not wait. */
 MASKL_API maskl_status maskl_prepare(const maskl_attention* attention, const maskl_signature* signature);
 MASKL_API maskl_status maskl_is_prepared(const maskl_attention* attention, const maskl_signature* signature,

@@ -14,23 +14,21 @@ set(package ${PROJECT_BINARY_DIR}/python/maskl)
 # The project's warnings are not for nanobind's own sources.
 get_directory_property(project_options COMPILE_OPTIONS)
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE arguments.cpp arrays.cpp module.cpp)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE analysis.cpp arguments.cpp arrays.cpp module.cpp)
 target_compile_options(_native PRIVATE ${project_options})
 target_link_libraries(_native PRIVATE maskl)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} BUILD_WITH_INSTALL_RPATH ON
                                          INSTALL_RPATH $ORIGIN/lib)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS maskl/*.py maskl/*.pyi maskl/py.typed)
-set(prelude ${PROJECT_SOURCE_DIR}/grammar/prelude.maskl)
 add_custom_command(
   OUTPUT assembled
   COMMAND ${CMAKE_COMMAND} -E make_directory ${package}/lib ${package}/bin
   COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/maskl ${package}
-  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${prelude} ${package}
   COMMAND ${CMAKE_STRIP} -o ${package}/lib/$<TARGET_SONAME_FILE_NAME:maskl> $<TARGET_FILE:maskl>
   COMMAND ${CMAKE_STRIP} -o ${package}/bin/masklc $<TARGET_FILE:masklc>
   COMMAND ${CMAKE_COMMAND} -E touch assembled
-  DEPENDS ${sources} ${prelude} maskl masklc
+  DEPENDS ${sources} maskl masklc
   VERBATIM)
 add_custom_target(maskl_python ALL DEPENDS assembled _native)
 

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "analysis.hpp"
 #include "arguments.hpp"
 #include "arrays.hpp"
 #include "maskl/experimental.hpp"
@@ -263,6 +264,7 @@ void define(nb::module_& module) {
       .def("variables", experimental::variables)
       .def("simplified", simplified);
 
+  define_analysis(module);
   module.def("compile", compile_source);
   module.def("load_bundle", loaded);
   module.def("merge", merge_parts);

@@ -271,3 +271,16 @@ TEST_CASE("a bundle exported from C keeps its constants, and may be forbidden to
   CHECK(problem.run(load(0)) == MASKL_OK);
   CHECK(problem.kept(7) == 6);
 }
+
+TEST_CASE("a mask's properties follow its scalars, of which a double keeps every bit", "[c]") {
+  const Handle attention = compiled("causal && (kv < 4 || q - kv < end - 1.7e9)");
+  const maskl_param end{"end", maskl_double(1.7e9 + 3)};
+  auto properties = sized<maskl_mask_properties>();
+  REQUIRE(maskl_properties(attention.get(), &end, 1, &properties) == MASKL_OK);
+  CHECK((properties.looks_ahead == 0 && properties.has_window == 1));
+  CHECK((properties.window == 3 && properties.sink_keys == 4));
+  REQUIRE(maskl_properties(attention.get(), nullptr, 0, &properties) == MASKL_OK);
+  CHECK(properties.has_window == 0);
+  properties.size = 0;
+  CHECK(maskl_properties(attention.get(), nullptr, 0, &properties) == MASKL_ERROR_ARGUMENT);
+}

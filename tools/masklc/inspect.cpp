@@ -5,6 +5,7 @@
 #include "console.hpp"
 #include "failure.hpp"
 #include "files.hpp"
+#include "maskl/properties.hpp"
 #include "problem.hpp"
 
 namespace masklc {
@@ -30,6 +31,27 @@ void add_parameter(Report& report, std::size_t index, const maskl::Parameter& pa
   if (array != nullptr) report.set(path + "shape", array->shape());
 }
 
+void add_properties(Report& report, const Program& program) {
+  maskl::Params params;
+  for (const auto& [name, value] : program.bindings) {
+    const auto* array = std::get_if<Array>(&value);
+    params.push_back({name, array != nullptr ? maskl::Value(array->view()) : std::get<maskl::Value>(value)});
+  }
+  const maskl::MaskProperties known = properties_of(program.attention, params);
+  std::string text = known.looks_ahead ? "may keep later keys" : "keeps no later key";
+  if (known.window) text += fmt::format("; a window of {}", *known.window);
+  if (known.sink_keys > 0) text += fmt::format(" and {} sink keys", known.sink_keys);
+  if (known.varies_by_sequence) text += "; varies by sequence";
+  if (known.reads_lengths) text += "; reads lengths or offsets";
+  report.line("properties", "{}", text);
+  report.set("properties/looks_ahead", known.looks_ahead);
+  report.set("properties/varies_by_sequence", known.varies_by_sequence);
+  report.set("properties/reads_lengths", known.reads_lengths);
+  if (!known.window) return;
+  report.set("properties/window", *known.window);
+  report.set("properties/sink_keys", known.sink_keys);
+}
+
 }  // namespace
 
 Report check(const Options& options) {
@@ -45,6 +67,7 @@ Report check(const Options& options) {
     const maskl::Parameter& parameter = description.parameters[index];
     add_parameter(report, index, parameter, program.find(parameter.type.name));
   }
+  add_properties(report, program);
   for (const std::string& part : description.unproved) report.line("unproved", "{}", part);
   report.set("unproved", description.unproved);
   return report;

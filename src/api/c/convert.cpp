@@ -21,6 +21,9 @@ constexpr std::size_t first_size<maskl_source> = offsetof(maskl_source, constant
 template <>
 constexpr std::size_t first_size<maskl_inputs> = offsetof(maskl_inputs, seed) + sizeof(maskl_value);
 template <>
+constexpr std::size_t first_size<maskl_mask_properties> = offsetof(maskl_mask_properties, sink_keys) +
+                                                          sizeof(std::int64_t);
+template <>
 constexpr std::size_t first_size<maskl_outputs> = offsetof(maskl_outputs, lse) + sizeof(void*);
 template <>
 constexpr std::size_t first_size<maskl_gradients> = offsetof(maskl_gradients, d_sinks) + sizeof(void*);
@@ -36,13 +39,19 @@ constexpr std::size_t first_size<maskl_export_options> = offsetof(maskl_export_o
 constexpr std::size_t largest_size = 4096;
 constexpr std::size_t most_params = 65536;
 
-/// An older caller's struct is filled up with zeros. A newer caller's is accepted if it sets no newer field.
 template <class Struct>
-Struct current(std::string_view name, const Struct* given) {
+std::size_t checked_size(std::string_view name, const Struct* given) {
   const std::size_t size = required(name, given).size;
   if (size < first_size<Struct> || size > largest_size) {
     fail(ErrorCode::argument, "the size field of '{}' must be the sizeof its struct; got {}", name, size);
   }
+  return size;
+}
+
+/// An older caller's struct is filled up with zeros. A newer caller's is accepted if it sets no newer field.
+template <class Struct>
+Struct current(std::string_view name, const Struct* given) {
+  const std::size_t size = checked_size(name, given);
   const std::size_t known = std::min(size, sizeof(Struct));
   const auto* bytes = reinterpret_cast<const unsigned char*>(given);
   if (std::any_of(bytes + known, bytes + size, [](unsigned char byte) { return byte != 0; })) {
@@ -164,6 +173,21 @@ Params refilled(Params params, std::string_view name, const maskl_param* given, 
 
 void check_flags(std::uint32_t flags, std::uint32_t known) {
   if ((flags & ~known) != 0) fail(ErrorCode::unsupported, "MaskL {} lacks the flags {:#x}", version(), flags & ~known);
+}
+
+Params params_of(const maskl_param* given, std::size_t count) { return refilled({}, "params", given, count); }
+
+void write(const MaskProperties& properties, maskl_mask_properties* given) {
+  const std::size_t size = checked_size("properties", given);
+  const maskl_mask_properties all{size,
+                                  properties.looks_ahead,
+                                  properties.varies_by_sequence,
+                                  properties.reads_lengths,
+                                  properties.window.has_value(),
+                                  properties.window.value_or(0),
+                                  properties.sink_keys};
+  std::memset(given, 0, size);
+  std::memcpy(given, &all, std::min(size, sizeof all));
 }
 
 Source source_of(const maskl_source* given) {

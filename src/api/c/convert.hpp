@@ -7,6 +7,7 @@
 #include "core/fail.hpp"
 #include "maskl/maskl.h"
 #include "maskl/maskl.hpp"
+#include "maskl/properties.hpp"
 
 namespace maskl::c {
 
@@ -18,6 +19,10 @@ T& required(std::string_view name, T* pointer) {
 
 /// Flags that this release does not know are an `unsupported` error.
 void check_flags(std::uint32_t flags, std::uint32_t known);
+
+Params params_of(const maskl_param* given, std::size_t count);
+/// Writes the fields that the caller's struct has, and zeroes those that are newer than this release.
+void write(const MaskProperties& properties, maskl_mask_properties* given);
 
 Source source_of(const maskl_source* given);
 /// The result lasts until this thread's next call. It is reused, so that a planned call allocates nothing.

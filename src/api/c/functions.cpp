@@ -101,6 +101,11 @@ maskl_status maskl_compile(const maskl_source* source, maskl_attention** attenti
 
 void maskl_attention_destroy(maskl_attention* attention) { delete attention; }
 
+maskl_status maskl_properties(const maskl_attention* attention, const maskl_param* params, size_t param_count,
+                              maskl_mask_properties* properties) {
+  return guarded([&] { write(properties_of(held(attention), params_of(params, param_count)), properties); });
+}
+
 maskl_status maskl_prepare(const maskl_attention* attention, const maskl_signature* signature) {
   return guarded([&] { held(attention).prepare(signature_of(signature)); });
 }

@@ -21,12 +21,14 @@ from maskl._bundles import export_bundle, load_bundle
 from maskl._error import Error, Span
 from maskl._merge import merge
 from maskl._plan import Plan
+from maskl._text import MaskProperties
 from maskl._types import Options
 
 __all__ = [
     "Attention",
     "BlockMask",
     "Error",
+    "MaskProperties",
     "Options",
     "Plan",
     "Span",

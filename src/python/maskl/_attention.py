@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from maskl import _block_mask, _max_scores, _passes, _recent_plans
+from maskl import _block_mask, _max_scores, _native, _passes, _recent_plans
 from maskl._arrays import QKV, Arrays
 from maskl._block_mask import BlockMask
 from maskl._error import Error, as_mapping
 from maskl._libraries import arrays_of, is_compiling
 from maskl._plan import Plan
 from maskl._program import Program, Source, load, open_bundle
+from maskl._text import MaskProperties
 from maskl._types import Array, BlockSize, Options, Params, Tensor
 
 if TYPE_CHECKING:
@@ -53,6 +54,10 @@ class Attention:
     def parameters(self) -> tuple[str, ...]:
         """The names that a call must bind."""
         return self._program.names
+
+    def properties(self, params: Params | None = None) -> MaskProperties:
+        """What is proved for these numbers, whatever the tensors hold and whatever the other parameters are."""
+        return MaskProperties(*_native.properties(self._program.native, as_mapping("params", params)))
 
     @overload
     def __call__(

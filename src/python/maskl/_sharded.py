@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from maskl._arrays import QKV, SEEDS
 from maskl._error import Error
 from maskl._program import Source
-from maskl._text import substituted
+from maskl._text import substitute
 
 _BATCH, _HEADS = 0, 1
 _SPLIT_LIKE = {
@@ -18,7 +18,7 @@ _SPLIT_LIKE = {
 }
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
-_substituted = torch.compiler.assume_constant_result(lambda text, pairs: text and substituted(text, dict(pairs)))  # type: ignore[no-untyped-call]
+_substituted = torch.compiler.assume_constant_result(lambda text, pairs: text and substitute(text, dict(pairs)))  # type: ignore[no-untyped-call]
 
 
 def attend(

@@ -1,18 +1,29 @@
-"""Built-in names in a text. Nothing can be defined under one, so it means the same wherever it stands."""
+"""What the compiler can tell about a text, and do to it, without running it."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-_COMMENT = re.compile(r"#[^\n]*")
-_WORD = re.compile(r"\w+", re.ASCII)
-
-
-def names_in(text: str) -> set[str]:
-    return set(_WORD.findall(_COMMENT.sub("", text)))
+from maskl import _native
 
 
-def substituted(text: str, meanings: Mapping[str, str]) -> str:
-    """With an expression in place of each of those names. A text without any comes back as it is."""
-    if names_in(text).isdisjoint(meanings):
-        return text
-    return _WORD.sub(lambda word: f"({meanings[word[0]]})" if word[0] in meanings else word[0], _COMMENT.sub("", text))
+class MaskProperties(NamedTuple):
+    """What a serving engine needs to know about a mask. Each answer errs on the safe side."""
+
+    looks_ahead: bool
+    """A query may keep a key at a later position, which makes chunked prefill and prefix caching wrong."""
+    varies_by_sequence: bool
+    """The mask or the score reads b, q_start or kv_start, so two requests with one prefix may differ."""
+    reads_lengths: bool
+    """It reads a length or an offset, so a result may depend on how its prompt was chunked."""
+    window: int | None
+    """No query keeps a key with q - kv >= window, unless kv < sink_keys. None if no such bound was proved."""
+    sink_keys: int
+
+
+def substitute(text: str, meanings: Mapping[str, str], bound: Iterable[str] = ()) -> str:
+    """A mask or a score in which built-in variables stand for expressions, as in {"h": "h + first_head"}.
+
+    That includes their uses in the prelude. Only the expressions that the text needs are in the result, so a text that
+    needs none comes back as it is. `bound` lists the names that calls will bind, which can hide the prelude's values.
+    """
+    return _native.substituted(text, dict(meanings), list(bound))

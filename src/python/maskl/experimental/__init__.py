@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from maskl import _native
 from maskl._attention import Attention
+from maskl._text import substitute
 
-__all__ = ["Counters", "counters", "simplified"]
+__all__ = ["Counters", "counters", "simplified", "substitute"]
 
 
 class Counters(NamedTuple):

@@ -18,11 +18,10 @@ from maskl._error import Error
 from maskl._torch import TORCH
 from maskl._types import Params
 from maskl.experimental.distributed._deal import Ints, deal
-from maskl.experimental.distributed._relocate import words_of
 
 _Made = TypeVar("_Made")
 
-# The sizes that a block mask may depend on, and the words by which a mask reads each.
+# The sizes that a block mask may depend on, and the names by which a mask reads each.
 _SIZES = {"batch": {"b"}, "heads": {"h", "num_heads"}, "kv_heads": {"num_kv_heads"}}
 
 
@@ -41,7 +40,7 @@ class _Blocks:
         attention = Attention(mask, None)
         self.sizes = {}
         for name, size in sizes.items():
-            if read := _SIZES[name] & words_of(mask):
+            if read := _SIZES[name].intersection(attention._program.native.variables()):
                 if size is None:
                     raise Error(f"the mask reads {min(read)}, so its partition needs {name}=")
                 self.sizes[name] = _checked_int(name, size, least=1)
