@@ -241,6 +241,23 @@ def test_a_graph_slices_a_block_mask_and_reads_its_lists(device, backend):
         assert full.tolist() == [[[position // 128]]]
 
 
+def test_a_graph_checkpoints_flex_and_follows_edited_lists(device, backend):
+    inputs = learned(*qkv(device, 32, heads=2), torch.randn(32, device=device))
+    mask = create_block_mask(causal, None, None, 32, 32, device, 16)
+
+    def layer(q, k, v, table):
+        return flex_attention(q, k, v, lambda s, b, h, q, kv: s + table[kv], mask)
+
+    attend = torch.compile(lambda *x: checkpoint(layer, *x, use_reentrant=False), fullgraph=True, backend=backend)
+    for keep in (causal, lambda b, h, q, kv: (q >= kv) & (q // 16 == kv // 16)):
+
+        def exact(q, k, v, table, keep=keep):
+            return reference(q, k, v, keep, lambda s, b, h, q, kv: s + table[kv])
+
+        assert_gradients(attend(*inputs), inputs, exact)
+        mask.full_kv_num_blocks.zero_()
+
+
 def test_a_refusal_names_the_operation_under_fullgraph():
     torch._dynamo.reset()
     attend = torch.compile(flex_attention, fullgraph=True, backend="eager")

@@ -180,6 +180,9 @@ SCORES = {
     "kinks": lambda s, b, h, q, kv: (
         GATE[q].relu() + torch.maximum(GATE[kv], s * 0) * 3 + GATE[q].clamp(min=GATE[kv]) * s + F.relu6(GATE[q] * 6)
     ),
+    "an infinite slope behind a kink": lambda s, b, h, q, kv: (
+        (s + 0.1).clamp(min=0).sqrt() + F.hardtanh(s, 0, 1).sqrt() + (s - 0.1).relu().sqrt()
+    ),
     "rows": lambda s, b, h, q, kv: (
         s * torch.dot(PLACES[q], PLACES[kv]) + (PLACES[q] - PLACES[kv]).norm() + PLACES[q].max() * PLACES[kv].mean()
     ),

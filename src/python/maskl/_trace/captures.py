@@ -112,8 +112,8 @@ class _Description:
         for place, paths in reads.cells:
             self.follow(function.__closure__[place].cell_contents, paths, depth)  # type: ignore[index]
         for name, paths in reads.globals:
-            scope = function.__globals__
-            self.follow(scope[name] if name in scope else function.__builtins__[name], paths, depth)
+            scope = function.__globals__ if name in function.__globals__ else function.__builtins__  # type: ignore[attr-defined]
+            self.follow(scope[name], paths, depth)
         if args or keywords or function.__defaults__ or function.__kwdefaults__ or function.__dict__:
             defaults = zip(reversed(reads.positional), reversed(function.__defaults__ or ()), strict=False)
             given = dict(zip(reads.positional, args, strict=False))

@@ -56,11 +56,28 @@ class _Gathering(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def _translator(context: ComptimeContext) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+
+def _enter_mode(context: ComptimeContext) -> None:
+    translator = _translator(context)
+    translator.symbolic_torch_function_state.push_torch_function_mode(translator.symbolic_locals["mode"])
+
+
+def _leave_mode(context: ComptimeContext) -> None:
+    _translator(context).symbolic_torch_function_state.pop_torch_function_mode()
+
+
 def trace(function: Callable[..., Any], is_score: bool, device: torch.device) -> Traced:
     dtypes = [torch.float32] * is_score + [torch.int64] * 4
     arguments = [_argument(dtype, device) for dtype in dtypes]
-    with _Gathering():
+    mode = _Gathering()  # noqa: F841
+    comptime(_enter_mode)  # a with statement would count as a side effect, which checkpointing forbids
+    try:
         result = function(*arguments)
+    finally:
+        comptime(_leave_mode)
     end = _returned(result)  # noqa: F841
     text, names, values, refusal = "", (), (), ""
     comptime(_translate)  # which reads the variables above, and sets the last four
@@ -125,12 +142,14 @@ def _identity(value: Any) -> Any:
     return str(value) if isinstance(value, SYMBOLIC_NUMBERS) else id(value)
 
 
-def _retire(node: Node, value: Any) -> None:
-    """Dynamo may still refer to the node, so it stays, with nothing to do. A size keeps its value."""
+def _retire(node: Node, value: Any, in_subgraph: bool) -> None:
+    """Dynamo may yet make any node of a subgraph an output, so there it stays, with nothing to do."""
     node.op, node.kwargs = "call_function", {}
-    if tensors_in(value) or value is None:
+    if not (node.users or in_subgraph):
+        node.graph.erase_node(node)
+    elif tensors_in(value) or value is None:
         node.target, node.args = torch.empty, ((),)
-    else:
+    else:  # a size, which other nodes may use
         node.target, node.args = _constant, (_specialized(value),)
 
 
@@ -143,7 +162,7 @@ def _specialized(value: Any) -> Any:
 
 
 def _translate(context: ComptimeContext) -> None:
-    translator: Any = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    translator = _translator(context)
     local = translator.symbolic_locals
     arguments = [each.node for each in local["arguments"].as_proxy()]
     end = local["end"].as_proxy()
@@ -170,7 +189,7 @@ def _translate(context: ComptimeContext) -> None:
         alias = translator.output.create_proxy("call_function", torch.ops.aten.alias.default, (proxy,), {})
         return wrap_fx_proxy(translator, alias)
 
-    for node, value in replay.traced.items():
-        _retire(node, value)
+    for node, value in reversed(replay.traced.items()):
+        _retire(node, value, in_subgraph=end.tracer.parent is not None)
     local["text"], local["names"] = ConstantVariable.create(text), ConstantVariable.create(tuple(params))
     local["values"] = TupleVariable([variable(each) for each in params.values()])

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from maskl._trace import terms
 from maskl._trace.context import current
-from maskl._trace.gradients import with_slopes
+from maskl._trace.gradients import with_backward
 from maskl._trace.pointwise import IDENTITIES, RULES
 from maskl._trace.reductions import REDUCTIONS
 from maskl._trace.shapes import GATHERS, VIEWS, concatenate, reshape
@@ -281,10 +281,11 @@ def _with_torchs_gradient(operator: Any, args: Any, kwargs: dict[str, Any]) -> A
     first = results[0] if isinstance(results, tuple) else results
     value, node = first.value, first.grad_fn
     if node is not None:
+        arriving = terms.number(1, first.dtype)
         with torch.no_grad(), Evaluating():
-            found = node(StandIn.of(filled(terms.number(1, first.dtype), first.shape)))
+            found = node(StandIn.of(filled(arriving, first.shape)))
         edges = zip(node.next_functions, found if isinstance(found, tuple) else [found], strict=True)
-        slopes = [(inputs[id(to.variable)], x.value) for (to, _), x in edges if to is not None and x is not None]
-        value = with_slopes(value, slopes)
+        shares = [(inputs[id(to.variable)], x.value) for (to, _), x in edges if to is not None and x is not None]
+        value = with_backward(value, arriving, shares)
     rest = [StandIn.of(each.value) for each in results[1:]] if isinstance(results, tuple) else None
     return StandIn.of(value) if rest is None else (StandIn.of(value), *rest)

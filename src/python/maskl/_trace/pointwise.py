@@ -169,7 +169,8 @@ def _leaky_relu(operator: Any, value: Value, slope: Any = 0.01) -> Value:
 
 
 def _shrink_backward(_: Any, gradient: Value, value: Value, bound: Any) -> Value:
-    return _apply("(abs({1}) <= {2} ? 0.0 : {0})", value.dtype, [gradient, value, _operand(bound, value.dtype)])
+    is_inside = _apply("(abs({0}) <= {1})", BOOL, [value, _operand(bound, value.dtype)])
+    return combined(terms.choose, gradient.dtype, is_inside, _operand(0, gradient.dtype), gradient)
 
 
 def _full(shape: Sequence[int], fill: Any, dtype: torch.dtype | None, **placement: Any) -> Value:
@@ -212,9 +213,6 @@ RULES: dict[str, Rule] = {
     "sign": _unary("sign({0})", "({0} == {0} ? sign({0}) : 0.0)", "{0}", exact=True),
     "minimum": _binary("min({0}, {1})", "minimum({0}, {1})", "({0} && {1})", exact=True),
     "maximum": _binary("max({0}, {1})", "maximum({0}, {1})", "({0} || {1})", exact=True),
-    "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": _clamp,
     "relu": _unary("max({0}, 0)", "relu({0})", exact=True),
     "leaky_relu": _leaky_relu,
     "gelu": _gelu,
@@ -279,6 +277,7 @@ _add_factories("empty", False)
 
 # These give only the value. Like a decomposed operator, each gets its gradient from torch's own formula.
 IDENTITIES: dict[str, Rule] = {
+    **dict.fromkeys(["clamp", "clamp_min", "clamp_max"], _clamp),  # whose slope at a bound depends on torch's version
     "asin": _unary(None, "atan({0} / sqrt((1.0 - {0}) * (1.0 + {0})))"),
     "acos": _unary(None, "(2.0 * atan(sqrt((1.0 - {0}) / (1.0 + {0}))))"),
     "sinh": _unary(None, "((expm1({0}) - expm1(-{0})) / 2.0)"),

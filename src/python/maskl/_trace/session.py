@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from maskl._error import Error
 from maskl._trace import terms, values
 from maskl._trace.context import CURRENT, Context
-from maskl._trace.gradients import is_linear, with_slopes
+from maskl._trace.gradients import with_backward
 from maskl._trace.operators import Evaluating, Intercepting, StandIn, is_composite, leaves, refuse_if_random, replacing
 from maskl._trace.shapes import subscript
 from maskl._trace.steps import Steps, tensors_in, without_saving_hooks
@@ -45,7 +45,7 @@ _REFUSED = {
 _PASSING_THROUGH = ("maskl._", "torch._tensor", "torch._ops", "torch.overrides", "torch.nn.functional", "torch.utils._")
 
 
-class _Watching(Intercepting):
+class _Watching(Intercepting):  # type: ignore[no-untyped-call]
     """Lets operators on real tensors run, and notes what they write to."""
 
     def __init__(self) -> None:
@@ -116,7 +116,8 @@ class Session(TorchFunctionMode):
         self._edges: dict[tuple[Any, int], Value] = {}  # the value of each output of each node of autograd
 
     def trace(self, function: Callable[..., Any]) -> Traced:
-        token = CURRENT.set(self._context)
+        """Once only."""
+        token, device = CURRENT.set(self._context), self._context.device
         try:
             with without_saving_hooks():
                 arguments = self._arguments()
@@ -127,9 +128,8 @@ class Session(TorchFunctionMode):
             raise cannot_trace("a chain of operations on rows that is this long") from problem
         finally:
             CURRENT.reset(token)
-            for each in (self._edges, self._stand_ins, self._own):
-                each.clear()
-        traced, tables = write(term, "s" if self._is_score else "m", self._context.device)
+            del self._context  # which refers back, and would keep the captured tensors until garbage is collected
+        traced, tables = write(term, "s" if self._is_score else "m", device)
         self._steps.add_constants(tables)
         return traced
 
@@ -281,15 +281,11 @@ class Session(TorchFunctionMode):
             arriving = terms.number(1, value.dtype)
             gradient = StandIn.of(values.filled(arriving, value.shape))
         self._edges[node, output] = value  # for now, as the backward may read its forward's result
-        slopes = self._slopes(node, output, gradient)
-        if not all(
-            is_linear(slope.at(index), arriving) for _, slope in slopes for index in values.indices(slope.shape)
-        ):
-            raise cannot_trace(f"{node.name()}, which is not linear in the gradient that it gets")
-        tensor.rebind(with_slopes(value, slopes))
+        tensor.rebind(with_backward(value, arriving, self._shares(node, output, gradient), node.name()))
         self._edges[node, output] = tensor.value
 
-    def _slopes(self, node: Any, output: int, gradient: StandIn) -> list[tuple[Value, Value]]:
+    def _shares(self, node: Any, output: int, gradient: StandIn) -> list[tuple[Value, Value]]:
+        """Each input, with what the node's backward gives it."""
         with _unobserved():
             zeros = [values.filled(terms.number(0, each.dtype), each.shape) for each in node._input_metadata]
             gradients = values.replaced([StandIn.of(each) for each in zeros], output, gradient)
@@ -297,18 +293,18 @@ class Session(TorchFunctionMode):
             found = node.apply(*gradients)
         wanted = zip(found if isinstance(found, tuple) else [found], node.needs_input_grad, strict=False)
         edges = [edge for edge in node.next_functions if edge[0] is not None]
-        slopes = []
-        for edge, slope in zip(edges, [each for each, is_needed in wanted if is_needed], strict=True):
-            if slope is not None:
+        shares = []
+        for edge, share in zip(edges, [each for each, is_needed in wanted if is_needed], strict=True):
+            if share is not None:
                 with _unobserved():
-                    slope, operand = self._stand_in_for(slope), self._value_at(*edge)
+                    share, operand = self._stand_in_for(share), self._value_at(*edge)
                 if operand is not None:
-                    slopes.append((operand, slope.value))
+                    shares.append((operand, share.value))
                 elif isinstance(edge[0], BackwardCFunction):
-                    slopes += self._slopes(edge[0], edge[1], slope)
+                    shares += self._shares(edge[0], edge[1], share)
                 else:
                     raise cannot_trace(f"{node.name()}, which has a gradient for an input that its forward ignores")
-        return slopes
+        return shares
 
     def _value_at(self, node: Any, output: int) -> Value | None:
         if hasattr(node, "variable"):

@@ -33,6 +33,8 @@ class BlockMask(TorchBlockMask, metaclass=_Interchangeable):
     """torch's BlockMask. One from `create_block_mask` follows its mask_mod alone, until its lists are edited."""
 
     _creation: Creation | None = None
+    _has_lists = True
+    """Whether they were given, handed out or assigned."""
     _changes: tuple[tuple[str, tuple[Any, ...]], ...]
     """The methods of torch's, with their arguments, that lead from the created lists to this mask's."""
     _extent: tuple[int, int, int]
@@ -46,17 +48,17 @@ class BlockMask(TorchBlockMask, metaclass=_Interchangeable):
         if name not in _DEFERRED or self._creation is None:
             raise AttributeError(f"'BlockMask' object has no attribute {name!r}")
         lists = self._fresh_lists(self._creation)
-        if not self._has_lists():
+        if not self._has_lists:
             self._kinds_given = kinds_listed(lists, _columns(self))
         for each in _DEFERRED:
             if each not in self.__dict__:
                 setattr(self, each, getattr(lists, each))
         return getattr(lists, name)
 
-    def _has_lists(self) -> bool:
-        """Whether they were given, handed out or assigned."""
-        own = self.__dict__
-        return "kv_indices" in own or "kv_num_blocks" in own or "full_kv_indices" in own or "full_kv_num_blocks" in own
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+        if name in _DEFERRED and self._creation is not None:
+            object.__setattr__(self, "_has_lists", True)
 
     def _fresh_lists(self, creation: Creation) -> TorchBlockMask:
         lists = creation.lists()
@@ -71,19 +73,19 @@ class BlockMask(TorchBlockMask, metaclass=_Interchangeable):
 
     def to_torch(self) -> TorchBlockMask:
         """The same mask as an instance of torch's own class."""
-        lists = self if self._creation is None or self._has_lists() else self._fresh_lists(self._creation)
+        lists = self if self._creation is None or self._has_lists else self._fresh_lists(self._creation)
         return _as_class(TorchBlockMask, lists, self)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        outer = self.kv_indices.shape[:-2] if self._has_lists() else self._extent[:2]
+        outer = self.kv_indices.shape[:-2] if self._has_lists else self._extent[:2]
         return (*outer, *self.seq_lengths)
 
     def __getitem__(self, index: Any) -> BlockMask:
         """Selects sequences, heads and query blocks. As in torch, set the result's mask_mod."""
         entries = index if isinstance(index, tuple) else (index,)
         is_mask = [isinstance(each, torch.Tensor) and each.dtype in (torch.bool, torch.uint8) for each in entries]
-        if self._creation is None or self._has_lists() or any(is_mask):
+        if self._creation is None or self._has_lists or any(is_mask):
             lists = self.to_torch()[index]
             return _as_class(BlockMask, lists, lists)
         # torch says what shape results, from lists that cost nothing.
@@ -100,7 +102,7 @@ class BlockMask(TorchBlockMask, metaclass=_Interchangeable):
 
     def to(self, device: torch.device | str) -> BlockMask:
         """As in torch, the tensors that the mask_mod captures stay where they are."""
-        if self._creation is None or self._has_lists():
+        if self._creation is None or self._has_lists:
             moved = _as_class(BlockMask, self.to_torch().to(device), self)
             if self._kinds_given is not None:
                 moved._kinds_given = self._kinds_given.to(device)
@@ -109,7 +111,7 @@ class BlockMask(TorchBlockMask, metaclass=_Interchangeable):
 
     def _adjust(self, new_q_len: int, new_kv_len: int) -> BlockMask:
         """Crops to the upper left corner. torch's error messages advise this, so callers use it."""
-        if self._creation is None or self._has_lists():
+        if self._creation is None or self._has_lists:
             lists = self.to_torch()._adjust(new_q_len, new_kv_len)
             cropped = _as_class(BlockMask, lists, self)
         else:
@@ -146,7 +148,7 @@ def _deferred(
     mask = object.__new__(BlockMask)
     mask.seq_lengths, mask.BLOCK_SIZE, mask.mask_mod = lengths, creation.block_size, mask_mod
     mask._creation, mask._changes, mask._extent, mask._device = creation, (), extent, device
-    mask._plans = PlanCache()
+    mask._plans, mask._has_lists = PlanCache(), False
     return mask
 
 
@@ -180,7 +182,7 @@ def create_block_mask(
 
 
 def is_deferred(mask: Any) -> TypeGuard[BlockMask]:
-    return type(mask) is BlockMask and not mask._has_lists()
+    return type(mask) is BlockMask and not mask._has_lists
 
 
 def trace_block_mask(mask: TorchBlockMask, device: torch.device) -> Traced:
