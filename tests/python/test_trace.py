@@ -158,6 +158,8 @@ def activated_in_place(s, b, h, q, kv):
 LIBRARY = torch.library.Library("trace_tests", "DEF")
 LIBRARY.define("tanh(Tensor x) -> Tensor")
 LIBRARY.impl("tanh", lambda x: x.clamp(-1, 1), "CompositeImplicitAutograd")
+LIBRARY.define("cos(Tensor x) -> Tensor")
+LIBRARY.impl("cos", lambda x: x * x, "CompositeExplicitAutograd")
 LIBRARY.define("exp(Tensor x) -> Tensor")
 LIBRARY.impl("exp", lambda x: x + 1, "CPU")
 
@@ -200,7 +202,7 @@ def test_a_traced_score_matches_torch(name):
 
 def test_a_custom_operator_has_its_own_meaning_whatever_its_name():
     def score(s, b, h, q, kv):
-        return torch.ops.trace_tests.tanh(s) * tripled(s + GATE[kv])
+        return torch.ops.trace_tests.tanh(s) * tripled(s + GATE[kv]) + torch.ops.trace_tests.cos(REAL[q])
 
     assert_score_is_torchs(score, [GATE])
 

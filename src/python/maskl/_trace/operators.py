@@ -6,6 +6,7 @@ operator has a rule, or decomposes into some that have, or is refused.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -236,9 +237,16 @@ def _is_elementwise(operator: Any) -> bool:
 def _decomposition(operator: Any) -> Any:
     if operator.namespace == "prims":  # where torch's decompositions end; ATen implements each
         return operator.impl_aten
+    if operator.namespace == "aten":
+        return decomposition_table.get(operator)
+    device = current().device.type
     if (custom := OPDEFS.get(operator.name())) is not None:
-        return custom._backend_fns.get(current().device.type, custom._backend_fns.get(None))
-    return decomposition_table.get(operator)
+        return custom._backend_fns.get(device, custom._backend_fns.get(None))
+    # A kernel for every device is written with other operators, unlike one for this device.
+    for_all, for_this = DispatchKey.CompositeExplicitAutograd, DispatchKey.CUDA if device == "cuda" else DispatchKey.CPU
+    if operator.has_kernel_for_dispatch_key(for_all) and not operator.has_kernel_for_dispatch_key(for_this):
+        return functools.partial(operator._op_dk, for_all)
+    return None
 
 
 def _decomposed(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -270,6 +270,8 @@ class Session(TorchFunctionMode):
         """Gives the result of an autograd Function the gradient of its own backward. Only its forward was seen."""
         with _unobserved():
             node, output = tensor.grad_fn, tensor.output_nr
+            if node is not None and "CppNode" in node.name():
+                raise cannot_trace(f"{node.name()}, whose backward is written in C++")
             if not isinstance(node, BackwardCFunction):
                 return
             tensor.known_backward = node
