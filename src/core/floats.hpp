@@ -3,6 +3,8 @@
 
 #include <bit>
 #include <cstdint>
+#include <cstdlib>
+#include <limits>
 
 #include "maskl/tensor.hpp"
 
@@ -41,14 +43,22 @@ inline float float_from_e4m3(std::uint8_t bits) {
   return std::bit_cast<float>((magnitude < 8U ? subnormal : rebiased) | ((bits & 0x80U) << 24));
 }
 
-/// Element `index` of an array of f32, f16, bf16 or e4m3.
+/// Element `index` of an array of f32, f16, bf16 or e4m3. Any other gives NaN.
 inline float load_float(const void* data, DType dtype, std::int64_t index) {
   switch (dtype) {
     case DType::f16: return float_from_f16(static_cast<const std::uint16_t*>(data)[index]);
     case DType::bf16: return float_from_bf16(static_cast<const std::uint16_t*>(data)[index]);
     case DType::e4m3: return float_from_e4m3(static_cast<const std::uint8_t*>(data)[index]);
-    default: return static_cast<const float*>(data)[index];
+    case DType::f32: return static_cast<const float*>(data)[index];
+    case DType::boolean:
+    case DType::u8:
+    case DType::i8:
+    case DType::i16:
+    case DType::i32:
+    case DType::i64:
+    case DType::f64: break;
   }
+  return std::numeric_limits<float>::quiet_NaN();
 }
 
 /// Sets element `index` of an array of f32, f16 or bf16.
@@ -56,7 +66,15 @@ inline void store_float(void* data, DType dtype, std::int64_t index, float value
   switch (dtype) {
     case DType::f16: static_cast<std::uint16_t*>(data)[index] = f16_from_float(value); break;
     case DType::bf16: static_cast<std::uint16_t*>(data)[index] = bf16_from_float(value); break;
-    default: static_cast<float*>(data)[index] = value;
+    case DType::f32: static_cast<float*>(data)[index] = value; break;
+    case DType::boolean:
+    case DType::u8:
+    case DType::i8:
+    case DType::i16:
+    case DType::i32:
+    case DType::i64:
+    case DType::f64:
+    case DType::e4m3: std::abort();
   }
 }
 
