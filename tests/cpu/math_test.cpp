@@ -71,20 +71,35 @@ TEST_CASE("the products are right for every remainder of their blocks", "[math]"
   }
 }
 
-TEST_CASE("a softmax step of one row is that of its panel", "[math]") {
+TEST_CASE("one row's whole step is its three parts", "[math]") {
+  constexpr int dim = 37;
   for (const cpu::Math& math : all_maths()) {
     for (const int count : {1, 21, 64}) {
       CAPTURE(math.name, count);
-      std::vector<float> panel = normal(count * panel_rows);
+      const std::vector<float> cache = normal(count * dim);
+      const std::vector<float> query = normal(dim);
+      std::vector<std::int32_t> tokens(count);
       std::vector<cpu::KeepBits> keep(count);
-      for (int key = 0; key < count; ++key) keep[key] = key % 3 != 1 ? 1 : 0;
-      std::vector<float> row = panel;
-      std::vector<float> state(3 * panel_rows, 0.5F);
-      std::array<float, 3> row_state{0.5F, 0.5F, 0.5F};
-      math.softmax(panel.data(), keep.data(), count, state.data(), &state[panel_rows], &state[2 * panel_rows]);
-      math.softmax_of_row(row.data(), keep.data(), count, row_state.data(), &row_state[1], &row_state[2]);
-      CHECK(row == panel);
-      for (int i = 0; i < 3; ++i) CHECK(row_state[i] == Approx(state[i * panel_rows]).epsilon(1e-6));
+      for (int key = 0; key < count; ++key) {
+        tokens[key] = count - 1 - key;
+        keep[key] = key % 3 != 1 ? 1 : 0;
+      }
+      CHECK(math.interval_of(tokens.data(), count).least == 0);
+      CHECK(math.interval_of(tokens.data(), count).greatest == count - 1);
+      std::vector<const float*> each(count);
+      math.locate(cache.data(), dim, tokens.data(), count, each.data());
+      const cpu::Vectors keys{each.data(), count, dim};
+
+      std::vector<float> scores(panel_scores), out = query, whole = query;
+      std::vector<float> top(panel_rows, 0.5F), total = top, rescale = top;
+      float whole_top = 0.5F, whole_total = 0.5F;
+      math.by_row.score(keys, query.data(), 1, scores.data());
+      math.softmax(scores.data(), keep.data(), count, top.data(), total.data(), rescale.data());
+      math.by_row.gather(keys, scores.data(), rescale.data(), 1, out.data());
+      math.attend_row(keys, keys, query.data(), keep.data(), &whole_top, &whole_total, whole.data());
+      CHECK(whole_top == Approx(top[0]));
+      CHECK(whole_total == Approx(total[0]));
+      for (int d = 0; d < dim; ++d) CHECK(whole[d] == Approx(out[d]).margin(1e-5));
     }
   }
 }

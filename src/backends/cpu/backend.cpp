@@ -91,10 +91,7 @@ class Kernels final : public runtime::Kernels {
     }
     std::optional<Lists> lists;
     if (parts_.selection && compiled.listed && plan.listed) {
-      const ir::Node& condition = parts_.selection->graph[parts_.selection->listed];
-      const bool keeps_all = condition.op == ir::Op::Const && condition.imm != 0;
-      lists.emplace(
-          Lists{*parts_.selection, problem.arguments, keeps_all ? nullptr : compiled.listed->mask, *plan.listed});
+      lists.emplace(Lists{*parts_.selection, problem.arguments, *compiled.listed, *plan.listed});
     }
     const Pass call{.code = compiled.scored,
                     .math = *usable_maths().front(),

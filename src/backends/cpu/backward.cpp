@@ -1,6 +1,7 @@
 #include "backends/cpu/backward.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <memory>
 #include <vector>
@@ -205,8 +206,9 @@ void run_sweeps(const Pass& call, const GradientOperands& gradients, const Param
 
   if (listed_sums) {
     const std::int64_t key_heads = std::int64_t{batch.sequences} * batch.kv_heads;
-    const std::int64_t count =
-        std::min(runtime::ceil_div(threads == 0 ? default_threads() : threads, key_heads), most_key_shares);
+    const std::int64_t wanted = runtime::ceil_div(threads == 0 ? default_threads() : threads, key_heads);
+    const auto count =
+        static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(std::min(wanted, most_key_shares))));
     sweep(key_heads * count, [&](Sweeper& sweeper, std::int64_t task) {
       sweeper.sweep_listed_keys(task / count / batch.kv_heads, task / count % batch.kv_heads, {task % count, count});
     });

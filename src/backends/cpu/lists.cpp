@@ -1,8 +1,12 @@
 #include "backends/cpu/lists.hpp"
 
 #include <array>
+#include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <utility>
+
+#include "abi/lists.h"
 
 namespace maskl::cpu {
 namespace {
@@ -49,7 +53,7 @@ ir::Row ListReader::list_of(std::int64_t row) {
   return ir::row_of(tensor_, indices);
 }
 
-Queries ListReader::read_group(std::int64_t first, std::int64_t end) {
+void ListReader::read_group(std::int64_t first, std::int64_t end) {
   const ir::Row list = list_of(first);
   int count = 1;
   // A row's company depends on how its prompt was cut into chunks, and decides how its sums are rounded.
@@ -60,9 +64,8 @@ Queries ListReader::read_group(std::int64_t first, std::int64_t end) {
       case DType::i64: read_entries(list.length, entries_of<std::int64_t>(list)); break;
       default: read_entries(list.length, [&](std::int64_t i) { return list[i].integer; });
     }
-    if (share_.count > 1) keep_share();
   }
-  return {first, count, count <= most_single_rows};
+  group_ = {first, count, count <= most_single_rows};
 }
 
 template <class Entry>
@@ -71,31 +74,54 @@ void ListReader::read_entries(std::int64_t count, Entry entry) {
   const std::int64_t shift = shift_;
   const std::int64_t size = size_;
   std::uint64_t* const seen = seen_.data();
-  runs_.resize(static_cast<std::size_t>(count));
-  abi::KeyRun* next = runs_.data();
-  for (std::int64_t i = 0; i < count; ++i) {
-    const abi::KeyRun run = abi::keys_named(entry(i), shift, size, keys);
-    if (run.first == run.end) continue;
-    const auto first = static_cast<std::uint32_t>(run.first);
-    if ((seen[first / 64] >> first % 64 & 1) != 0) continue;
-    seen[first / 64] |= std::uint64_t{1} << first % 64;
-    *next++ = run;
+  const std::int64_t width = std::clamp<std::int64_t>(size == 0 ? keys.len : size, -keys.len, keys.len);
+  keys_.resize(std::max<std::size_t>(
+      keys_.size(), std::min<std::int64_t>(std::min<std::int64_t>(count, keys.len) * std::abs(width), keys.len)));
+
+  // Different entries share no key, so an entry's first stands for it.
+  std::int32_t* next = keys_.data();
+  const auto is_new = [seen](std::uint32_t key) {
+    const std::uint64_t bit = std::uint64_t{1} << key % 64;
+    return (std::exchange(seen[key / 64], seen[key / 64] | bit) & bit) == 0;
+  };
+  if (size == 1) {
+    const auto first = static_cast<std::uint64_t>(shift + keys.offset);
+    for (std::int64_t i = 0; i < count; ++i) {
+      const std::uint64_t key = static_cast<std::uint64_t>(std::int64_t{entry(i)}) - first;
+      if (key < static_cast<std::uint64_t>(keys.len) && is_new(static_cast<std::uint32_t>(key)))
+        *next++ = static_cast<std::int32_t>(key);
+    }
+    for (const std::int32_t* key = keys_.data(); key != next; ++key) seen[*key >> 6] = 0;
+  } else {
+    const auto run_of = [&](std::int64_t i) { return abi::keys_named(entry(i), shift, size, keys); };
+    for (std::int64_t i = 0; i < count; ++i) {
+      const abi::KeyRun run = run_of(i);
+      if (run.first == run.end || !is_new(static_cast<std::uint32_t>(run.first))) continue;
+      std::iota(next, next + (run.end - run.first), run.first);
+      next += run.end - run.first;
+    }
+    for (std::int64_t i = 0; i < count; ++i) seen[run_of(i).first >> 6] = 0;
   }
-  runs_.resize(static_cast<std::size_t>(next - runs_.data()));
-  for (const abi::KeyRun run : runs_) seen[static_cast<std::uint32_t>(run.first) / 64] = 0;
+  if (share_.count > 1) {
+    next = std::remove_if(keys_.data(), next, [share = share_](std::int32_t key) {
+      return (key / tile_columns & (share.count - 1)) != share.index;
+    });
+  }
+  listed_ = static_cast<std::size_t>(next - keys_.data());
 }
 
-void ListReader::keep_share() {
-  spare_runs_.clear();
-  for (const abi::KeyRun run : runs_) {
-    for (abi::i32 first = run.first; first < run.end;) {
-      const abi::i32 tile = first / tile_columns;
-      const auto end = static_cast<abi::i32>(std::min<std::int64_t>((tile + std::int64_t{1}) * tile_columns, run.end));
-      if (tile % share_.count == share_.index) spare_runs_.push_back({first, end});
-      first = end;
-    }
-  }
-  std::swap(runs_, spare_runs_);
+/// Where the mask reads only positions, as `causal` does, a proof for the keys' whole range mostly spares trying each.
+TileMask ListReader::mask_for(const Tokens& keys) const {
+  if (!lists_.code.summaries.empty()) return {lists_.code.mask, &frame_};
+  const auto [least, greatest] = call_.math.interval_of(keys.each.data(), keys.count);
+  const std::array<Cell, corner_facts> queries{at_.q_offset + group_.first,
+                                               at_.q_offset + group_.first + group_.count - 1};
+  std::array<Cell, corner_facts * bounds_lanes> range{};
+  std::fill_n(range.begin(), bounds_lanes, at_.kv_offset + least);
+  std::fill_n(range.begin() + bounds_lanes, bounds_lanes, at_.kv_offset + greatest);
+  Verdicts verdicts{};
+  lists_.code.bounds(frame_.data(), queries.data(), range.data(), &verdicts);
+  return {(verdicts.must_keep & 1) != 0 ? nullptr : lists_.code.mask, &frame_};
 }
 
 }  // namespace maskl::cpu

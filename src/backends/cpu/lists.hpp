@@ -4,9 +4,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <vector>
 
-#include "abi/lists.h"
 #include "backends/cpu/tile.hpp"
 #include "compiler/schedule/selection.hpp"
 
@@ -16,14 +17,15 @@ namespace maskl::cpu {
 struct Lists {
   const schedule::Selection& selection;
   std::span<const Value* const> arguments;
-  MaskFunction* mask;    ///< What else a listed key must meet; null if nothing.
-  const Tables& tables;  ///< That mask's.
+  /// Of what else a listed key must meet.
+  const Code& code;
+  const Tables& tables;
 };
 
 /// One of `count` shares of a sequence's keys, which are dealt out a tile's width at a time.
 struct KeyShare {
   std::int64_t index = 0;
-  std::int64_t count = 1;
+  std::int64_t count = 1;  ///< A power of two.
 };
 
 /// One thread's state.
@@ -38,38 +40,30 @@ class ListReader {
     point_at(item, share);
     const std::int64_t end = std::min((item.row.row + 1) * tile_rows, at_.q_len);
     for (std::int64_t first = item.row.row * tile_rows; first < end;) {
-      const Queries group = read_group(first, end);
-      if (!runs_.empty()) visit(group);
-      first += group.count;
+      read_group(first, end);
+      if (listed_ > 0) visit(group_);
+      first += group_.count;
     }
   }
 
   /// Calls visit(keys, mask) for the group's keys, each of which comes once.
   template <class Visit>
   void for_each_tile(Visit visit) const {
-    const TileMask mask{lists_.mask, &frame_};
     Tokens keys;
-    for (const abi::KeyRun run : runs_) {
-      for (abi::i32 key = run.first; key < run.end;) {
-        const int length = std::min(run.end - key, tile_columns - keys.count);
-        keys.are_in_order = keys.count == 0;
-        for (int i = 0; i < length; ++i) keys.each[keys.count + i] = key + i;
-        key += length;
-        if ((keys.count += length) < tile_columns) continue;
-        visit(keys, mask);
-        keys.count = 0;
-      }
+    for (std::size_t first = 0; first < listed_; first += tile_columns) {
+      keys.count = static_cast<int>(std::min<std::size_t>(tile_columns, listed_ - first));
+      std::copy_n(&keys_[first], keys.count, keys.each.begin());
+      visit(keys, mask_for(keys));
     }
-    if (keys.count > 0) visit(keys, mask);
   }
 
  private:
   void point_at(const Item& item, KeyShare share);
   ir::Row list_of(std::int64_t row);
-  Queries read_group(std::int64_t first, std::int64_t end);
+  void read_group(std::int64_t first, std::int64_t end);
   template <class Entry>
   void read_entries(std::int64_t count, Entry entry);
-  void keep_share();
+  TileMask mask_for(const Tokens& keys) const;
 
   const Pass& call_;
   const Lists& lists_;
@@ -82,11 +76,13 @@ class ListReader {
   KeyShare share_;
   std::int64_t shift_ = 0;
   std::int64_t size_ = 1;
-  /// What runs_ was read from, so that heads and rows of tiles with one list read it once.
+  /// What keys_ was read from, so that heads and rows of tiles with one list read it once.
   std::optional<ir::Row> list_;
-  std::vector<abi::KeyRun> runs_;
-  std::vector<abi::KeyRun> spare_runs_;
-  /// A bit for each key, set while a list is read at the first key of each run so far.
+  Queries group_{};
+  /// The first `listed_` are in use.
+  std::vector<std::int32_t> keys_;
+  std::size_t listed_ = 0;
+  /// A bit for each key, set while a list is read for those that it has named so far.
   std::vector<std::uint64_t> seen_;
 };
 

@@ -120,6 +120,11 @@ void OnlineSoftmax::add(const Tokens& keys, TileMask mask) {
 void OnlineSoftmax::step(const Tokens& keys, int first_panel, int panels, int first, int end, const KeepBits* keep) {
   const Math& math = call_.math;
   const int count = end - first;
+  // Alone and without a score, a row is given no value that it masks, so it needs no care.
+  if (by_row_ && rows_ == 1 && call_.code.score == nullptr && !call_.signature.dropout) {
+    return math.attend_row(keys_.vectors(first, count), values_.vectors(first, count), queries_.get(), keep,
+                           top_.data(), total_.data(), out_.get());
+  }
   const int first_row = first_panel * panel_rows;
   (by_row_ ? math.by_row : math.by_panel)
       .score(keys_.vectors(first, count), queries_.get() + first_row * head_dim_, by_row_ ? rows_ : panels,
@@ -133,8 +138,7 @@ void OnlineSoftmax::step(const Tokens& keys, int first_panel, int panels, int fi
       });
     }
     if (is_careful_) note_reached(panel, scores, keep, count);
-    (by_row_ && rows_ == 1 ? math.softmax_of_row : math.softmax)(scores, keep, count, &top_[row], &total_[row],
-                                                                 &rescale_[row]);
+    math.softmax(scores, keep, count, &top_[row], &total_[row], &rescale_[row]);
     apply_dropout(call_, at_, first_row_ + row, keys, first, end, scores);
   }
   const Vectors values = values_.vectors(first, count);

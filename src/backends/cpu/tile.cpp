@@ -1,13 +1,12 @@
 #include "backends/cpu/tile.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 namespace maskl::cpu {
 
 Tokens Tokens::in_order(std::int64_t first, int count) {
   Tokens tokens{.count = count, .are_in_order = true};
-  std::iota(tokens.each.begin(), tokens.each.begin() + count, static_cast<std::int32_t>(first));
+  for (int i = 0; i < count; ++i) tokens.each[i] = static_cast<std::int32_t>(first + i);
   return tokens;
 }
 
@@ -25,10 +24,9 @@ void TokenTile::load(std::int64_t b, std::int64_t head, std::int64_t start, cons
                      const KeepBits* wanted) {
   if (in_place_ && pages_.data == nullptr) {
     const float* first = static_cast<const float*>(rows_.data) + runtime::index_of(rows_, b, head, start);
-    const std::int64_t stride = rows_.row_stride;
-    for (int i = 0; i < tokens.count; ++i) {
-      each_[i] = wanted == nullptr || wanted[i] != 0 ? first + tokens.each[i] * stride : zeros();
-    }
+    const int count = tokens.count;
+    math_.locate(first, rows_.row_stride, tokens.each.data(), count, each_.data());
+    for (int i = 0; wanted != nullptr && i < count; ++i) each_[i] = wanted[i] != 0 ? each_[i] : zeros();
     return;
   }
   for (int i = 0; i < tokens.count; ++i) {

@@ -83,29 +83,46 @@ template <int Rows, int Panels>
   return sum;
 }
 
-[[gnu::flatten]] inline void score_rows(Vectors keys, const float* queries, int rows, float* scores) {
-  for (int key = 0; key < keys.count; ++key) {
+/// Four keys at a time, which share the query's loads and the sums across lanes. A key's place changes no bit.
+/// Here and below, one key's scores are `Step` floats from the next one's.
+template <int Step>
+[[gnu::flatten]] void score_rows(Vectors keys, const float* queries, int rows, float* scores) {
+  constexpr int together = 4;
+  const int whole = keys.dim / width * width;
+  for (int first = 0; first < keys.count; first += together) {
+    const float* each[together];
+    for (int i = 0; i < together; ++i) each[i] = keys.each[first + i < keys.count ? first + i : first];
     for (int row = 0; row < rows; ++row) {
-      scores[key * panel_rows + row] = dot(queries + row * keys.dim, keys.each[key], keys.dim);
+      const float* query = queries + row * keys.dim;
+      Floats sums[together] = {};
+#pragma GCC unroll 4
+      for (std::int64_t d = 0; d < whole; d += width) {
+        for (int i = 0; i < together; ++i) sums[i] += load(query + d) * load(each[i] + d);
+      }
+      Quad totals = sums_of(sums[0], sums[1], sums[2], sums[3]);
+      for (int d = whole; d < keys.dim; ++d) totals += query[d] * Quad{each[0][d], each[1][d], each[2][d], each[3][d]};
+      for (int i = 0; i < together; ++i) {
+        if (first + i < keys.count) scores[(first + i) * Step + row] = totals[i];
+      }
     }
   }
 }
 
-[[gnu::flatten]] inline void gather_rows(Vectors values, const float* weights, const float* rescale, int rows,
-                                         float* out) {
+template <int Step>
+[[gnu::flatten]] void gather_rows(Vectors values, const float* weights, const float* rescale, int rows, float* out) {
   constexpr int vectors = 4;
   for (int row = 0; row < rows; ++row, ++weights, out += values.dim) {
     int d = 0;
     for (; d + vectors * width <= values.dim; d += vectors * width) {
       Floats sums[vectors] = {};
       for (int key = 0; key < values.count; ++key) {
-        for (int v = 0; v < vectors; ++v) sums[v] += weights[key * panel_rows] * load(values.each[key] + d + v * width);
+        for (int v = 0; v < vectors; ++v) sums[v] += weights[key * Step] * load(values.each[key] + d + v * width);
       }
       for (int v = 0; v < vectors; ++v) store(out + d + v * width, load(out + d + v * width) * rescale[row] + sums[v]);
     }
     for (; d < values.dim; ++d) {
       float sum = 0;
-      for (int key = 0; key < values.count; ++key) sum += weights[key * panel_rows] * values.each[key][d];
+      for (int key = 0; key < values.count; ++key) sum += weights[key * Step] * values.each[key][d];
       out[d] = out[d] * rescale[row] + sum;
     }
   }
@@ -148,30 +165,42 @@ inline void drop_masked(float* scores, const KeepBits* keep, int count) {
   }
 }
 
-[[gnu::flatten]] inline void softmax_of_row(float* scores, const KeepBits* keep, int count, float* top, float* total,
-                                            float* rescale) {
+[[gnu::flatten]] inline void attend_row(Vectors keys, Vectors values, const float* query, const KeepBits* keep,
+                                        float* top, float* total, float* out) {
   float row[tile_columns];
   for (int key = 0; key < tile_columns; key += width) store(row + key, splat(-infinity));
-  for (int key = 0; key < count; ++key) {
-    if (keep == nullptr || keep[key] != 0) row[key] = scores[key * panel_rows];
+  score_rows<1>(keys, query, 1, row);
+  if (keep != nullptr) {
+    for (int key = 0; key < keys.count; ++key) row[key] = keep[key] != 0 ? row[key] : -infinity;
   }
   Floats tops = splat(*top);
-  for (int key = 0; key < count; key += width) tops = load(row + key) > tops ? load(row + key) : tops;
+  for (int key = 0; key < keys.count; key += width) tops = load(row + key) > tops ? load(row + key) : tops;
   const float new_top = greatest_of(tops);
   const float base = new_top == -infinity ? 0 : new_top;
   Floats sum{};
-  for (int key = 0; key < count; key += width) {
+  for (int key = 0; key < keys.count; key += width) {
     const Floats weight = weight_of(load(row + key) - base);
     store(row + key, weight);
     sum += weight;
   }
-  for (int key = 0; key < count; ++key) {
-    for (int lane = 0; lane < panel_rows; lane += width) store(scores + key * panel_rows + lane, Floats{});
-    scores[key * panel_rows] = row[key];
-  }
-  *rescale = weight_of(splat(*top - base))[0];
+  const float rescale = weight_of(splat(*top - base))[0];
   *top = new_top;
-  *total = *total * *rescale + sum_of(sum);
+  *total = *total * rescale + sum_of(sum);
+  gather_rows<1>(values, row, &rescale, 1, out);
+}
+
+inline void locate(const float* first, std::int64_t stride, const std::int32_t* tokens, int count, const float** rows) {
+  for (int i = 0; i < count; ++i) rows[i] = first + tokens[i] * stride;
+}
+
+inline Interval interval_of(const std::int32_t* tokens, int count) {
+  std::int32_t least = tokens[0];
+  std::int32_t greatest = least;
+  for (int i = 0; i < count; ++i) {
+    least = tokens[i] < least ? tokens[i] : least;
+    greatest = tokens[i] > greatest ? tokens[i] : greatest;
+  }
+  return {least, greatest};
 }
 
 [[gnu::flatten]] inline void drop(const abi::Dropout& dropout, abi::DropoutKeys head, int q, int kv, int count,
@@ -229,7 +258,14 @@ inline void widen_as(const void* data, std::int64_t first, std::int64_t stride, 
     case DType::f16: return widen_as<DType::f16>(data, first, stride, dim, row);
     case DType::bf16: return widen_as<DType::bf16>(data, first, stride, dim, row);
     case DType::e4m3: return widen_as<DType::e4m3>(data, first, stride, dim, row);
-    default: return widen_as<DType::f32>(data, first, stride, dim, row);
+    case DType::f32: return widen_as<DType::f32>(data, first, stride, dim, row);
+    case DType::boolean:
+    case DType::u8:
+    case DType::i8:
+    case DType::i16:
+    case DType::i32:
+    case DType::i64:
+    case DType::f64: __builtin_trap();  // The API refuses them as q, k and v.
   }
 }
 
@@ -240,7 +276,8 @@ inline void widen_as(const void* data, std::int64_t first, std::int64_t stride, 
       case ir::Op::Exp: store(address, exp2_of(x * log2_of_e)); break;
       case ir::Op::Exp2: store(address, exp2_of(x)); break;
       case ir::Op::Sigmoid: store(address, 1.0F / (1.0F + exp2_of(x * -log2_of_e))); break;
-      default: store(address, tanh_of(x));
+      case ir::Op::Tanh: store(address, tanh_of(x)); break;
+      default: __builtin_trap();  // Generated code asks for no other.
     }
   }
 }
@@ -250,9 +287,11 @@ template <int Rows, int Panels>
 constexpr Math math_with(const char* name) {
   return {name,
           {score_panels<Rows, Panels>, gather_panels<Rows, Panels>},
-          {score_rows, gather_rows},
+          {score_rows<panel_rows>, gather_rows<panel_rows>},
           softmax,
-          softmax_of_row,
+          attend_row,
+          locate,
+          interval_of,
           widen,
           approximate,
           drop,

@@ -30,6 +30,11 @@ struct Vectors {
   int dim;
 };
 
+struct Interval {
+  std::int32_t least;
+  std::int32_t greatest;
+};
+
 /// The two matrix products, over some units of queries.
 struct Products {
   /// scores = keys x queries
@@ -48,8 +53,12 @@ struct Math {
   /// One step of online softmax on a panel: scores become weights, each row's top score and total weight are brought
   /// up to date, and `rescale` says what that does to earlier weights. `keep` is null when every pair is kept.
   void (*softmax)(float* scores, const KeepBits* keep, int count, float* top, float* total, float* rescale);
-  /// The same for a panel's first row alone, with keys across lanes. The other rows' weights become 0.
-  decltype(softmax) softmax_of_row;
+  /// Both products and the softmax step between them, for one query whose scores stay as they are.
+  void (*attend_row)(Vectors keys, Vectors values, const float* query, const KeepBits* keep, float* top, float* total,
+                     float* out);
+  /// Where each token's row lies.
+  void (*locate)(const float* first, std::int64_t stride, const std::int32_t* tokens, int count, const float** rows);
+  Interval (*interval_of)(const std::int32_t* tokens, int count);
   /// Copies one row of any float dtype but f64.
   void (*widen)(const void* data, DType dtype, std::int64_t first, std::int64_t stride, int dim, float* row);
   /// Exp, Exp2, Sigmoid or Tanh of a panel's 16 values, in place and to a few units in the last place.

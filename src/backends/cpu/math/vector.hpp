@@ -30,24 +30,43 @@ inline Floats splat(float value) { return value - Floats{}; }
 
 using Quad = float __attribute__((vector_size(4 * sizeof(float))));
 
-/// Combines the lanes, by a function of two Quads.
-template <class Combine>
-inline float reduce(Floats value, Combine combine) {
-  Quad quads[width / 4];
-  __builtin_memcpy(quads, &value, sizeof value);
-  for (int half = width / 8; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) quads[i] = combine(quads[i], quads[i + half]);
+/// Combines halves of a vector until four lanes are left.
+template <class Vector, class Combine>
+inline Quad folded(Vector x, Combine combine) {
+  if constexpr (sizeof x == 4 * sizeof(Quad)) {
+    return folded(combine(__builtin_shufflevector(x, x, 0, 1, 2, 3, 4, 5, 6, 7),
+                          __builtin_shufflevector(x, x, 8, 9, 10, 11, 12, 13, 14, 15)),
+                  combine);
+  } else if constexpr (sizeof x == 2 * sizeof(Quad)) {
+    return combine(__builtin_shufflevector(x, x, 0, 1, 2, 3), __builtin_shufflevector(x, x, 4, 5, 6, 7));
+  } else {
+    return x;
   }
-  const Quad pairs = combine(quads[0], Quad{quads[0][2], quads[0][3], quads[0][2], quads[0][3]});
-  return combine(pairs, Quad{pairs[1], pairs[1], pairs[1], pairs[1]})[0];
+}
+
+inline Quad folded_sum(Floats value) {
+  return folded(value, [](auto x, auto y) { return x + y; });
 }
 
 inline float sum_of(Floats value) {
-  return reduce(value, [](Quad x, Quad y) { return x + y; });
+  const Quad x = folded_sum(value);
+  return (x[0] + x[2]) + (x[1] + x[3]);
+}
+
+/// The sum_of() each.
+inline Quad sums_of(Floats first, Floats second, Floats third, Floats fourth) {
+  const auto halved = [](Quad x, Quad y) {
+    return __builtin_shufflevector(x, y, 0, 1, 4, 5) + __builtin_shufflevector(x, y, 2, 3, 6, 7);
+  };
+  const Quad x = halved(folded_sum(first), folded_sum(second));
+  const Quad y = halved(folded_sum(third), folded_sum(fourth));
+  return __builtin_shufflevector(x, y, 0, 2, 4, 6) + __builtin_shufflevector(x, y, 1, 3, 5, 7);
 }
 
 inline float greatest_of(Floats value) {
-  return reduce(value, [](Quad x, Quad y) { return x > y ? x : y; });
+  const auto greater = [](auto x, auto y) { return x > y ? x : y; };
+  const Quad x = folded(value, greater);
+  return greater(greater(x[0], x[2]), greater(x[1], x[3]));
 }
 
 /// Adding this rounds a small float to an integer, and leaves that integer in the low bits of the sum.
