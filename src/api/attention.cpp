@@ -1,5 +1,6 @@
 #include "api/arguments/layout.hpp"
 #include "api/arguments/overlap.hpp"
+#include "api/backends.hpp"
 #include "api/state.hpp"
 #include "core/fail.hpp"
 #include "core/fork.hpp"
@@ -13,6 +14,25 @@ namespace {
 
 const runtime::Kernels& backward_kernels_of(const api::Variant& variant, const Signature& signature) {
   return variant.backward_kernels(api::differentiable_set(variant.parameters(), signature.d_params));
+}
+
+/// Also refuses what a forward call cannot do with the options that it has.
+runtime::Operands forward_operands(const api::Call& call, const Inputs& inputs, const Outputs& outputs,
+                                   const RunOptions& options) {
+  runtime::Operands operands = api::operands_of(inputs, call.batch, &outputs);
+  operands.clears_unused = options.clear_unused;
+  if (!api::has_queries(call.batch)) {
+    if (outputs.out.elements() == 0 || !options.clear_unused) return operands;
+    fail(ErrorCode::argument, "q has {} tokens, but cu_seqlens_q has no sequence", call.batch.q.packed_tokens);
+  }
+  const auto is_capturing = [&] { return api::backend_of(call.device()).is_capturing(call.device(), options.stream); };
+  if (inputs.dropout > 0 && !inputs.seed && is_capturing()) {
+    fail(ErrorCode::argument,
+         "each replay of a graph would drop the same weights; give a seed, as a 0-d tensor that changes");
+  }
+  // Padded lengths that differ are nearly always decoding that lacks its offset, which is worth a wait to refuse.
+  if (call.lengths.must_match && inputs.q_lens && !is_capturing()) api::check_lengths_now(call, options.stream);
+  return operands;
 }
 
 }  // namespace
@@ -68,11 +88,11 @@ Plan Attention::plan(const Inputs& inputs, const RunOptions& options) const {
 void Attention::forward(const Plan& plan, const Inputs& inputs, const Outputs& outputs,
                         const RunOptions& options) const {
   const detail::PlanState& planned = Access::state_of(plan);
+  const runtime::Queue queue = begin_call(Access::state_of(*this), &planned, options);
   const api::Call call(Access::state_of(*this).variants, inputs, Need::MaskAndScore);
   planned.check_shapes(call);
   planned.check_values(call);
-  const runtime::Operands operands = api::operands_of(inputs, call.batch, &outputs);
-  const runtime::Queue queue = api::queue_of(options.stream, options.threads);
+  const runtime::Operands operands = forward_operands(call, inputs, outputs, options);
   if (!api::has_queries(call.batch)) return;
   if (api::has_workspace(options)) {
     const std::size_t bytes = api::workspace_bytes_of(call, planned.kind);
@@ -84,14 +104,14 @@ void Attention::forward(const Plan& plan, const Inputs& inputs, const Outputs& o
   if (options.check_reads) api::check_reads(call, Need::MaskAndScore, options.stream);
 
   api::Memory scratch(options, call.device());
-  call.variant->kernels().forward(call.problem(planned.kind), planned.data, operands, scratch, queue);
+  call.variant->kernels().forward(call.problem(planned.kind_for(options)), planned.data, operands, scratch, queue);
   planned.note_use(options.stream);
 }
 
 void Attention::forward(const Inputs& inputs, const Outputs& outputs, const RunOptions& options) const {
+  const runtime::Queue queue = begin_call(Access::state_of(*this), nullptr, options);
   const api::Call call(Access::state_of(*this).variants, inputs, Need::MaskAndScore);
-  const runtime::Operands operands = api::operands_of(inputs, call.batch, &outputs);
-  const runtime::Queue queue = api::queue_of(options.stream, options.threads);
+  const runtime::Operands operands = forward_operands(call, inputs, outputs, options);
   if (!api::has_queries(call.batch)) return;
   const std::size_t plan_bytes = api::plan_bytes_of(call, api::kind_of(options));
   if (api::has_workspace(options)) {

@@ -27,6 +27,7 @@ struct BackwardCall : api::Call {
 void Attention::backward(const Plan& plan, const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,
                          const RunOptions& options) const {
   const detail::PlanState& planned = Access::state_of(plan);
+  const runtime::Queue queue = begin_call(Access::state_of(*this), &planned, options);
   const BackwardCall call(*this, inputs, gradients);
   if (!planned.kind.for_backward) fail(ErrorCode::argument, "backward needs a plan that was made with for_backward");
   planned.check_shapes(call);
@@ -34,7 +35,6 @@ void Attention::backward(const Plan& plan, const Inputs& inputs, const Outputs& 
   const runtime::Operands operands = api::operands_of(inputs, call.batch, &outputs);
   const runtime::GradientOperands written =
       api::gradients_of(inputs, outputs, gradients, call.variant->parameters(), options);
-  const runtime::Queue queue = api::queue_of(options.stream, options.threads);
   if (api::has_workspace(options)) {
     const std::size_t bytes = call.workspace_bytes(options);
     api::check_workspace(options.workspace, bytes, "backward_workspace_bytes()");
@@ -52,23 +52,26 @@ void Attention::backward(const Plan& plan, const Inputs& inputs, const Outputs& 
 
 void Attention::backward(const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,
                          const RunOptions& options) const {
-  // Whatever can be refused is refused before planning starts.
+  const runtime::Queue queue = begin_call(Access::state_of(*this), nullptr, options);
   const BackwardCall call(*this, inputs, gradients);
-  api::operands_of(inputs, call.batch, &outputs);
-  api::gradients_of(inputs, outputs, gradients, call.variant->parameters(), options);
-
-  RunOptions planning = options;
-  planning.for_backward = true;
-  RunOptions running = options;
+  const runtime::Operands operands = api::operands_of(inputs, call.batch, &outputs);
+  const runtime::GradientOperands written =
+      api::gradients_of(inputs, outputs, gradients, call.variant->parameters(), options);
+  // Forward has judged the reads.
+  const api::PlanKind kind{.batch_invariant = options.batch_invariant, .for_backward = true, .trusts_reads = true};
+  const std::size_t plan_bytes = api::plan_bytes_of(call, kind);
   if (api::has_workspace(options)) {
-    const std::size_t reserved = plan_bytes(inputs, planning);
-    const std::size_t bytes = reserved + call.workspace_bytes(options);
+    const std::size_t bytes = plan_bytes + call.workspace_bytes(options);
     api::check_workspace(options.workspace, bytes, "plan_bytes() with for_backward + backward_workspace_bytes()");
     api::check_apart({"workspace", options.workspace.data, bytes}, inputs, &outputs, &gradients);
-    running.workspace = {static_cast<std::byte*>(options.workspace.data) + reserved,
-                         options.workspace.bytes - reserved};
   }
-  backward(plan(inputs, planning), inputs, outputs, gradients, running);
+  if (options.check_reads) api::check_reads(call, api::Need::MaskAndScore, options.stream);
+
+  api::Memory plan_memory(options, call.device());
+  api::Memory scratch(options, call.device(), plan_bytes);
+  void* plan = api::has_queries(call.batch) ? plan_memory.take(plan_bytes) : nullptr;
+  if (plan != nullptr) call.variant->kernels().plan(call.problem(kind), plan, queue);
+  call.kernels.backward(call.problem(kind), plan, operands, written, scratch, queue);
 }
 
 std::size_t Attention::backward_workspace_bytes(const Inputs& inputs, const Gradients& gradients,

@@ -87,9 +87,14 @@ abi::Batch checked_batch(const Inputs& inputs) {
 }  // namespace
 
 Call::Call(const Variants& variants, const Signature& tensors, const Inputs& inputs, Need need)
-    : batch(checked_batch(inputs)), arguments(), variant(&variants.find(tensors, inputs.params, need, arguments)) {
+    : batch(checked_batch(inputs)),
+      lengths(room_in(inputs)),
+      arguments(),
+      variant(&variants.find(tensors, inputs.params, need, arguments)) {
   if (!has_queries(batch)) return;
   for (const lang::BareIndex& index : variant->bare_indices()) check_bare_index(*this, index);
+  if (std::holds_alternative<std::monostate>(inputs.q_offset.held))
+    lengths.must_match = variant->alignment(need).check(problem());
 }
 
 Call::Call(const Variants& variants, const Inputs& inputs, Need need)
@@ -122,6 +127,7 @@ BlockMask block_mask_of(const Call& call, const BlockMaskOptions& options) {
     return {batch.sequences, batch.heads, runtime::ceil_div(batch.q.max_len, rows),
             runtime::ceil_div(batch.kv.max_len, columns)};
   }
+  check_mask_now(call, options.trust_reads, queue);
   return reporting_out_of_memory("a block mask this fine; try larger blocks", [&] {
     return call.variant->block_masker().block_mask(call.problem(), rows, columns, queue);
   });

@@ -9,8 +9,12 @@ namespace maskl::api {
 struct PlanKind {
   bool batch_invariant = false;
   bool for_backward = false;
+  bool trusts_reads = false;
+  std::uint64_t stamp = 0;  ///< As runtime::Problem has it.
 };
-inline PlanKind kind_of(const RunOptions& options) { return {options.batch_invariant, options.for_backward}; }
+inline PlanKind kind_of(const RunOptions& options) {
+  return {options.batch_invariant, options.for_backward, options.trust_reads};
+}
 
 struct Call {
   /// `tensors` is what tensor_signature gave. The call points into `inputs`.
@@ -19,10 +23,17 @@ struct Call {
 
   Device device() const { return variant->tensors().device; }
   runtime::Problem problem(PlanKind kind = {}) const {
-    return {batch, {arguments.data(), variant->parameters().size()}, kind.batch_invariant, kind.for_backward};
+    return {batch,
+            {arguments.data(), variant->parameters().size()},
+            kind.batch_invariant,
+            kind.for_backward,
+            lengths,
+            kind.trusts_reads,
+            kind.stamp};
   }
 
   abi::Batch batch;
+  abi::LengthRules lengths;
   Arguments arguments;
   const Variant* variant;
 };
@@ -38,6 +49,11 @@ runtime::Queue queue_of(Stream stream, int threads);
 
 /// Fails on the first bad read of the mask, or with Need::MaskAndScore also of the score at a pair that is kept.
 void check_reads(const Call& call, Need need, Stream stream);
+
+/// Waits for the stream, and fails if the lengths or the offsets are bad.
+void check_lengths_now(const Call& call, Stream stream);
+/// The same, and also if a read of the mask is.
+void check_mask_now(const Call& call, bool trusts_reads, const runtime::Queue& queue);
 
 BlockMask block_mask_of(const Call& call, const BlockMaskOptions& options);
 

@@ -1,4 +1,4 @@
-// The checking mode: the interpreter visits every pair, on host copies of whatever lives on a device.
+// The checks that wait for the stream, and work on host copies of whatever lives on a device.
 #include <cstddef>
 #include <deque>
 #include <vector>
@@ -16,11 +16,12 @@ namespace {
 /// A call whose pointers all lead to host memory.
 class HostCall {
  public:
-  HostCall(const Call& call, Stream stream) : call_(call), stream_(stream) {
+  /// Without `with_parameters`, only the lengths and the offsets do.
+  HostCall(const Call& call, Stream stream, bool with_parameters = true) : call_(call), stream_(stream) {
     if (backend_of(call.device()).is_host()) return;
     move_to_host(call_.batch.q);
     move_to_host(call_.batch.kv);
-    for (std::size_t i = 0; i < call.variant->parameters().size(); ++i) {
+    for (std::size_t i = 0; with_parameters && i < call.variant->parameters().size(); ++i) {
       const auto* tensor = call.arguments[i] != nullptr ? std::get_if<Tensor>(&call.arguments[i]->held) : nullptr;
       if (tensor != nullptr) call_.arguments[i] = &values_.emplace_back(copy_of(*tensor));
     }
@@ -69,6 +70,18 @@ void report_bad_read(const ir::Interpreter& interpreter, ir::Id root, const char
 }
 
 }  // namespace
+
+void check_lengths_now(const Call& call, Stream stream) {
+  runtime::check_lengths(HostCall(call, stream, false).problem());
+}
+
+void check_mask_now(const Call& call, bool trusts_reads, const runtime::Queue& queue) {
+  const runtime::ReadCheck& reads = call.variant->mask_reads();
+  const bool checks_reads = !trusts_reads && reads.is_needed(call.problem());
+  const HostCall host(call, queue.stream, checks_reads);
+  runtime::check_lengths(host.problem());
+  if (checks_reads) reads.check(call.problem(), host.problem(), queue);
+}
 
 void check_reads(const Call& call, Need need, Stream stream) {
   const ir::Program& program = call.variant->program();

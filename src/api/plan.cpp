@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <tuple>
 
 #include "api/arguments/checks.hpp"
@@ -126,6 +127,34 @@ void check_same_mask(const api::Variant& planned, const api::Variant& given, con
        source.mask.empty() ? "true" : source.mask);
 }
 
+/// A digest of all that the host gives a plan, but for addresses: the fingerprint judges what those hold. Never 0.
+std::uint64_t stamp_of(const api::Call& planned, api::PlanKind kind) {
+  std::uint64_t digest = std::hash<std::string>()(planned.variant->mask_digest());
+  const auto add = [&](auto... numbers) {
+    ((digest = abi::scramble64(digest ^ static_cast<std::uint64_t>(numbers))), ...);
+  };
+  const auto& tensors = planned.variant->tensors();
+  const abi::Batch& batch = planned.batch;
+  add(tensors.dtype, tensors.kv_dtype.value_or(tensors.dtype), tensors.head_dim, tensors.value_dim, tensors.paged);
+  add(batch.sequences, batch.heads, batch.kv_heads, kind.batch_invariant, kind.for_backward);
+  for (const abi::Axis* axis : {&batch.q, &batch.kv}) {
+    std::apply(add, shape_of(*axis));
+    add(axis->offset.kind, axis->offset.value);
+  }
+  for_each_mask_parameter(planned, planned,
+                          [&](const std::string& /*name*/, std::size_t /*index*/, const Value& value) {
+                            const auto add_held = [&]<class Held>(const Held& held) {
+                              if constexpr (std::is_same_v<Held, Tensor>) {
+                                for (const std::int64_t size : api::shape_of(held)) add(size);
+                              } else {
+                                add(std::hash<Held>()(held));
+                              }
+                            };
+                            std::visit(add_held, value.held);
+                          });
+  return digest | 1;
+}
+
 }  // namespace
 
 namespace detail {
@@ -189,16 +218,24 @@ void PlanState::check_apart(const Inputs& inputs, const Outputs* outputs, const 
 
 void PlanState::remember(const api::Call& call) {
   planned.batch = call.batch;
+  planned.lengths = call.lengths;
   for_each_mask_parameter(planned, call, [&](const std::string& /*name*/, std::size_t index, const Value& given) {
     values[index] = given;
     planned.arguments[index] = &values[index];
   });
+  if (api::has_queries(planned.batch)) kind.stamp = stamp_of(planned, kind);
+}
+
+api::PlanKind PlanState::kind_for(const RunOptions& options) const {
+  api::PlanKind running = kind;
+  running.trusts_reads |= options.trust_reads;
+  return running;
 }
 
 void PlanState::fill(const RunOptions& options) const {
   const runtime::Queue queue = api::queue_of(options.stream, options.threads);
   if (!api::has_queries(planned.batch)) return;
-  planned.variant->kernels().plan(planned.problem(kind), data, queue);
+  planned.variant->kernels().plan(planned.problem(kind_for(options)), data, queue);
   note_use(options.stream);
 }
 
@@ -215,12 +252,14 @@ const PlanState& Access::state_of(const Plan& plan) {
 
 void Plan::update(const RunOptions& options) {
   const detail::PlanState& state = detail::Access::state_of(*this);
+  detail::Access::state_of(state.status)->raise_before_call();
   if (options.check_reads) api::check_reads(state.planned, api::Need::Mask, options.stream);
   state.fill(options);
 }
 
 void Plan::update(const Inputs& inputs, const RunOptions& options) {
   const detail::PlanState& state = detail::Access::state_of(*this);
+  detail::Access::state_of(state.status)->raise_before_call();
   const api::Call call(state.attention->variants, inputs, api::Need::Mask);
   state.check_shapes(call);
   state.check_apart(inputs);
@@ -234,7 +273,10 @@ void Plan::update(const Inputs& inputs, const RunOptions& options) {
 const Status& Plan::status() const { return detail::Access::state_of(*this).status; }
 
 BlockMask Plan::block_mask(const BlockMaskOptions& options) const {
-  return api::block_mask_of(detail::Access::state_of(*this).planned, options);
+  const detail::PlanState& state = detail::Access::state_of(*this);
+  BlockMaskOptions chosen = options;
+  chosen.trust_reads |= state.kind.trusts_reads;
+  return api::block_mask_of(state.planned, chosen);
 }
 
 }  // namespace maskl

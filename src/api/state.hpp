@@ -35,6 +35,9 @@ struct PlanState {
   /// Takes over the addresses and host scalars of a call that passed check_shapes.
   void remember(const api::Call& call);
 
+  /// What a call with these options runs with.
+  api::PlanKind kind_for(const RunOptions& options) const;
+
   void fill(const RunOptions& options) const;
   /// Call after queueing work that touches the plan.
   void note_use(Stream stream) const;
@@ -51,6 +54,9 @@ struct PlanState {
   /// What `memory` came from, on a GPU and without a workspace.
   std::shared_ptr<runtime::TrackingAllocator> tracker;
 };
+
+/// Raises what earlier calls have left in the statuses that a call uses, and returns where this one runs and reports.
+runtime::Queue begin_call(const AttentionState& attention, const PlanState* plan, const RunOptions& options);
 
 struct Access {
   static const AttentionState& state_of(const Attention& attention);

@@ -39,6 +39,19 @@ std::vector<std::shared_ptr<StatusState>> StatusState::followed() {
   return living;
 }
 
+runtime::Queue begin_call(const AttentionState& attention, const PlanState* plan, const RunOptions& options) {
+  runtime::Queue queue = api::queue_of(options.stream, options.threads);
+  const auto& own = Access::state_of(options.status ? *options.status : attention.status);
+  const auto& reported_to = plan != nullptr ? Access::state_of(plan->status) : own;
+  own->raise_before_call();
+  if (reported_to != own) {
+    own->follow(reported_to);
+    reported_to->raise_before_call();
+  }
+  queue.mailbox = &reported_to->mailbox;
+  return queue;
+}
+
 const std::shared_ptr<StatusState>& Access::state_of(const Status& status) {
   if (!status.state_) fail(ErrorCode::argument, "this Status was moved from");
   return status.state_;

@@ -171,6 +171,20 @@ const runtime::BlockMasker& Variant::block_masker() const {
   });
 }
 
+const runtime::ReadCheck& Variant::mask_reads() const {
+  return mask_reads_.get([&] {
+    return std::make_unique<runtime::ReadCheck>(program().graph, program().mask, std::nullopt,
+                                                backend_of(tensors_.device), tensors_.device);
+  });
+}
+
+const runtime::AlignmentCheck& Variant::alignment(Need need) const {
+  return alignments_[static_cast<std::size_t>(need)].get([&] {
+    const std::array roots{program().mask, need == Need::Mask ? program().mask : program().score};
+    return std::make_unique<runtime::AlignmentCheck>(program().graph, roots);
+  });
+}
+
 const Variant* Variants::search(const Signature& tensors, const Params& params, Need need, Arguments& arguments) const {
   for (const Link* link = first_.load(std::memory_order_acquire); link != nullptr; link = link->next) {
     if (link->variant.tensors() == tensors && link->variant.bind(params, need, arguments)) return &link->variant;

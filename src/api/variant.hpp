@@ -16,7 +16,9 @@
 #include "compiler/lang/lang.hpp"
 #include "compiler/passes/pipeline.hpp"
 #include "core/lazy.hpp"
+#include "runtime/alignment_check.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/host_checks.hpp"
 
 namespace maskl::api {
 
@@ -71,6 +73,9 @@ class Variant {
   /// Equal for two variants when their optimised masks are, whatever their scores.
   const std::string& mask_digest() const { return compiled().mask_digest; }
   const runtime::BlockMasker& block_masker() const;
+  /// For block masks, which the host waits for. Kernels check their own reads.
+  const runtime::ReadCheck& mask_reads() const;
+  const runtime::AlignmentCheck& alignment(Need need) const;
 
  private:
   struct Compiled {
@@ -87,6 +92,8 @@ class Variant {
   bool can_run_ = true;
   Lazy<Compiled> compiled_;
   Lazy<runtime::BlockMasker> block_masker_;
+  Lazy<runtime::ReadCheck> mask_reads_;
+  std::array<Lazy<runtime::AlignmentCheck>, 2> alignments_;  ///< By Need.
   mutable std::atomic<bool> plans_backward_{false};
   mutable Mutex finding_backward_;
   mutable std::unordered_map<passes::ParameterSet, std::unique_ptr<runtime::Kernels>> backward_kernels_;

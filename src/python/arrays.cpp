@@ -1,5 +1,6 @@
 #include "arrays.hpp"
 
+#include <dlpack.h>
 #include <nanobind/ndarray.h>
 
 #include <algorithm>
@@ -13,27 +14,21 @@
 namespace maskl::python {
 namespace {
 
-using Code = nb::dlpack::dtype_code;
+/// DLPack's C function through which torch describes a tensor without running Python or allocating.
+using Describe = DLPackDLTensorFromPyObjectNoSync;
 
-/// DLPack's table of C functions, through which torch describes a tensor without running Python or allocating.
-struct ExchangeApi {
-  std::uint32_t major_version, minor_version;
-  const ExchangeApi* previous;
-  std::array<void*, 3> owning_conversions;
-  int (*describe)(PyObject* array, nb::dlpack::dltensor* description);
-};
-
-const ExchangeApi* find_exchange_api(nb::handle type) {
+Describe find_describe(nb::handle type) {
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
-  const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  while (api != nullptr && api->major_version != 1) api = api->previous;
-  return api != nullptr && api->describe != nullptr ? api : nullptr;
+  const auto* api =
+      static_cast<const DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  while (api != nullptr && api->version.major != DLPACK_MAJOR_VERSION) api = api->prev_api;
+  return api != nullptr ? reinterpret_cast<const DLPackExchangeAPI*>(api)->dltensor_from_py_object_no_sync : nullptr;
 }
 
 /// What depends on an array's type alone.
 struct Kind {
-  const ExchangeApi* api;
+  Describe describe;
   bool is_torch;
   /// A subclass of torch's Tensor that computes by itself, so that its memory, if it has any, is not what it holds.
   bool dispatches;
@@ -47,30 +42,30 @@ Kind kind_of(nb::handle type) {
   const bool dispatches =
       !dispatch.is_none() &&
       !nb::getattr(dispatch, "__name__", nb::none()).equal(nb::str("_disabled_torch_dispatch_impl"));
-  const Kind kind{find_exchange_api(type), !dispatch.is_none(), dispatches};
+  const Kind kind{find_describe(type), !dispatch.is_none(), dispatches};
   known.emplace(type.inc_ref().ptr(), kind);
   return kind;
 }
 
-std::optional<DType> dtype_of(nb::dlpack::dtype given) {
+std::optional<DType> dtype_of(DLDataType given) {
   struct Row {
-    Code code;
+    DLDataTypeCode code;
     int bits;
     DType dtype;
   };
-  static constexpr std::array<Row, 11> table{{{Code::Bfloat, 16, DType::bf16},
-                                              {Code::Float, 16, DType::f16},
-                                              {Code::Float, 32, DType::f32},
-                                              {Code::Float, 64, DType::f64},
-                                              {Code::Float8_E4M3FN, 8, DType::e4m3},
-                                              {Code::Bool, 8, DType::boolean},
-                                              {Code::UInt, 8, DType::u8},
-                                              {Code::Int, 8, DType::i8},
-                                              {Code::Int, 16, DType::i16},
-                                              {Code::Int, 32, DType::i32},
-                                              {Code::Int, 64, DType::i64}}};
+  static constexpr std::array<Row, 11> table{{{kDLBfloat, 16, DType::bf16},
+                                              {kDLFloat, 16, DType::f16},
+                                              {kDLFloat, 32, DType::f32},
+                                              {kDLFloat, 64, DType::f64},
+                                              {kDLFloat8_e4m3fn, 8, DType::e4m3},
+                                              {kDLBool, 8, DType::boolean},
+                                              {kDLUInt, 8, DType::u8},
+                                              {kDLInt, 8, DType::i8},
+                                              {kDLInt, 16, DType::i16},
+                                              {kDLInt, 32, DType::i32},
+                                              {kDLInt, 64, DType::i64}}};
   for (const Row& row : table) {
-    if (given.code == static_cast<int>(row.code) && given.bits == row.bits && given.lanes == 1) return row.dtype;
+    if (given.code == row.code && given.bits == row.bits && given.lanes == 1) return row.dtype;
   }
   return std::nullopt;
 }
@@ -83,13 +78,13 @@ std::string attribute_of(nb::handle array, const char* attribute) {
   return nb::str(nb::getattr(array, attribute, nb::none())).c_str();
 }
 
-Device device_of(nb::dlpack::device given, nb::handle array, std::string_view name) {
-  if (given.device_type == nb::device::cuda::value) return Device::cuda(given.device_id);
-  if (given.device_type == nb::device::cpu::value || given.device_type == nb::device::cuda_host::value) return {};
+Device device_of(DLDevice given, nb::handle array, std::string_view name) {
+  if (given.device_type == kDLCUDA) return Device::cuda(given.device_id);
+  if (given.device_type == kDLCPU || given.device_type == kDLCUDAHost) return {};
   refuse(ErrorCode::unsupported, name, "is on " + attribute_of(array, "device") + "; MaskL runs on cpu and cuda");
 }
 
-Tensor view_of(const nb::dlpack::dltensor& described, nb::handle array, std::string_view name) {
+Tensor view_of(const DLTensor& described, nb::handle array, std::string_view name) {
   const std::optional<DType> dtype = dtype_of(described.dtype);
   if (!dtype) refuse(ErrorCode::unsupported, name, "has the unsupported dtype " + attribute_of(array, "dtype"));
   const auto rank = static_cast<std::size_t>(described.ndim);
@@ -110,17 +105,18 @@ Tensor imported(nb::handle array, std::string_view name, Use use) {
     refuse(ErrorCode::argument, name, "is read-only");
   }
   return view_of({.data = const_cast<void*>(held.data()),
-                  .device = {held.device_type(), held.device_id()},
+                  .device = {static_cast<DLDeviceType>(held.device_type()), held.device_id()},
                   .ndim = static_cast<std::int32_t>(held.ndim()),
-                  .dtype = held.dtype(),
+                  .dtype = {held.dtype().code, held.dtype().bits, held.dtype().lanes},
                   .shape = const_cast<std::int64_t*>(held.shape_ptr()),
-                  .strides = const_cast<std::int64_t*>(held.stride_ptr())},
+                  .strides = const_cast<std::int64_t*>(held.stride_ptr()),
+                  .byte_offset = 0},
                  array, name);
 }
 
-Tensor memory_of(nb::handle array, std::string_view name, Use use, const ExchangeApi* api) {
-  if (api != nullptr) {
-    if (nb::dlpack::dltensor described; api->describe(array.ptr(), &described) == 0) {
+Tensor memory_of(nb::handle array, std::string_view name, Use use, Describe describe) {
+  if (describe != nullptr) {
+    if (DLTensor described; describe(array.ptr(), &described) == 0) {
       return view_of(described, array, name);
     }
     PyErr_Clear();
@@ -155,7 +151,7 @@ Tensor tensor_of(nb::handle array, std::string_view name, Use use) {
            std::string("is a ") + nb::inst_name(array).c_str() +
                ", which defines __torch_dispatch__; pass the plain tensor that it wraps");
   }
-  const Tensor tensor = memory_of(array, name, use, kind.api);
+  const Tensor tensor = memory_of(array, name, use, kind.describe);
   if (kind.is_torch && lacks_storage(tensor, array)) refuse(ErrorCode::argument, name, "has no storage");
   if (is_lazily_negated(tensor, array)) refuse(ErrorCode::argument, name, "is negated lazily; call its resolve_neg()");
   return tensor;

@@ -26,7 +26,7 @@ Subjects& subjects() {
 
 std::string name_of_parameter(abi::u32 subject) {
   const std::scoped_lock lock(subjects().mutex);
-  return subjects().names.at(subject);
+  return subjects().names[subject < subjects().names.size() ? subject : 0];
 }
 
 std::string account_of(const abi::Fault& fault) {
@@ -64,6 +64,13 @@ std::string account_of(const abi::Fault& fault) {
   return "there is no fault";
 }
 
+ErrorCode code_of(Cause cause) {
+  if (cause == Cause::bad_read || cause == Cause::row_decreases) return ErrorCode::bad_read;
+  return cause == Cause::offset_past_limit ? ErrorCode::limit : ErrorCode::argument;
+}
+
+}  // namespace
+
 const char* advice_for(Cause cause) {
   if (cause == Cause::offset_missing) {
     return "; pass q_offset=\"end\" (align_end, --q-offset end) to line up the last query with the last key, as in "
@@ -74,13 +81,6 @@ const char* advice_for(Cause cause) {
   if (cause == Cause::foreign_plan) return "; a graph needs a plan for the same arguments that it was captured with";
   return "";
 }
-
-ErrorCode code_of(Cause cause) {
-  if (cause == Cause::bad_read || cause == Cause::row_decreases) return ErrorCode::bad_read;
-  return cause == Cause::offset_past_limit ? ErrorCode::limit : ErrorCode::argument;
-}
-
-}  // namespace
 
 abi::u32 subject_for(const std::string& name) {
   Subjects& all = subjects();

@@ -15,6 +15,9 @@ namespace maskl::runtime {
 /// The number that stands for a parameter's name in a Fault. 0 once the numbers have run out.
 abi::u32 subject_for(const std::string& name);
 
+/// How a message ends: what to do about it, if that needs saying.
+const char* advice_for(abi::Cause cause);
+
 /// `detail` follows the message's account of the cause.
 [[noreturn]] void raise(const abi::Fault& fault, const std::string& detail = {});
 

@@ -1,7 +1,7 @@
 // Captured graphs, threads and streams. On the CPU a graph only repeats its calls.
 #include <future>
 
-#include "attention/harness/judge.hpp"
+#include "attention/harness/faults.hpp"
 #include "maskl/experimental_streams.hpp"
 #include "support/catch.hpp"
 
@@ -10,13 +10,6 @@ namespace {
 
 using experimental::DeviceGraph;
 using experimental::DeviceStream;
-
-/// Filled with ones, because a workspace needs no set-up.
-Workspace workspace_of(Arena& arena, std::size_t bytes) {
-  std::size_t room = bytes + 256;
-  void* data = arena.send(arena.filled(DType::u8, {static_cast<std::int64_t>(room)}, 0xff)).data;
-  return {std::align(256, bytes, data, room), bytes};
-}
 
 void poison(Arena& arena, const Inputs& inputs, const Outputs& outputs) {
   const Outputs fresh = poisoned_outputs(arena, inputs);

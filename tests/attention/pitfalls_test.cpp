@@ -25,7 +25,7 @@ TEST_CASE("each of four queries keeps its own share of 2^20 keys", "[pitfalls][d
             .k = arena.zeros(DType::bf16, {1, 1, keys, 64}),
             .v = arena.zeros(DType::bf16, {1, 1, keys, 64})};
   const std::int64_t offset = GENERATE(0, keys - 4);
-  if (offset != 0) in.q_offset = align_end;
+  in.q_offset = offset != 0 ? Offset(align_end) : Offset(0);
   // Every logit is 0, so column d of a row is 1 / its number of keys if it keeps key offset + d.
   for (std::int64_t d = 0; d < 4; ++d) set(in.v, {0, 0, offset + d, d}, 1);
   const Outputs outputs = run(arena, compile({.mask = "causal"}), in);
@@ -63,7 +63,9 @@ TEST_CASE("a call leaves nothing behind for the next", "[pitfalls]") {
 TEST_CASE("a plan for other shapes is an error that names both", "[pitfalls]") {
   Arena arena;
   const Attention causal = compile({.mask = "causal"});
-  const Plan plan = causal.plan(arena.send(arena.inputs({.q_len = 128, .kv_len = 256})));
+  Inputs large = arena.inputs({.q_len = 128, .kv_len = 256});
+  large.q_offset = 0;
+  const Plan plan = causal.plan(arena.send(large));
   const Inputs small = arena.inputs({.q_len = 2, .kv_len = 2});
   const Error error =
       error_of([&] { causal.forward(plan, arena.send(small), arena.send(poisoned_outputs(arena, small))); });
@@ -109,9 +111,10 @@ TEST_CASE("a relative bias needs no tuning, even with large heads", "[pitfalls][
   CHECK(fault_of(arena, attention, in) == no_fault);
 }
 
-TEST_CASE("one causal query without an offset sees the first value alone", "[pitfalls]") {
+TEST_CASE("one causal query at offset 0 sees the first value alone", "[pitfalls]") {
   Arena arena;
-  const Inputs in = arena.inputs({.q_len = 1, .kv_len = 100});
+  Inputs in = arena.inputs({.q_len = 1, .kv_len = 100});
+  in.q_offset = 0;
   CHECK(same_bits(run(arena, compile({.mask = "causal"}), in).out, slice(in.v, 2, 0, 1)));
 }
 

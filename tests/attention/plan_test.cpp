@@ -58,7 +58,8 @@ TEST_CASE("a call that differs from its plan is refused, with both values", "[pl
   CHECK(has(refusal(bind(arena.zeros(DType::i64, {300}))), "1-d i32 tensor, but this call binds a 1-d i64"));
 
   Inputs shorter = planned;
-  shorter.max_kv_len = 50;
+  shorter.k.shape[2] = shorter.v.shape[2] = 50;
+  shorter.q_offset = 0;
   CHECK(mentions(error_of([&] { plan.update(shorter); }), "200 x 50"));
   const Attention other = compile({.mask = "doc[q]==doc[kv]"});
   CHECK(mentions(error_of([&] { other.forward(plan, planned, outputs); }), "another mask, 'q>=kv && doc[q]==doc[kv]'"));

@@ -36,7 +36,7 @@ class RandomBatch {
       in.q_lens = arena.list(q_lens);
       in.kv_lens = arena.list(kv_lens);
     }
-    if (one_of({0, 1}) == 0) in.q_offset = align_end;
+    in.q_offset = one_of({0, 1}) == 0 ? Offset(align_end) : Offset(0);
     in.params = {{"doc", arena.documents(lengths(5))},
                  {"ahead", one_of({0, 0, 20, 1000})},
                  {"behind", arena.uniform(DType::i32, {heads}, 30, one_of({100, 2000}))}};
@@ -70,7 +70,8 @@ TEST_CASE("random batches have accurate outputs and gradients", "[random][backwa
     RandomBatch random(seed);
     const Inputs in = random.inputs(arena, seed % 2 == 0 ? 64 : 128);
     const Gradients gradients = poisoned_gradients(arena, in);
-    const Outputs outputs = train(arena, attention, in, gradients, {.deterministic = random.one_of({0, 1}) == 0});
+    const Outputs outputs =
+        train(arena, attention, in, gradients, {.deterministic = random.one_of({0, 1}) == 0, .trust_reads = true});
     CHECK(fault_in(outputs, attention, in) == no_fault);
     CHECK(fault_in(gradients, outputs, attention, in) == no_fault);
   }
@@ -91,8 +92,13 @@ TEST_CASE("random masks and scores agree with the reference both ways, and their
     });
     in.q_offset = align_end;
     const Attention attention = compile({.mask = program.mask, .score = program.score});
-    CHECK(fault_of(arena, attention, in) == no_fault);
-    if (!on_gpu() || seed < 2) CHECK(training_fault(arena, attention, in) == no_fault);
+    // The programs read out of range on purpose.
+    const RunOptions trusting{.trust_reads = true};
+    CHECK(fault_in(run(arena, attention, in, trusting), attention, in) == no_fault);
+    if (!on_gpu() || seed < 2) {
+      const Gradients gradients = poisoned_gradients(arena, in);
+      CHECK(fault_in(gradients, train(arena, attention, in, gradients, trusting), attention, in) == no_fault);
+    }
 
     const Written written({.mask = program.mask, .score = program.score}, in.params);
     ir::Interpreter mask = written.interpreter(written.written.mask);
@@ -101,7 +107,7 @@ TEST_CASE("random masks and scores agree with the reference both ways, and their
       const std::int64_t offset = length - q_len;
       return mask.run({b, h, offset + row, column, offset, 0, 0, 0, q_len, length, 2, 2}).integer != 0;
     };
-    const BlockMaskOptions options{.block_rows = 9, .block_columns = 16};
+    const BlockMaskOptions options{.block_rows = 9, .block_columns = 16, .trust_reads = true};
     CHECK(fault_in(attention.block_mask(arena.send(in), options), options, 2, {q_len, q_len}, {length, length},
                    keeps) == no_fault);
   }

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "attention/harness/judge.hpp"
+#include "attention/harness/faults.hpp"
 #include "attention/harness/layouts.hpp"
 #include "support/catch.hpp"
 
@@ -14,9 +14,6 @@ TEST_CASE("a packed batch keeps its sequences apart, empty ones included", "[pac
   CHECK(fault_of(arena, causal, in) == no_fault);
   in.max_q_len = 300;
   in.max_kv_len = 257;
-  CHECK(fault_of(arena, causal, in) == no_fault);
-  in.max_q_len = 129;
-  in.max_kv_len = 150;
   CHECK(fault_of(arena, causal, in) == no_fault);
 }
 
@@ -51,7 +48,9 @@ TEST_CASE("lengths and starts that make no sense write nothing outside the outpu
   in.kv_lens = arena.list({1 << 30, -1, 250, 7, 1000});
   const Tensor guarded = arena.filled(DType::bf16, {900, 4, 128}, 7);
   const Outputs outputs{slice(guarded, 0, 300, 600)};
-  compile({.mask = "causal"}).forward(arena.send(in), arena.send(outputs));
+  const Attention causal = compile({.mask = "causal"});
+  const auto call = [&] { causal.forward(arena.send(in), arena.send(outputs), {.clear_unused = true}); };
+  CHECK(fault_after(causal, call).code() == ErrorCode::argument);
   arena.fetch(outputs);
   const Tensor untouched = arena.filled(DType::bf16, {300, 4, 128}, 7);
   CHECK(same_bits(slice(guarded, 0, 0, 300), untouched));
@@ -144,17 +143,6 @@ TEST_CASE("the last page's unused slots never matter", "[paged]") {
   const Outputs with_nan = run(arena, causal, paged(arena, plain, 16, NAN));
   CHECK(fault_in(with_nan, causal, plain) == no_fault);
   CHECK(same_bits(with_nan, run(arena, causal, paged(arena, plain, 16, 6e4))));
-}
-
-TEST_CASE("a page number out of range reads as zeros", "[paged]") {
-  Arena arena;
-  const Attention causal = compile({.mask = "causal"});
-  const Inputs plain = padded(arena, {.q_len = GENERATE(1, 64), .kv_len = 64}, {64});
-  const Inputs in = paged(arena, plain, 16);
-  set(*in.page_table, {0, 1}, -1);
-  set(*in.page_table, {0, 2}, static_cast<double>(in.k.shape[0]));
-  for (const Tensor& cache : {plain.k, plain.v}) fill(slice(cache, 2, 16, 48), 0);
-  CHECK(fault_in(run(arena, causal, in), causal, plain) == no_fault);
 }
 
 TEST_CASE("pages beyond element 2^31 of a pool are read", "[paged][large]") {

@@ -27,7 +27,7 @@ def png_shades(path):
 def test_eval_writes_every_plane_of_the_mask(masklc, shift):
     b, h, q, kv = np.indices((2, 3, 7, 5))
     wanted = q + eval(shift, {"b": b, "h": h}) >= kv
-    words = ["eval", f"q + {shift} >= kv", "--batch", 2, "--heads", 3, "--q-len", 7, "--kv-len", 5]
+    words = ["eval", f"q + {shift} >= kv", "--batch", 2, "--heads", 3, "--q-len", 7, "--kv-len", 5, "--q-offset", 0]
     got = masklc.array(*words)
     assert got.dtype == bool and np.array_equal(got, wanted)
     assert masklc.json(*words)["kept"] == wanted.sum()
@@ -74,9 +74,10 @@ def test_blocks_counts_the_tiles_that_no_proof_decides(masklc):
     assert masklc.json("blocks", "hash(q, kv) % 2 == 0", "--len", 512, "--heads", 2)["evaluated"] == 32
 
 
-def test_check_reads_reports_a_read_out_of_range(masklc):
+def test_a_read_out_of_range_is_refused_unless_it_is_trusted(masklc):
     words = ["eval", "t[q + 1] > kv", "--bind", "t=[1,2,3]", "--len", 3]
-    assert masklc.json(*words)["kept"] == 5
+    assert masklc.json(*words, "--trust-reads")["kept"] == 5
+    assert "index 3 is out of range" in masklc.error(*words)
     assert "index 3 is out of range" in masklc.error(*words, "--check-reads")
 
 

@@ -82,12 +82,11 @@ def test_a_failed_verification_exits_with_1_and_still_reports(masklc):
     assert "differs from float64" in report["error"]["message"]
 
 
-def test_a_forgotten_offset_is_warned_of_once_and_changes_nothing(masklc):
+def test_a_forgotten_offset_is_refused(masklc):
     *_, v = save_operands("f4", q_len=1)
-    done = masklc("run", "causal", *FILES, "--verify", "-o", "out.npy")
-    assert done.stderr.count("--q-offset end") == 1
+    assert "--q-offset end" in masklc.error("run", "causal", *FILES)
+    assert not masklc("run", "causal", *FILES, "--q-offset", 0, "--verify", "-o", "out.npy").stderr
     assert np.allclose(np.load("out.npy"), v[:, :, :1].repeat(2, 1))
-    assert not masklc("run", "causal", *FILES, "--q-offset", 0).stderr
     assert not masklc("run", "kv < 5", *FILES).stderr
 
 

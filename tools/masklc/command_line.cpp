@@ -157,7 +157,8 @@ class Flags {
            {{"auto", std::nullopt}, {"cpu", maskl::Device::cpu()}, {"cuda", maskl::Device::cuda()}},
            "Where to run (auto: the GPU if there is one)");
     count("--threads", options_.threads, 0, 4096, "CPU threads (0: OMP_NUM_THREADS, or every usable core)");
-    flag("--check-reads", options_.check_reads, "Fail on a parameter read that is out of range; slow");
+    flag("--check-reads", options_.check_reads, "Also fail on an index that counts from the end; slow");
+    flag("--trust-reads", options_.trust_reads, "Let a read that is out of range give 0");
   }
 
   void repeated(const std::string& name, std::vector<std::string>& values, const std::string& help,

@@ -32,6 +32,7 @@ struct Options {
   std::optional<float> scale;
   int threads = 0;
   bool check_reads = false;
+  bool trust_reads = false;
 
   std::string output;
   bool json = false;

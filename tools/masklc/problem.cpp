@@ -27,17 +27,6 @@ Offset offset_for(const Options& options, const Sizes& sizes, const std::string&
   return offset;
 }
 
-void warn_of_forgotten_offset(const Problem& problem) {
-  const Sizes& sizes = problem.sizes;
-  if (sizes.q_len == 0 || sizes.q_len >= sizes.kv_len || !problem.options.q_offset.empty()) return;
-  const auto description = problem.program.describe();
-  const std::string text = description.mask + " " + description.score;
-  if (!mentions(text, "q") || !mentions(text, "kv") || mentions(text, "kv_len")) return;
-  tell("warning", fmt::format("there are fewer queries ({}) than keys ({}), and the queries start at position 0. If "
-                              "they are the last ones, as in decoding, pass --q-offset end; if not, --q-offset 0",
-                              sizes.q_len, sizes.kv_len));
-}
-
 }  // namespace
 
 Sizes sizes_of(const Options& options, std::optional<std::int64_t> default_length) {
@@ -66,7 +55,6 @@ Problem::Problem(const Options& given, const Sizes& chosen)
       q_offset(offset_for(given, sizes, given.q_offset, "--q-offset")),
       kv_offset(offset_for(given, sizes, given.kv_offset, "--kv-offset")) {
   if (!given.d_params.empty() && !given.backward) fail<UsageError>("--gradient goes with --backward");
-  warn_of_forgotten_offset(*this);
 }
 
 Extent Problem::origin(std::int64_t sequence) const {
@@ -82,7 +70,8 @@ Call::Call(const Problem& posed, Device where, std::optional<DType> element)
       run_options{.check_reads = posed.options.check_reads,
                   .threads = posed.options.threads,
                   .for_backward = posed.options.backward,
-                  .deterministic = posed.options.deterministic} {
+                  .deterministic = posed.options.deterministic,
+                  .trust_reads = posed.options.trust_reads} {
   inputs.q = maskl::Tensor::view(nullptr, dtype, device, problem.sizes.q());
   inputs.k = maskl::Tensor::view(nullptr, dtype, device, problem.sizes.k());
   inputs.v = maskl::Tensor::view(nullptr, dtype, device, problem.sizes.v());
@@ -102,11 +91,13 @@ maskl::Tensor Call::place(const Array& array) { return residents_.emplace_back(a
 maskl::Offset Call::place(const Offset& offset) {
   if (const auto* positions = std::get_if<Array>(&offset)) return place(*positions);
   if (std::holds_alternative<maskl::AlignEnd>(offset)) return maskl::align_end;
-  return position_of(offset, 0);
+  if (const auto* position = std::get_if<std::int64_t>(&offset)) return *position;
+  return {};
 }
 
 void Call::synchronize() const {
   if (on_gpu()) maskl::experimental::synchronize(device);
+  problem.program.attention.status().poll();
 }
 
 maskl::BlockMask Call::block_mask(Extent block) const {
@@ -114,7 +105,8 @@ maskl::BlockMask Call::block_mask(Extent block) const {
   return problem.program.attention.block_mask(inputs, {.block_rows = block.rows,
                                                        .block_columns = block.columns,
                                                        .check_reads = run_options.check_reads,
-                                                       .threads = run_options.threads});
+                                                       .threads = run_options.threads,
+                                                       .trust_reads = run_options.trust_reads});
 }
 
 void Call::describe(Report& report) const {

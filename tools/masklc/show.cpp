@@ -49,7 +49,8 @@ class Magnifier {
     inputs_.kv_offset = origin_.columns + corner.columns;
     inputs_.q.shape[2] = size.rows;
     inputs_.k.shape[2] = inputs_.v.shape[2] = size.columns;
-    const BlockMask pairs = attention_->block_mask(inputs_, {.block_rows = 1, .block_columns = 1, .threads = 1});
+    const BlockMask pairs =
+        attention_->block_mask(inputs_, {.block_rows = 1, .block_columns = 1, .threads = 1, .trust_reads = true});
     return std::ranges::count(plane_of(pairs, call_.problem.options), Block::full);
   }
 

@@ -114,7 +114,10 @@ abi::Axis axis_of(const Side& side, Capacity capacity, Device device) {
   if (capacity.tokens > abi::position_limit) {
     fail(ErrorCode::limit, "'{}' may hold at most 2^30 tokens; got {}", side.names.tensor, capacity.tokens);
   }
-  axis.max_len = static_cast<abi::i32>(std::min(capacity.tokens, side.bound.value_or(capacity.tokens)));
+  // A shape needs no bound. One of 0 would leave nothing to run, and so nothing to find a sequence that breaks it.
+  const std::int64_t bound =
+      side.bound && !has_fixed_length(axis) ? std::max<std::int64_t>(*side.bound, 1) : capacity.tokens;
+  axis.max_len = static_cast<abi::i32>(std::min(capacity.tokens, bound));
   axis.offset = offset_of(side, capacity.sequences, has_fixed_length(axis) ? axis.max_len : 0, device);
   return axis;
 }
@@ -136,6 +139,12 @@ void check_totals(const abi::Batch& batch) {
 }
 
 }  // namespace
+
+abi::LengthRules room_in(const Inputs& inputs) {
+  const auto rows = [](const Tensor& tensor) { return tensor.shape[tensor.rank == 3 ? 0 : 2]; };
+  const std::int64_t keys = inputs.page_table ? paged_capacity_of(inputs, *inputs.page_table).tokens : rows(inputs.k);
+  return {static_cast<abi::i32>(rows(inputs.q)), static_cast<abi::i32>(keys), false};
+}
 
 abi::Batch batch_of(const Inputs& inputs) {
   const Device device = inputs.q.device;

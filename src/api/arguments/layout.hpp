@@ -9,6 +9,9 @@ namespace maskl::api {
 /// Checks the shapes of q and k, the lengths and the offsets. It reads no data, and ignores v.
 abi::Batch batch_of(const Inputs& inputs);
 
+/// For inputs that batch_of has accepted.
+abi::LengthRules room_in(const Inputs& inputs);
+
 using runtime::has_queries;
 
 /// Whether every sequence has max_len tokens, whatever the caller's memory holds.

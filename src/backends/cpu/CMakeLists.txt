@@ -1,5 +1,5 @@
 if(NOT MASKL_CPU)
-  add_library(maskl_cpu STATIC absent.cpp device.cpp)
+  add_library(maskl_cpu STATIC absent.cpp audit.cpp device.cpp)
   target_link_libraries(maskl_cpu PUBLIC maskl_passes maskl_runtime)
   return()
 endif()

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "abi/merge.h"
+#include "backends/cpu/audit.hpp"
 #include "backends/cpu/backend.hpp"
 #include "core/floats.hpp"
 
@@ -39,7 +40,8 @@ class HostRow {
 class HostBackend final : public runtime::Backend {
  public:
   std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const Signature& signature) const override {
-    return cpu::make_kernels(program, signature);
+    std::unique_ptr<runtime::Kernels> kernels = cpu::make_kernels(program, signature);
+    return audited(std::move(kernels), std::move(program), signature);
   }
 
   std::unique_ptr<runtime::BlockMasker> make_block_masker(const ir::Program& mask, Device /*device*/) const override {

@@ -109,6 +109,7 @@ ModuleList Catalogue::all_modules(bool plans_backward) const {
     for (const auto& kernel : backward()) kernel->add_plan_modules(nullptr, found);
   }
   found.push_back(&restride);
+  audit_.add_all_modules(found);
   ModuleList distinct;
   for (const DeferredModule* module : found) {
     if (std::ranges::find(distinct, module) == distinct.end()) distinct.push_back(module);

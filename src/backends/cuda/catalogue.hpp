@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/cuda/audit/audit.hpp"
 #include "backends/cuda/families/family.hpp"
 
 namespace maskl::cuda {
@@ -14,6 +15,7 @@ class Catalogue {
   Catalogue(const passes::Optimised& optimised, const Signature& signature, Target target);
 
   const DeviceProgram& program() const { return program_; }
+  const Audit& audit() const { return audit_; }
   const ForwardKernels& forward() const { return forward_; }
   /// Throws `unsupported` if there is none, which does not keep the forward ones from running.
   const BackwardKernels& backward() const;
@@ -32,6 +34,7 @@ class Catalogue {
 
  private:
   DeviceProgram program_;
+  Audit audit_{program_};
   ForwardKernels forward_;
   BackwardKernels backward_;
 };

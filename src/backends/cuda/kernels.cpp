@@ -34,14 +34,15 @@ class DeviceKernels final : public runtime::Kernels {
   bool is_prepared() const override { return std::ranges::all_of(all_modules(), &DeferredModule::is_loaded); }
 
   std::size_t plan_bytes(const runtime::Problem& problem) const override {
-    const Schedule schedule = catalogue_.choose(problem);
-    Carver memory = past_forward_parts(problem, schedule, nullptr);
-    if (const std::optional<Part>& part = schedule.backward) backward_of(*part).reserve_plan({problem, *part}, memory);
+    Carver memory = past_parts(problem, catalogue_.choose(problem), nullptr);
+    catalogue_.audit().reserve_plan(problem, memory);
     return memory.bytes();
   }
 
   std::size_t workspace_bytes(const runtime::Problem& problem) const override {
-    return forward_workspace_bytes(problem, catalogue_.choose(problem), true);
+    Carver memory;
+    catalogue_.audit().reserve_workspace(problem, memory);
+    return memory.bytes() + forward_workspace_bytes(problem, catalogue_.choose(problem), true);
   }
 
   std::size_t backward_workspace_bytes(const runtime::Problem& problem, bool deterministic) const override {
@@ -61,6 +62,7 @@ class DeviceKernels final : public runtime::Kernels {
     list_forward_modules(schedule);
     for (const Part& part : schedule.forward()) forward_of(part).add_plan_modules(&part, needed);
     if (const std::optional<Part>& part = schedule.backward) backward_of(*part).add_plan_modules(&*part, needed);
+    catalogue_.audit().add_plan_modules(problem, needed);
     load_missing(needed, gpu_);
 
     Carver memory = past_mask_tables(problem, plan);
@@ -68,6 +70,7 @@ class DeviceKernels final : public runtime::Kernels {
     for (const Part& part : schedule.forward()) forward_of(part).plan({problem, part}, memory, bindings);
     if (const std::optional<Part>& part = schedule.backward)
       backward_of(*part).plan({problem, *part}, memory, bindings);
+    catalogue_.audit().seal(problem, plan, memory, bindings);
   }
 
   void forward(const runtime::Problem& problem, const void* plan, const runtime::Operands& given,
@@ -78,7 +81,9 @@ class DeviceKernels final : public runtime::Kernels {
     runtime::Operands operands = given;
     Staging staging(signature_, program_.formats, problem.batch);
     staging.add_forward(operands);
+    Audit::Call audit(catalogue_.audit(), gpu_, problem, plan, queue, operands);
     list_forward_modules(schedule);
+    audit.add_modules(needed);
     if (staging.is_needed()) needed.push_back(&catalogue_.restride);
     load_missing(needed, gpu_);
     if (staging.is_needed()) staging.copy_in(*catalogue_.restride, scratch, stream);
@@ -87,15 +92,18 @@ class DeviceKernels final : public runtime::Kernels {
         std::ranges::any_of(schedule.forward(), [&](const Part& part) { return forward_of(part).draws_tickets(); });
     TicketCounter counter = draws_tickets ? TicketCounter::of(stream) : TicketCounter{};
     const bool holds_counter = draws_tickets && counter.needs_workspace();
-    const std::size_t bytes = forward_workspace_bytes(problem, schedule, holds_counter);
+    const std::size_t bytes = audit.workspace_bytes() + forward_workspace_bytes(problem, schedule, holds_counter);
     Carver workspace(bytes > 0 ? scratch.take(bytes) : nullptr);
     counter.in_workspace = take_forward_scratch(problem, holds_counter, workspace);
+    audit.search_score(workspace);
+    if (audit.reads_plan_tail()) audit.find_verdicts(past_parts(problem, schedule, plan));
 
     Carver parts = past_mask_tables(problem, plan);
     const Bindings bindings{mask_words.data(), score_words.data(), stream, counter};
     if (program_.score.has_tables()) catalogue_.score_tables->launch(problem.batch, bindings.score, stream);
     for (const Part& part : schedule.forward())
       forward_of(part).launch({problem, part}, parts, workspace, operands, bindings);
+    audit.follow_forward(operands, bindings);
     if (staging.is_needed()) staging.copy_back(*catalogue_.restride, stream);
   }
 
@@ -109,7 +117,9 @@ class DeviceKernels final : public runtime::Kernels {
     runtime::GradientOperands gradients = given_gradients;
     Staging staging(signature_, program_.formats, problem.batch);
     staging.add_backward(operands, gradients);
+    Audit::Call audit(catalogue_.audit(), gpu_, problem, plan, queue, operands);
     needed.clear();
+    audit.add_modules(needed);
     backward_of(part).add_launch_modules(&part, needed);
     if (staging.is_needed()) needed.push_back(&catalogue_.restride);
     if (gradients.deterministic && !program_.derived_score->differentiated().empty())
@@ -129,6 +139,7 @@ class DeviceKernels final : public runtime::Kernels {
                              {operands, gradients, shared.parameter_sums.exact()},
                              {mask_words.data(), score_words.data(), stream, counter});
     if (shared.parameter_sums.needs_rounding()) shared.parameter_sums.finish(*catalogue_.round_sums, stream);
+    audit.follow_backward(gradients, {mask_words.data(), nullptr, stream});
     if (staging.is_needed()) staging.copy_back(*catalogue_.restride, stream);
   }
 
@@ -158,7 +169,7 @@ class DeviceKernels final : public runtime::Kernels {
 
   /// A plan holds the mask's tables, each forward part, and then backward's. This writes the mask's Data to mask_words.
   Carver past_mask_tables(const runtime::Problem& problem, const void* plan) const {
-    Carver memory(plan);
+    Carver memory = Audit::past_seal(problem, plan);
     program_.mask.pack(problem, memory, mask_words);
     return memory;
   }
@@ -166,6 +177,12 @@ class DeviceKernels final : public runtime::Kernels {
   Carver past_forward_parts(const runtime::Problem& problem, const Schedule& schedule, const void* plan) const {
     Carver memory = past_mask_tables(problem, plan);
     for (const Part& part : schedule.forward()) forward_of(part).reserve_plan({problem, part}, memory);
+    return memory;
+  }
+
+  Carver past_parts(const runtime::Problem& problem, const Schedule& schedule, const void* plan) const {
+    Carver memory = past_forward_parts(problem, schedule, plan);
+    if (const std::optional<Part>& part = schedule.backward) backward_of(*part).reserve_plan({problem, *part}, memory);
     return memory;
   }
 

@@ -49,7 +49,7 @@ std::string fault_in_head(const Outputs& outputs, const Attention& attention, co
                           std::int64_t h) {
   const Tensor out = rows_of(outputs.out, inputs.cu_seqlens_q, b, h);
   const auto lse = outputs.lse ? std::optional(rows_of(*outputs.lse, inputs.cu_seqlens_q, b, h)) : std::nullopt;
-  std::int64_t used = std::min(out.shape[0], inputs.max_q_len.value_or(out.shape[0]));
+  std::int64_t used = out.shape[0];
   if (inputs.q_lens) used = std::clamp<std::int64_t>(entry(*inputs.q_lens, b), 0, used);
   if (std::string fault = fault_in_poison(out, lse, used); !fault.empty()) return fault;
 

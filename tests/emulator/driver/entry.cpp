@@ -21,7 +21,8 @@ Functions all_functions() {
   Functions functions;
   MASKL_OFFER(GetErrorName, [](CUresult status, const char** name) { *name = name_of(status); });
   MASKL_OFFER(GetErrorString, [](CUresult, const char** text) { *text = last_reason.c_str(); });
-  for (const auto offer : {offer_devices, offer_kernels, offer_memory, offer_streams, offer_tensor_maps}) {
+  for (const auto offer :
+       {offer_devices, offer_host_memory, offer_kernels, offer_memory, offer_streams, offer_tensor_maps}) {
     offer(functions);
   }
   return functions;

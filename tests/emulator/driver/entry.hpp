@@ -41,6 +41,7 @@ class Functions {
 #define MASKL_OFFER(name, ...) functions.add("cu" #name, decltype(&cu##name){}, __VA_ARGS__)
 
 void offer_devices(Functions& functions);
+void offer_host_memory(Functions& functions);
 void offer_kernels(Functions& functions);
 void offer_memory(Functions& functions);
 void offer_streams(Functions& functions);

@@ -68,7 +68,16 @@ std::string infix(Op op, std::span<const std::string> x) {
 }
 
 /// Drops the parentheses around a whole expression, which spell() adds to every operator.
-std::string bare(const std::string& text) { return text.starts_with('(') ? text.substr(1, text.size() - 2) : text; }
+std::string bare(const std::string& text) {
+  if (!text.starts_with('(')) return text;
+  // Text that is bare already may start with one too, as in "(a == b) ? x : y".
+  std::size_t closing = 0;
+  for (int depth = 1; depth > 0;) {
+    closing = text.find_first_of("()", closing + 1);
+    depth += text.at(closing) == '(' ? 1 : -1;
+  }
+  return closing + 1 == text.size() ? text.substr(1, closing - 1) : text;
+}
 
 std::string call(std::string_view function, std::span<const std::string> arguments) {
   std::vector<std::string> plain(arguments.size());

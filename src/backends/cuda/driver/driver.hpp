@@ -20,6 +20,7 @@ namespace maskl::cuda {
   X(DeviceGetAttribute) X(DevicePrimaryCtxRetain) X(CtxGetCurrent) X(CtxGetDevice) X(CtxPushCurrent) X(CtxPopCurrent) \
   X(CtxSynchronize) X(LibraryLoadData) X(LibraryGetKernel) X(KernelGetFunction) X(KernelSetAttribute) \
   X(LaunchKernelEx) X(MemAlloc) X(MemFree) X(MemPoolCreate) X(MemPoolSetAttribute) X(MemAllocFromPoolAsync) \
+  X(MemHostAlloc) X(MemHostGetDevicePointer) \
   X(MemFreeAsync) X(MemsetD32Async) X(MemcpyHtoD) X(MemcpyDtoH) X(StreamSynchronize) X(StreamIsCapturing) \
   X(StreamGetId) X(StreamWaitEvent) X(ThreadExchangeStreamCaptureMode) X(EventCreate) X(EventDestroy) X(EventRecord) \
   X(EventElapsedTime) X(TensorMapEncodeTiled) X(StreamCreate) X(StreamDestroy) X(StreamBeginCapture) \
