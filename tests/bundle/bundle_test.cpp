@@ -138,6 +138,17 @@ TEST_CASE("a bundle of format 1 is read for ever") {
   CHECK(bundle.signatures == std::vector{training, serving});
 }
 
+TEST_CASE("a bundle holds all of a double, and the length of a reduced row") {
+  const auto record = [](const std::string& kind, const std::string& contents) {
+    return kind + " " + std::to_string(contents.size()) + "\n" + contents + "\n";
+  };
+  const Bundle bundle = load_bundle(with_checksum(
+      record("mask", "sum(t) > x") + record("score", "") + record("constant", "x f32 1036831949 4591870180066957722") +
+      record("signature", "bf16 64 64 bf16 0 0 0") + record("parameter", "t i32 1 1 5")));
+  CHECK(bundle.attention.source().constants.at(0).value == Value(0.1));
+  CHECK(bundle.signatures.at(0).params.at(0).row_length == 5);
+}
+
 TEST_CASE("stale kernels that cannot be compiled again ask for a new export") {
   const bool allowed = GENERATE(true, false);
   const Bundle bundle = load_bundle(contents_of(VERSION_1), {.allow_compiling = allowed});

@@ -37,6 +37,13 @@ def test_another_row_length_gets_its_own_sum(device):
         assert torch.equal(kept("dot(t[q], t[kv]) > 0", {"t": rows}, device), rows @ rows.T > 0)
 
 
+def test_a_reduction_is_prepared_for_one_row_length():
+    attention, qkv = maskl.compile("sum(t[q]) >= kv + 17"), normal(3, 1, 1, LENGTH, 16)
+    attention.prepare(*qkv, params={"t": torch.ones(LENGTH, 3)})
+    assert attention.is_prepared(*qkv, params={"t": torch.ones(2 * LENGTH, 3)})
+    assert not attention.is_prepared(*qkv, params={"t": torch.ones(LENGTH, 4)})
+
+
 @pytest.mark.parametrize(
     ("text", "function", "tables"),
     [
