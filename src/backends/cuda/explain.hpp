@@ -1,0 +1,15 @@
+// A call's schedule in words. It needs no GPU.
+#pragma once
+
+#include <string>
+
+#include "compiler/passes/pipeline.hpp"
+#include "maskl/experimental_schedules.hpp"
+#include "runtime/call.hpp"
+
+namespace maskl::cuda {
+
+experimental::Explanation explain(const passes::Optimised& program, const Signature& signature, const std::string& arch,
+                                  const runtime::Problem& problem);
+
+}  // namespace maskl::cuda

@@ -1,0 +1,143 @@
+#include "compiler/schedule/tables.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "compiler/ir/print.hpp"
+#include "compiler/passes/tape.hpp"
+
+namespace maskl::schedule {
+namespace {
+
+using ir::Id;
+using ir::Op;
+
+/// Of an Int that is this much of q and of kv, plus something that is the same throughout a tile. They wrap as Ints do.
+struct Slopes {
+  std::uint64_t q = 0;
+  std::uint64_t kv = 0;
+};
+
+std::optional<Slopes> slopes_of(const ir::Graph& graph, Id id, const std::vector<std::optional<Slopes>>& known) {
+  const ir::Node& node = graph[id];
+  if (node.type != ir::Type::Int || (node.uses & ir::uses_score) != 0) return std::nullopt;
+  if ((node.uses & (ir::uses_q | ir::uses_kv)) == 0) return Slopes{};
+  if (node.op == Op::Var) return (node.uses & ir::uses_q) != 0 ? Slopes{1, 0} : Slopes{0, 1};
+  if (node.args.empty() || !known[ir::index_of(node.args.front())] || !known[ir::index_of(node.args.back())])
+    return std::nullopt;
+  const Slopes first = *known[ir::index_of(node.args.front())];
+  const Slopes last = *known[ir::index_of(node.args.back())];
+  if (node.op == Op::Neg) return Slopes{-first.q, -first.kv};
+  if (node.op == Op::Add) return Slopes{first.q + last.q, first.kv + last.kv};
+  if (node.op == Op::Sub) return Slopes{first.q - last.q, first.kv - last.kv};
+  const auto factor = std::ranges::find(node.args, Op::Const, [&](Id operand) { return graph[operand].op; });
+  if (node.op != Op::Mul || factor == node.args.end()) return std::nullopt;
+  const auto times = static_cast<std::uint64_t>(graph[*factor].imm);
+  return Slopes{(first.q + last.q) * times, (first.kv + last.kv) * times};
+}
+
+bool is_var(const ir::Graph& graph, Id id, ir::Var var) {
+  return graph[id].op == Op::Var && graph[id].imm == static_cast<std::int64_t>(var);
+}
+
+/// Whether an index is `position - offset` rather than `position`. Nothing if it is neither.
+std::optional<bool> counts_from_first(const ir::Graph& graph, Id index, ir::Var position, ir::Var offset) {
+  if (is_var(graph, index, position)) return false;
+  const ir::Node& node = graph[index];
+  if (node.op == Op::Sub && is_var(graph, node.args[0], position) && is_var(graph, node.args[1], offset)) return true;
+  return std::nullopt;
+}
+
+std::optional<TileRead> as_tile(const ir::Graph& graph, Id id, const std::vector<Reach>& reaches) {
+  const ir::Node& node = graph[id];
+  if (node.op != Op::Load || node.type != ir::Type::Float || node.args.size() < 2) return std::nullopt;
+  const auto leading = std::span(node.args).first(node.args.size() - 2);
+  if (!std::ranges::all_of(leading, [&](Id index) { return reaches[ir::index_of(index)] == Reach::head; }))
+    return std::nullopt;
+  const std::optional<bool> queries = counts_from_first(graph, node.args[leading.size()], ir::Var::Q, ir::Var::QOffset);
+  const std::optional<bool> keys = counts_from_first(graph, node.args.back(), ir::Var::Kv, ir::Var::KvOffset);
+  if (!queries || !keys) return std::nullopt;
+  return TileRead{id, *queries, *keys};
+}
+
+/// Sharing a value takes a shuffle, which only a read or some arithmetic repays.
+bool is_worth_sharing(const ir::Graph& graph, Id value, const std::vector<Reach>& reaches) {
+  constexpr std::size_t least_cost = 8;
+  std::size_t cost = 0;
+  for (const Id id : graph.post_order(std::array{value})) {
+    if (reaches[ir::index_of(id)] != Reach::distance) continue;
+    cost += graph[id].op == Op::Load ? least_cost : passes::compile_cost(graph, id);
+  }
+  return cost >= least_cost;
+}
+
+}  // namespace
+
+std::vector<Reach> reaches_of(const ir::Graph& graph, std::span<const Id> roots) {
+  std::vector<Reach> reaches(graph.size(), Reach::head);
+  std::vector<std::optional<Slopes>> slopes(graph.size());
+  for (const Id id : graph.post_order(roots)) {
+    const ir::Node& node = graph[id];
+    const std::optional<Slopes> linear = slopes[ir::index_of(id)] = slopes_of(graph, id, slopes);
+    const bool operands_reach_by_distance = std::ranges::all_of(node.args, [&](Id operand) {
+      return reaches[ir::index_of(operand)] == Reach::head || reaches[ir::index_of(operand)] == Reach::distance;
+    });
+    Reach& reach = reaches[ir::index_of(id)];
+    switch (node.uses & (ir::uses_q | ir::uses_kv | ir::uses_score)) {
+      case 0: reach = Reach::head; break;
+      case ir::uses_q: reach = Reach::query; break;
+      case ir::uses_kv: reach = Reach::key; break;
+      case ir::uses_q | ir::uses_kv:
+        reach = operands_reach_by_distance || (linear && linear->q + linear->kv == 0) ? Reach::distance : Reach::pair;
+        break;
+      default: reach = Reach::pair;
+    }
+  }
+  return reaches;
+}
+
+ScoreTables classify_tables(const ir::Graph& graph, Id score) {
+  constexpr std::size_t most_diagonals = 4;
+  const std::vector<Reach> reaches = reaches_of(graph, std::array{score});
+  ScoreTables tables;
+  std::vector<bool> is_tried(graph.size());
+  const auto try_diagonal = [&](Id id) {
+    if (reaches[ir::index_of(id)] != Reach::distance || is_tried[ir::index_of(id)]) return;
+    is_tried[ir::index_of(id)] = true;
+    if (tables.diagonals.size() < most_diagonals && is_worth_sharing(graph, id, reaches))
+      tables.diagonals.push_back(id);
+  };
+  for (const Id id : graph.post_order(std::array{score})) {
+    if (reaches[ir::index_of(id)] != Reach::pair) continue;
+    std::ranges::for_each(graph[id].args, try_diagonal);
+    if (!tables.tile) tables.tile = as_tile(graph, id, reaches);
+  }
+  try_diagonal(score);
+  return tables;
+}
+
+std::vector<std::string> describe_reads(const ir::Graph& graph, const passes::Hoisted& score) {
+  std::vector<Id> roots{score.value};
+  for (const passes::TokenTable& table : score.tokens) roots.push_back(table.value);
+  const std::vector<Reach> reaches = reaches_of(graph, roots);
+  const std::optional<TileRead> tile = classify_tables(graph, score.value).tile;
+  const auto way_of = [&](Id id) {
+    switch (reaches[ir::index_of(id)]) {
+      case Reach::head: return "once for each head";
+      case Reach::query: return "a vector by query";
+      case Reach::key: return "a vector by key";
+      case Reach::distance: return "by diagonal";
+      case Reach::pair: break;
+    }
+    return tile && tile->load == id ? "a tile" : "gathered for each pair";
+  };
+  std::vector<std::string> lines;
+  for (const Id id : graph.post_order(roots)) {
+    if (graph[id].op == Op::Load) lines.push_back(fmt::format("{}: {}", ir::print(graph, id), way_of(id)));
+  }
+  return lines;
+}
+
+}  // namespace maskl::schedule

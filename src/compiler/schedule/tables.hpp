@@ -1,0 +1,38 @@
+// Classifies a score's reads by how their indices depend on q and kv, which decides how each reaches a tile.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "compiler/passes/pipeline.hpp"
+
+namespace maskl::schedule {
+
+/// What a value depends on within a tile.
+enum class Reach : std::uint8_t { head, query, key, distance, pair };
+
+/// By node, for those that the roots need. `q + n - kv` and all that follows from it alone reach by distance.
+std::vector<Reach> reaches_of(const ir::Graph& graph, std::span<const ir::Id> roots);
+
+/// A Load of floats whose last two indices are the query and the key, and whose others are the same throughout a tile.
+struct TileRead {
+  ir::Id load;
+  /// Whether an index counts from the sequence's first token, and not from position 0.
+  bool queries_from_first = false;
+  bool keys_from_first = false;
+};
+
+struct ScoreTables {
+  /// The largest values that depend on kv - q alone and are worth computing once for each of a tile's diagonals.
+  std::vector<ir::Id> diagonals;
+  std::optional<TileRead> tile;  ///< The first, if there are several.
+};
+ScoreTables classify_tables(const ir::Graph& graph, ir::Id score);
+
+/// A line of words for each read of a table.
+std::vector<std::string> describe_reads(const ir::Graph& graph, const passes::Hoisted& score);
+
+}  // namespace maskl::schedule
