@@ -48,13 +48,18 @@ struct ShapedPlan {
   bool trusts_reads;
 };
 
-/// A call's Python arguments: (q, k, v, params, options, stream), and perhaps a Status.
+/// A call's Python arguments are (q, k, v, params, options, stream, status). With one more, q, k, v and a forward
+/// call's out are [batch, length, heads, dim], unless they are packed.
+Tensor heads_second(const Tensor& tensor, const nb::tuple& given) {
+  return given.size() > 7 && tensor.rank == 4 ? tensor.transposed(1, 2) : tensor;
+}
+
 Call call_from(const nb::tuple& given) {
-  const Tensor q = tensor_of(given[0], "q");
-  const Tensor k = tensor_of(given[1], "k");
-  Call call = call_of(q, k, tensor_of(given[2], "v"), given[3], nb::cast<nb::dict>(given[4]),
-                      nb::cast<std::uintptr_t>(given[5]));
-  if (given.size() > 6) call.options.status = nb::cast<const Status&>(given[6]);
+  const Tensor q = heads_second(tensor_of(given[0], "q"), given);
+  const Tensor k = heads_second(tensor_of(given[1], "k"), given);
+  const Tensor v = heads_second(tensor_of(given[2], "v"), given);
+  Call call = call_of(q, k, v, given[3], nb::cast<nb::dict>(given[4]), nb::cast<std::uintptr_t>(given[5]));
+  call.options.status = nb::cast<const Status&>(given[6]);
   return call;
 }
 
@@ -62,7 +67,7 @@ void forward(const Attention& attention, const nb::tuple& given, const ShapedPla
              nb::handle workspace, nb::handle allocate, bool is_new) {
   Call call = call_from(given);
   call.options.clear_unused = is_new;
-  Outputs outputs{.out = tensor_of(out, "out", Use::write)};
+  Outputs outputs{.out = heads_second(tensor_of(out, "out", Use::write), given)};
   if (!lse.is_none()) outputs.lse = tensor_of(lse, "lse", Use::write);
   if (workspace.is_none()) {
     call.options.allocator = std::make_shared<FrameworkAllocator>(allocate, given[0]);

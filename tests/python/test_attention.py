@@ -89,7 +89,7 @@ def test_a_host_tensor_with_no_axes_counts_as_a_number(device):
 def test_constants_are_baked_in_with_their_types():
     whole, real = (maskl.compile("q < n / 2.0 + n * 0", constants={"n": n}) for n in (4, 4.0))
     assert whole.parameters == ()
-    assert whole._program is not real._program
+    assert whole._program.native is not real._program.native
     assert whole.picture(4).blocks[0, 0, :, 0].tolist() == [2, 2, 0, 0]
 
 

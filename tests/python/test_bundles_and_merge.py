@@ -8,7 +8,7 @@ from support import assert_attention, assert_gradients, causal, learned, no_new_
 
 def halves(q, k, v):
     return [
-        maskl.attention(q, k[:, :, keys], v[:, :, keys], "causal", kv_offset=keys.start, return_lse=True)
+        maskl.attention(q, k[:, :, keys], v[:, :, keys], "causal", q_offset=0, kv_offset=keys.start, return_lse=True)
         for keys in (slice(0, 90), slice(90, None))
     ]
 

@@ -27,7 +27,7 @@ def test_a_packed_batch_matches_its_sequences(device):
 def test_rows_past_the_used_lengths_are_zero_in_a_new_output_and_kept_in_a_given_one(device):
     q, k, v = qkv(device)
     k[1, :, 90:] = v[1, :, 90:] = math.nan
-    lengths = {"q_lens": ints(device, [200, 50]), "kv_lens": ints(device, [200, 90])}
+    lengths = {"q_lens": ints(device, [200, 50]), "kv_lens": ints(device, [200, 90]), "q_offset": 0}
     out, lse = maskl.attention(q, k, v, "causal", return_lse=True, **lengths)
     assert_attention(out[1:, :, :50], q[1:, :, :50], k[1:, :, :90], v[1:, :, :90], causal)
     assert (out[1, :, 50:] == 0).all() and (lse[1, :, 50:] == -math.inf).all()

@@ -19,6 +19,7 @@ from maskl._attention import Attention, attention, compile
 from maskl._block_mask import BlockMask
 from maskl._bundles import export_bundle, load_bundle
 from maskl._error import Error, Span
+from maskl._faults import check
 from maskl._merge import merge
 from maskl._plan import Plan
 from maskl._text import MaskProperties
@@ -33,6 +34,7 @@ __all__ = [
     "Plan",
     "Span",
     "attention",
+    "check",
     "compile",
     "experimental",
     "export_bundle",

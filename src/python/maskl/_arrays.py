@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from maskl._error import Error
+from maskl._native import Status
 
 QKV: TypeAlias = tuple[Any, Any, Any]
 SEEDS = 2**62
@@ -43,9 +44,11 @@ class Arrays:
         """The options, with what the library's own settings say where they are silent."""
         return options
 
-    def native_call(self, qkv: QKV, params: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Any:
+    def native_call(
+        self, qkv: QKV, params: Mapping[str, Any] | None, options: Mapping[str, Any], status: Status
+    ) -> tuple[Any, ...]:
         q, k, v = qkv
-        return q, k, v, params, self.with_defaults(q, options), self.stream(q)
+        return q, k, v, params, self.with_defaults(q, options), self.stream(q), status
 
     def allocate(self, q: Any, size: int) -> Any:
         """`size` bytes on q's device."""
@@ -58,28 +61,16 @@ class Arrays:
     def empty_lse(self, q: Any) -> Any:
         return np.empty(q.shape[:-1], np.float32)
 
-    def new_results(
-        self, qkv: QKV, options: Mapping[str, Any], out: Any, with_lse: bool, trains: bool = False
-    ) -> tuple[Any, Any]:
-        """The output, unless it is given, and the log-sum-exp if it is wanted. Rows past q_lens are filled in.
-
-        In training so are all others that a call may skip: a NaN left there would reach the next layer's weights.
-        """
+    def new_results(self, qkv: QKV, options: Mapping[str, Any], out: Any, with_lse: bool) -> tuple[Any, Any]:
+        """The output, unless it is given, and the log-sum-exp if it is wanted."""
         q, _, v = qkv
-        has_unused_rows = options.get("q_lens") is not None or (
-            trains and (options.get("cu_seqlens_q") is not None or options.get("max_q_len") is not None)
-        )
+        lse = self.empty_lse(q) if with_lse else None
         if out is None:
             if not (q.ndim and getattr(v, "ndim", 0)):
                 raise Error("q and v must be tensors of [batch, heads, length, dim], or of [tokens, heads, dim]")
-            out = self.empty_output(q, v.shape[-1])
-            if has_unused_rows:
-                out[...] = 0
-        lse = None
-        if with_lse:
-            lse = self.empty_lse(q)
-            if has_unused_rows:
-                lse[...] = -math.inf
+            return self.empty_output(q, v.shape[-1]), lse
+        if lse is not None and (options.get("q_lens") is not None or options.get("cu_seqlens_q") is not None):
+            lse[...] = -math.inf  # the library leaves unused rows alone, for the sake of `out`
         return out, lse
 
     def shaped(self, like: Any, shape: tuple[int, ...]) -> Any:

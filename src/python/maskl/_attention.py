@@ -30,17 +30,21 @@ class Attention:
     def __init__(self, mask: str | None, score: str | None, constants: Mapping[str, float] | None = None) -> None:
         self._source = Source(mask, score, dict(as_mapping("constants", constants)))
         if not is_compiling():
-            self._program = load(self._source)
+            self._program = self._loaded()
 
     @staticmethod
     def _from_bundle(bundle: bytes, allow_compiling: bool) -> Attention:
         attention = object.__new__(Attention)
-        attention._source, attention._program = open_bundle(bundle, allow_compiling)
+        attention._source, program = open_bundle(bundle, allow_compiling)
+        attention._program = program.held()
         return attention
 
     @cached_property
     def _program(self) -> Program:
-        return load(self._source)
+        return self._loaded()
+
+    def _loaded(self) -> Program:
+        return load(self._source).held()
 
     @property
     def mask(self) -> str | None:
@@ -165,12 +169,13 @@ class Attention:
             return _passes.attend(arrays, self._program, qkv, params, options, plan, out, workspace, with_lse)
         import maskl._routing as routing
 
-        return routing.attend(self._source, qkv, params, options, plan, out, workspace, with_lse)
+        program = None if is_compiling() else self._program
+        return routing.attend(self._source, program, qkv, params, options, plan, out, workspace, with_lse)
 
     def _max_scores(self, arrays: Arrays, qkv: QKV, params: Params | None, options: Mapping[str, Any]) -> Any:
         if not self._source.allow_compiling:
             raise Error("return_max_scores needs a kernel that no bundle holds, and compiling is not allowed")
-        sharpened = Attention(self.mask, _max_scores.sharpened(self.score), self._source.constants)
+        sharpened = _Unheld(self.mask, _max_scores.sharpened(self.score), self._source.constants)
         with arrays.no_gradients():
             _, lse = sharpened._attend(arrays, qkv, params, _max_scores.options_of(options), True)
             return _max_scores.from_lse(lse)
@@ -211,10 +216,16 @@ class Attention:
         """Whether `prepare` has nothing left to do. It does not wait for a thread that is compiling."""
         return self._program.native.is_prepared(self._signature(q, k, v, params=params, **options))
 
+    def _planned_call(self, qkv: QKV, params: Params | None, options: Mapping[str, Any]) -> tuple[Any, bool]:
+        """The native arguments of a call that is yet to come, and whether backward will follow it."""
+        arrays = arrays_of(qkv[0])
+        call = arrays.native_call(arrays.autocast(qkv, options), params, options, self._program.status)
+        return call, arrays.will_run_backward(qkv, params, options)
+
     def _signature(
         self, q: Any, k: Any, v: Any, *, params: Params | None = None, **options: Any
     ) -> tuple[Any, bool, list[str]]:
-        call, backward = _planned_call((q, k, v), params, options)
+        call, backward = self._planned_call((q, k, v), params, options)
         scored = [name for name in params or () if name in self._program.score_names] if backward else []
         return call, backward, [name for name in scored if getattr(call[3][name], "requires_grad", False)]
 
@@ -222,13 +233,17 @@ class Attention:
         self, q: Array, k: Array, v: Array, *, params: Params | None = None, **options: Unpack[Options]
     ) -> int:
         """The size of the workspace that `plan` needs."""
-        return self._program.native.plan_bytes(*_planned_call((q, k, v), params, options))
+        return self._program.native.plan_bytes(*self._planned_call((q, k, v), params, options))
 
     def workspace_bytes(
         self, q: Array, k: Array, v: Array, *, params: Params | None = None, **options: Unpack[Options]
     ) -> int:
         """The size of the workspace that a call needs with a plan. Without one it needs `plan_bytes` more."""
-        return self._program.native.workspace_bytes(*_planned_call((q, k, v), params, options))
+        return self._program.native.workspace_bytes(*self._planned_call((q, k, v), params, options))
+
+    def check(self) -> None:
+        """Waits for the GPU, and raises once the latest fault of this attention's calls and plans."""
+        self._program.status.check()
 
     def block_mask(
         self,
@@ -241,7 +256,7 @@ class Attention:
     ) -> BlockMask:
         """The exact block mask, at any block size. Reads only the shapes of q and k, and waits for the stream."""
         size = _block_mask.rows_and_columns(block_size)
-        call = arrays_of(q).native_call((q, k, k), params, options)
+        call = arrays_of(q).native_call((q, k, k), params, options, self._program.status)
         return _block_mask.from_native(self._program.native.block_mask(call, *size), size)
 
     def picture(self, length: int = 2048, *, params: Params | None = None) -> BlockMask:
@@ -264,11 +279,11 @@ class Attention:
         return Attention, (self.mask, self.score, self._source.constants)
 
 
-def _planned_call(qkv: QKV, params: Params | None, options: Mapping[str, Any]) -> tuple[Any, bool]:
-    """The native arguments of a call that is yet to come, and whether backward will follow it."""
-    arrays = arrays_of(qkv[0])
-    call = arrays.native_call(arrays.autocast(qkv, options), params, options)
-    return call, arrays.will_run_backward(qkv, params, options)
+class _Unheld(Attention):
+    """One that the user never sees, and unrelated calls share."""
+
+    def _loaded(self) -> Program:
+        return load(self._source)
 
 
 def compile(
@@ -335,9 +350,9 @@ def attention(q: Any, k: Any, v: Any, mask: str | None = None, score: str | None
 def attention_of(mask: str | None, score: str | None = None) -> Attention:
     """`compile` for callers that name the same text at every call."""
     if is_compiling() or type(mask) not in _TEXT or type(score) not in _TEXT:
-        return Attention(mask, score)
+        return _Unheld(mask, score)
     return _shared(mask, score)
 
 
 _TEXT = (str, type(None))
-_shared = lru_cache(maxsize=1024)(Attention)
+_shared = lru_cache(maxsize=1024)(_Unheld)

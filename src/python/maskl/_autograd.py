@@ -11,7 +11,7 @@ from maskl._arrays import QKV, version_of
 from maskl._error import Error
 from maskl._gradients import Key, gradients, refuse_second_derivative
 from maskl._plan import UPDATED_TOO_SOON, Plan, planned_values
-from maskl._program import Source, load
+from maskl._program import Program, Source
 from maskl._torch import TORCH
 
 _SMALL_TABLE = 2**16  # elements
@@ -32,6 +32,7 @@ _UNSHARED = Sharing()
 
 def attend(
     source: Source,
+    program: Program,
     qkv: QKV,
     params: Mapping[str, Any],
     options: Mapping[str, Any],
@@ -43,7 +44,7 @@ def attend(
     groups = {"params": dict(params), "options": dict(options)}
     keys = [(group, name) for group in groups for name, value in groups[group].items() if torch.is_tensor(value)]
     tensors = [groups[group].pop(name) for group, name in keys]
-    call = _Call(source, groups, keys, plan, sharing)
+    call = _Call(source, program, groups, keys, plan, sharing)
     results: tuple[torch.Tensor, torch.Tensor] = _Attend.apply(call, (out, workspace), *qkv, *tensors)  # type: ignore[no-untyped-call]
     return results
 
@@ -52,10 +53,16 @@ class _Call:
     """A call without its tensors, which autograd must hold itself, or checkpointing could not drop them."""
 
     def __init__(
-        self, source: Source, others: dict[str, dict[str, Any]], keys: list[Key], plan: Plan | None, sharing: Sharing
+        self,
+        source: Source,
+        program: Program,
+        others: dict[str, dict[str, Any]],
+        keys: list[Key],
+        plan: Plan | None,
+        sharing: Sharing,
     ) -> None:
         self.source = source
-        self.program = load(source)
+        self.program = program
         self.keys = keys
         self.plan = plan
         self.plan_updates = 0 if plan is None else plan._updates
@@ -108,7 +115,7 @@ class _Attend(torch.autograd.Function):
         groups = call.groups(tensors)
         qkv = q, call.sharing.fetch(k), call.sharing.fetch(v)
         out, lse = _passes.attend(
-            TORCH, call.program, qkv, groups["params"], groups["options"], call.plan, *buffers, True, trains=True
+            TORCH, call.program, qkv, groups["params"], groups["options"], call.plan, *buffers, True
         )
         if out is buffers[0]:
             out = out.detach()  # the caller's buffer stays out of the graph

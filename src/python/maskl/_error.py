@@ -49,6 +49,6 @@ def unsupported(what: str) -> Error:
 
 def as_mapping(name: str, given: Any) -> Mapping[str, Any]:
     """An argument that must be a dict, or None for an empty one."""
-    if given is not None and not hasattr(given, "keys"):
+    if given is not None and not isinstance(given, dict) and not hasattr(given, "keys"):
         raise Error(f"{name} must be a dict, not {type(given).__name__}")
     return {} if given is None else given

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-# q, k, v, params, options, stream, and perhaps a Status
+# q, k, v, params, options, stream, Status, and True if axis 2 of a batch holds its heads
 _Call: TypeAlias = tuple[Any, ...]
 # a call, backward, d_params
 _Signature: TypeAlias = tuple[_Call, bool, list[str]]

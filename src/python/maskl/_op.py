@@ -67,7 +67,7 @@ def _attention(*arguments: Any) -> None:
 
 
 def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return _passes.attend(TORCH, *_restored(FlatCall(*arguments)), None, None, True, trains=True)
+    return _passes.attend(TORCH, *_restored(FlatCall(*arguments)), None, None, True)
 
 
 def _fake_forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from maskl import _faults
 from maskl._arrays import QKV, Arrays
+from maskl._native import Status
 from maskl._plan import Plan
 from maskl._program import Program
+
+_STREAM = 5  # its place in a native call
 
 
 def attend(
@@ -18,13 +22,12 @@ def attend(
     out: Any,
     workspace: Any,
     with_lse: bool,
-    trains: bool = False,
 ) -> tuple[Any, Any]:
     """The output, which is new unless it is given, and the log-sum-exp if that is wanted."""
-    results = arrays.new_results(qkv, options, out, with_lse, trains)
+    results = arrays.new_results(qkv, options, out, with_lse)
     if out is not None:
         arrays.mark_changed(out)
-    forward(arrays, program, qkv, params, options, plan, *results, workspace)
+    forward(arrays, program, qkv, params, options, plan, *results, workspace, out is None)
     return results
 
 
@@ -38,11 +41,13 @@ def forward(
     out: Any,
     lse: Any,
     workspace: Any,
+    is_new: bool = False,
 ) -> None:
-    call = arrays.native_call(qkv, params, options)
-    native_plan = None if plan is None else plan._for_running(call[-1])
+    """The unused rows of results that are new are cleared, so that they show no old memory."""
+    call = arrays.native_call(qkv, params, options, _status_of(program, plan))
+    native_plan = None if plan is None else plan._for_running(call[_STREAM])
     with arrays.event("maskl.forward"):
-        program.native.forward(call, native_plan, out, lse, workspace, arrays.allocate)
+        program.native.forward(call, native_plan, out, lse, workspace, arrays.allocate, is_new)
 
 
 def backward(
@@ -56,7 +61,15 @@ def backward(
     gradients: tuple[Any, ...],
 ) -> None:
     """A plan that does not serve backward is passed over."""
-    call = arrays.native_call(qkv, params, options)
-    native_plan = plan._for_running(call[-1]) if plan is not None and plan._serves_backward else None
+    call = arrays.native_call(qkv, params, options, _status_of(program, plan))
+    native_plan = plan._for_running(call[_STREAM]) if plan is not None and plan._serves_backward else None
     with arrays.event("maskl.backward"):
         program.native.backward(call, native_plan, *results, gradients, arrays.allocate)
+
+
+def _status_of(program: Program, plan: Plan | None) -> Status:
+    """Compiled code has only the text of an Attention, but its plan leads to the Attention's own status."""
+    if program.status is not _faults.UNHELD:
+        return program.status
+    _faults.warn()
+    return program.status if plan is None or plan._native is None else plan._program.status

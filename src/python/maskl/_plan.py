@@ -17,7 +17,7 @@ from maskl._types import BlockSize, Options, Params
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_PLANNED_OPTIONS = ("q_offset", "kv_offset", "cu_seqlens_q", "cu_seqlens_kv", "q_lens", "kv_lens")
+_PLANNED_OPTIONS = [name for name, is_planned in _native.options() if is_planned]
 
 UPDATED_TOO_SOON = "the plan was updated between forward and backward; update it later, or make another plan"
 
@@ -68,7 +68,7 @@ class Plan:
 
     def _build(self, arrays: Arrays, program: Program, qkv: QKV, for_backward: bool, workspace: Any = None) -> None:
         q, k, _ = qkv
-        call = arrays.native_call(qkv, self._params, self._options)
+        call = arrays.native_call(qkv, self._params, self._options, program.status)
         with arrays.event("maskl.plan"):
             if workspace is None:
                 workspace = arrays.allocate(q, program.native.plan_bytes(call, for_backward))
@@ -157,6 +157,11 @@ class Plan:
         step = arrays.next_step()
         self._last_update = None if step is None else (get_ident(), step)
         self._watch()
+
+    def check(self) -> None:
+        """Waits for the GPU, and raises once the latest fault of the calls that were given this plan."""
+        if self._native is not None:
+            self._native.check()
 
     def block_mask(self, block_size: BlockSize = 128) -> BlockMask:
         """The mask that the plan's tensors describe now. Waits for the current stream."""

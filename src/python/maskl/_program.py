@@ -1,12 +1,13 @@
 """A checked mask and score, which every Attention with the same text shares."""
 
+import copy
 import hashlib
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from maskl import _native
+from maskl import _faults, _native
 from maskl._error import Error
 
 
@@ -25,10 +26,18 @@ class Program:
     def __init__(self, native: _native.Attention, bundle: bytes | None = None) -> None:
         self.native = native
         self.bundle = bundle
+        self.status = _faults.UNHELD
+        self._shared: Program | None = None
         parameters = native.parameters()
         self.names = tuple(name for name, _, _ in parameters)
         self.mask_names = frozenset(name for name, in_mask, _ in parameters if in_mask)
         self.score_names = frozenset(name for name, _, in_score in parameters if in_score)
+
+    def held(self) -> "Program":
+        """The same program for one holder, whose own calls raise its faults."""
+        twin = copy.copy(self)
+        twin.status, twin._shared = _native.Status(True), self
+        return twin
 
 
 _bundled: WeakValueDictionary[tuple[str, bool], Program] = WeakValueDictionary()

@@ -51,7 +51,7 @@ def plan_for(
 
 
 def _made(arrays: Arrays, program: Program, qkv: QKV, params: Any, options: Mapping[str, Any]) -> Plan | None:
-    if program.native.plan_bytes(arrays.native_call(qkv, params, options), False) > _MOST_BYTES:
+    if program.native.plan_bytes(arrays.native_call(qkv, params, options, program.status), False) > _MOST_BYTES:
         return None
     plan = Plan(params, options)
     plan._build(arrays, program, qkv, for_backward=False)

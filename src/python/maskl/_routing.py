@@ -11,13 +11,14 @@ from maskl._arrays import QKV
 from maskl._error import Error, unsupported
 from maskl._flat_call import flattened
 from maskl._plan import Plan
-from maskl._program import Source, load
+from maskl._program import Program, Source, load
 from maskl._torch import TORCH as TORCH
 from maskl._torch import is_exporting
 
 
 def attend(
     source: Source,
+    program: Program | None,
     qkv: QKV,
     params: Mapping[str, Any],
     options: Mapping[str, Any],
@@ -26,18 +27,21 @@ def attend(
     workspace: Any,
     with_lse: bool,
 ) -> tuple[Any, Any]:
+    """`program` is the source's, if the caller has it."""
     for name, buffer in (("out", out), ("workspace", workspace)):
         if isinstance(buffer, torch.Tensor) and buffer.requires_grad and torch.is_grad_enabled():
             raise Error(f"{name} requires grad, and would keep a history that no longer holds; detach it")
     values = (*qkv, out, workspace, *params.values(), *options.values())
     trains = TORCH.wants_gradients(qkv, params, options)
     if TORCH.is_concrete(*values) and not qkv[0].is_nested:
+        program = program or load(source)
         if trains:
-            return _autograd.attend(source, qkv, params, options, plan, out, workspace)
-        return _passes.attend(TORCH, load(source), qkv, params, options, plan, out, workspace, with_lse)
+            return _autograd.attend(source, program, qkv, params, options, plan, out, workspace)
+        return _passes.attend(TORCH, program, qkv, params, options, plan, out, workspace, with_lse)
 
-    def attend_plain(source: Source, qkv: QKV, params: Any, options: Any) -> tuple[Any, Any]:
-        return attend(source, qkv, params, options, None, None, workspace, with_lse)
+    def attend_plain(text: Source, qkv: QKV, params: Any, options: Any) -> tuple[Any, Any]:
+        same = None if program is None or text is not source else program
+        return attend(text, same, qkv, params, options, None, None, workspace, with_lse)
 
     tensors = [each for each in values if isinstance(each, torch.Tensor)]
     if any(hasattr(each, "device_mesh") for each in tensors):
@@ -58,11 +62,10 @@ def attend(
         raise unsupported("forward mode differentiation")
 
     call = flattened(source, qkv, params, options, plan)
-    # torch.compile guards on what requires grad. Any other recording may be run on inputs that do.
-    trains = trains or is_exporting() or not torch.compiler.is_compiling()
-    if out is None and trains:
+    if out is None:
         return _op.attend(call)
-    if torch.is_grad_enabled() and (is_exporting() or TORCH.wants_gradients(qkv, params, options)):
+    # torch.compile guards on what requires grad, but an exported program may be run on anything.
+    if trains or (is_exporting() and torch.is_grad_enabled()):
         _op.attend_into(call, out, None, workspace)
         return _op.attend(call)
     results = TORCH.new_results(qkv, options, out, with_lse)

@@ -133,7 +133,24 @@ class _TorchArrays(Arrays):
         return None if node is None else node._sequence_nr()
 
 
+class _HeadsThird(_TorchArrays):
+    """For direct calls on [batch, length, heads, dim]. Four views would be a third of their time in Python."""
+
+    def is_direct(self, q: torch.Tensor, *others: Any) -> bool:
+        return True
+
+    def queue(self, q: torch.Tensor) -> Hashable:
+        return self, TORCH.queue(q)
+
+    def native_call(self, qkv: QKV, params: Any, options: Mapping[str, Any], status: Any) -> tuple[Any, ...]:
+        return *TORCH.native_call(qkv, params, options, status), True
+
+    def empty_lse(self, q: torch.Tensor) -> torch.Tensor:
+        return TORCH.empty_lse(q.transpose(1, 2) if q.ndim == 4 else q)
+
+
 TORCH = _TorchArrays()
+HEADS_THIRD = _HeadsThird()
 
 
 def with_contiguous_rows(tensor: torch.Tensor) -> torch.Tensor:

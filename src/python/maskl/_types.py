@@ -35,7 +35,7 @@ class Options(TypedDict, total=False):
     """int32 [batch]: how many of each sequence's rows are in use."""
     kv_lens: Tensor | None
     max_q_len: int | None
-    """An upper bound on one sequence's length, which keeps plans small. A longer sequence is cut to it."""
+    """An upper bound on one sequence's length, which keeps plans small. A longer sequence is a fault."""
     max_kv_len: int | None
     page_table: Tensor | None
     """int32 [batch, pages per sequence], for k and v of [pages, kv_heads, page size, dim]. Needs kv_lens."""
@@ -53,6 +53,8 @@ class Options(TypedDict, total=False):
     batch_invariant: bool | None
     """Makes each sequence's result bitwise independent of the rest of its batch."""
     check_reads: bool | None
-    """Fails on the first parameter read that is out of range and affects a result. Slow."""
+    """Fails at once, and names the pair, on a parameter read that is out of range and affects a result. Slow."""
+    trust_reads: bool | None
+    """Makes a parameter read that is out of range give 0, instead of being a fault."""
     threads: int | None
     """CPU threads. Unless given, torch's count for torch tensors, and every core for NumPy arrays."""

@@ -7,7 +7,7 @@ import torch
 from maskl._arrays import QKV
 from maskl._attention import Attention, attention_of
 from maskl._error import Error
-from maskl._torch import TORCH, with_contiguous_rows
+from maskl._torch import HEADS_THIRD, TORCH, with_contiguous_rows
 
 Window: TypeAlias = tuple[int, int]
 Expression: TypeAlias = tuple[Attention, dict[str, Any]]
@@ -63,20 +63,25 @@ def attend(
     q, k, v = qkv
     packed = options.get("cu_seqlens_q") is not None
     key_axes = 4 if options.get("cu_seqlens_kv") is None else 3
-    views = _heads_second("q", q, 3 if packed else 4), _heads_second("k", k, key_axes), _heads_second("v", v, key_axes)
+    _check_axes("q", q, 3 if packed else 4)
+    _check_axes("k", k, key_axes)
+    _check_axes("v", v, key_axes)
+    q = with_contiguous_rows(q)  # the output is laid out like it
     options.setdefault("q_offset", "end")
-    result, lse = attention._attend(TORCH, views, params, options, with_lse, None, out)
-    if packed:
-        return result, lse.T if with_lse else None
-    return result.transpose(1, 2), lse
+    if TORCH.is_direct(q, k, v, out, *params.values(), *options.values()):
+        result, lse = attention._attend(HEADS_THIRD, (q, k, v), params, options, with_lse, None, out)
+    else:
+        q, k, v = [each.transpose(1, 2) if each.ndim == 4 else each for each in (q, k, v)]
+        result, lse = attention._attend(TORCH, (q, k, v), params, options, with_lse, None, out)
+        result = result if packed else result.transpose(1, 2)
+    return result, lse.T if packed and with_lse else lse
 
 
-def _heads_second(name: str, tensor: torch.Tensor, axes: int) -> torch.Tensor:
+def _check_axes(name: str, tensor: torch.Tensor, axes: int) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise Error(f"{name} must be a torch tensor, not {type(tensor).__name__}")
     if tensor.ndim != axes:
         raise Error(f"{name} must have {axes} axes, the last two heads and dim, but its shape is {tuple(tensor.shape)}")
-    return with_contiguous_rows(tensor).transpose(1, 2) if axes == 4 else with_contiguous_rows(tensor)
 
 
 def unpacked(name: str, packed: torch.Tensor, axes: int) -> tuple[torch.Tensor, ...]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 import torch
 
 from maskl._arrays import QKV, SEEDS
-from maskl._attention import Attention
+from maskl._attention import attention_of
 from maskl._autograd import Sharing, attend
 from maskl._error import Error, unsupported
 from maskl._plan_cache import PlanCache
@@ -118,7 +118,7 @@ def _attention(qkv: QKV, partition: Partition, score: str | None, params: Params
     route = _route_of(partition, rank, q.device)
     mask_names = frozenset(route.mask_params)
     text = relocate(partition.mask, mask_names, score, mask_names.union(params))
-    local = Attention(text.mask, text.score)
+    local = attention_of(text.mask, text.score)
     places = {text.q_positions: route.q_positions, text.kv_positions: route.kv_positions}
     params = {**params, **route.mask_params, **places, text.length: partition.length}
     options["q_offset"] = 0  # positions come from the tables
@@ -128,7 +128,9 @@ def _attention(qkv: QKV, partition: Partition, score: str | None, params: Params
     q = with_contiguous_rows(q)
     fetched = (q, _with_tokens(k, len(route.kv_positions)), _with_tokens(v, len(route.kv_positions)))
     plan = None if TORCH.is_capturing(q) else route.plans._plan(local, fetched, params, options)
-    return attend(local._source, (q, k, v), params, options, plan, None, None, _AcrossRanks(route.exchange, group))
+    return attend(
+        local._source, local._program, (q, k, v), params, options, plan, None, None, _AcrossRanks(route.exchange, group)
+    )
 
 
 def _checked(
@@ -152,7 +154,7 @@ def _checked(
         if sizes[name] != size:
             raise Error(f"the partition was made for {name}={size}, but this call has {sizes[name]}")
 
-    whole = Attention(partition.mask, score)
+    whole = attention_of(partition.mask, score)
     if twice := checked_params(params).keys() & partition._params.keys():
         raise Error(
             f"'{min(twice)}' is the mask's, so the partition binds it; for other values, make another", "binding"
