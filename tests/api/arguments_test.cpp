@@ -43,8 +43,10 @@ class Views {
 struct Call {
   Views view;
   Source source{.mask = "causal"};
-  Inputs in{
-      .q = view(DType::f32, {2, 4, 5, 8}), .k = view(DType::f32, {2, 2, 7, 8}), .v = view(DType::f32, {2, 2, 7, 3})};
+  Inputs in{.q = view(DType::f32, {2, 4, 5, 8}),
+            .k = view(DType::f32, {2, 2, 7, 8}),
+            .v = view(DType::f32, {2, 2, 7, 3}),
+            .q_offset = 0};
   Outputs outputs{view(DType::f32, {2, 4, 5, 3})};
   RunOptions options{};
 

@@ -197,9 +197,10 @@ TEST_CASE("a workspace must be there, aligned and large enough, and a plan in it
   call.options.workspace = {whole.data, FullCall::attention().plan_bytes(call.in) - 1};
   CHECK(has(call.refusal(), "the workspace must have"));
 
-  const Plan plan = FullCall::attention().plan(call.in, {.workspace = whole});
-  call.outputs.out.data = whole.data;
-  CHECK(mentions(error_of([&] { FullCall::attention().forward(plan, call.in, call.outputs); }),
+  FullCall planned(false);
+  const Plan plan = FullCall::attention().plan(planned.in, planned.options);
+  planned.outputs.out.data = planned.options.workspace.data;
+  CHECK(mentions(error_of([&] { FullCall::attention().forward(plan, planned.in, planned.outputs); }),
                  "'plan' must not share memory with 'out'"));
 }
 

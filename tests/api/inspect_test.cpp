@@ -37,6 +37,7 @@ TEST_CASE("the reference applies the scale, the score, the mask and the sink", "
   const Attention attention = compile({.mask = "causal", .score = "score + kv"});
   Inputs in{.q = view(queries, {1, 1, 3, 1}), .k = view(keys, {1, 1, 4, 1}), .v = view(values, {1, 1, 4, 1})};
   in.scale = 0.5F;
+  in.q_offset = 0;
   in.kv_offset = 1;
   auto rows = reference(attention, in, {{0, 0, 0}, {0, 0, 2}});
   CHECK(rows[0].out[0] == 0);
@@ -71,7 +72,8 @@ TEST_CASE("the reference finds the tokens of packed and paged sequences, and the
   in.page_table = view(pages, {2, 2});
   CHECK(reference(causal, in, {{1, 0, 1}})[0].out[0] == exactly(attended({-3, 6, 0}, {30, 40, 10})));
 
-  const Inputs grouped{.q = view(values, {1, 4, 1, 1}), .k = view(keys, {1, 2, 2, 1}), .v = view(values, {1, 2, 2, 1})};
+  const Inputs grouped{
+      .q = view(values, {1, 4, 1, 1}), .k = view(keys, {1, 2, 2, 1}), .v = view(values, {1, 2, 2, 1}), .q_offset = 0};
   CHECK(reference(causal, grouped, {{0, 1, 0}})[0].out[0] == exactly(10));
   CHECK(reference(causal, grouped, {{0, 2, 0}})[0].out[0] == exactly(30));
 }

@@ -125,8 +125,8 @@ TEST_CASE("a packed batch has gradients, and tokens outside every sequence get z
   for (const Tensor& tensor : {in.k, in.v}) fill(slice(tensor, 0, 647, 700), NAN);
   const Attention causal = compile(causal_source);
   CHECK(training_fault(arena, causal, in, gradients) == no_fault);
-  in.max_q_len = 200;
-  in.max_kv_len = 150;
+  in.max_q_len = 267;
+  in.max_kv_len = 257;
   CHECK(training_fault(arena, causal, in, gradients) == no_fault);
 }
 
@@ -161,7 +161,9 @@ TEST_CASE("a gradient arrives through the LSE, and reaches the sinks", "[backwar
 TEST_CASE("the score's parameters have gradients", "[backward]") {
   Arena arena;
   const Inputs in = learned_inputs(arena, DType::f32);
-  CHECK(training_fault(arena, compile(learned), in, poisoned_gradients(arena, in, learned_names)) == no_fault);
+  const Attention attention = compile(learned);
+  const Gradients gradients = poisoned_gradients(arena, in, learned_names);
+  CHECK(fault_in(gradients, train(arena, attention, in, gradients, {.trust_reads = true}), attention, in) == no_fault);
 }
 
 TEST_CASE("the deterministic mode is bitwise repeatable, with any number of threads", "[backward]") {
@@ -176,12 +178,13 @@ TEST_CASE("the deterministic mode is bitwise repeatable, with any number of thre
   const std::vector<std::string> names = has_parameters ? learned_names : std::vector<std::string>();
   const Attention attention = compile(has_parameters ? learned : causal_source);
   const Gradients first = poisoned_gradients(arena, in, names);
-  const Outputs outputs = train(arena, attention, in, first, {.threads = 1, .deterministic = true});
+  const Outputs outputs =
+      train(arena, attention, in, first, {.threads = 1, .deterministic = true, .trust_reads = true});
   if (on_gpu()) CHECK(fault_in(first, outputs, attention, in) == no_fault);
   for (const int threads : {2, 3, 7}) {
     Gradients again = poisoned_gradients(arena, in, names);
     again.d_out = first.d_out;
-    train(arena, attention, in, again, {.threads = threads, .deterministic = true});
+    train(arena, attention, in, again, {.threads = threads, .deterministic = true, .trust_reads = true});
     CHECK(same_bits(first, again));
   }
 }
@@ -251,7 +254,7 @@ TEST_CASE("backward runs without a plan, in the caller's workspace, and compiles
   attention.prepare(signature);
   const experimental::Counters before = experimental::counters();
 
-  const Outputs outputs = run(arena, attention, inputs);
+  const Outputs outputs = run(arena, attention, inputs, {.trust_reads = true});
   const Gradients gradients = poisoned_gradients(arena, inputs, learned_names);
   const std::size_t bytes =
       attention.plan_bytes(in, {.for_backward = true}) + attention.backward_workspace_bytes(in, gradients);

@@ -13,7 +13,8 @@ using Index = std::int64_t;
 /// A block mask needs no q, k or v, only their shapes.
 Inputs shapes(Index batch, Index heads, Index q_len, Index kv_len) {
   return {.q = Tensor::view(nullptr, DType::bf16, Device::cpu(), {batch, heads, q_len, 64}),
-          .k = Tensor::view(nullptr, DType::bf16, Device::cpu(), {batch, heads, kv_len, 64})};
+          .k = Tensor::view(nullptr, DType::bf16, Device::cpu(), {batch, heads, kv_len, 64}),
+          .q_offset = 0};
 }
 
 void check_block_sizes(Arena& arena, const char* mask, const Inputs& in, const Sizes& q_lens, const Sizes& kv_lens,

@@ -22,9 +22,12 @@ TEST_CASE("attention over two ranges of keys merges into attention over both", "
   const Attention attention = compile({.mask = "window(60) && q != 7"});
   const Inputs whole = arena.inputs({.batch = 2, .dtype = DType::f16});
   const auto part = [&](std::int64_t begin, std::int64_t end) {
-    return run(
-        arena, attention,
-        {.q = whole.q, .k = slice(whole.k, 2, begin, end), .v = slice(whole.v, 2, begin, end), .kv_offset = begin});
+    return run(arena, attention,
+               {.q = whole.q,
+                .k = slice(whole.k, 2, begin, end),
+                .v = slice(whole.v, 2, begin, end),
+                .q_offset = 0,
+                .kv_offset = begin});
   };
   const Outputs first = part(0, 90);
   const Outputs second = part(90, 200);

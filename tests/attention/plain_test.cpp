@@ -134,6 +134,7 @@ TEST_CASE("logits may leap by any amount from one tile to the next, in either di
     Arena arena;
     Inputs in = arena.inputs({.q_len = 70, .kv_len = 700, .heads = 1, .dim = 64, .dtype = DType::f16});
     in.scale = 0.125;
+    in.q_offset = 0;
     for (std::int64_t row = 0; row < 70; ++row) set(in.q, {0, 0, row, 0}, row < 32 ? 8 : row % 3 == 0 ? -8 : 0);
     for (std::int64_t key = 0; key < 700; ++key) {
       const std::int64_t level = 2 - key / 200;
@@ -146,6 +147,7 @@ TEST_CASE("logits may leap by any amount from one tile to the next, in either di
 TEST_CASE("a score reads scalars, heads and tables", "[plain][score]") {
   Arena arena;
   Inputs in = arena.inputs({.q_len = 257, .kv_len = 300, .batch = 2});
+  in.q_offset = 0;
   in.params = {
       {"cap", 20.0}, {"slope", arena.filled(DType::f32, {2}, 0.03)}, {"bias", arena.normal(DType::bf16, {2, 2, 65})}};
   const char* score = "softcap(score, cap) + alibi(slope[h]) + bias[b, h, clamp(q - kv, -32, 32) + 32]";
@@ -204,6 +206,7 @@ TEST_CASE("updating a plan follows new contents, addresses and offsets", "[plain
   const Attention documents = compile({.mask = "q>=kv && doc[q]==doc[kv]"});
   const Tensor doc = arena.documents({300, 400});
   Inputs in = arena.inputs({.q_len = 500, .kv_len = 700});
+  in.q_offset = 0;
   in.params = {{"doc", doc}};
   Plan plan = documents.plan(arena.send(in));
   const auto fault_with_plan = [&] {

@@ -39,6 +39,7 @@ TEST_CASE("a call that differs from its plan is refused, with both values", "[pl
   const Attention documents = compile({.mask = "q>=kv && doc[q]==doc[kv]"});
   Inputs host = arena.inputs({});
   host.params = {{"doc", arena.documents({100, 200})}};
+  host.q_offset = 0;
   const Inputs planned = arena.send(host);
   const Outputs outputs = arena.send(poisoned_outputs(arena, host));
   Plan plan = documents.plan(planned);
@@ -59,7 +60,6 @@ TEST_CASE("a call that differs from its plan is refused, with both values", "[pl
 
   Inputs shorter = planned;
   shorter.k.shape[2] = shorter.v.shape[2] = 50;
-  shorter.q_offset = 0;
   CHECK(mentions(error_of([&] { plan.update(shorter); }), "200 x 50"));
   const Attention other = compile({.mask = "doc[q]==doc[kv]"});
   CHECK(mentions(error_of([&] { other.forward(plan, planned, outputs); }), "another mask, 'q>=kv && doc[q]==doc[kv]'"));

@@ -85,7 +85,7 @@ TEST_CASE("tensors may start and step off any alignment, and what lies between t
   const Attention causal = compile({.mask = "causal"});
   const auto inside = [](const Tensor& wide) { return slice(wide, 3, 1, 129); };
   const auto random = [&] { return inside(arena.normal(DType::bf16, {2, 2, 70, 131})); };
-  const Inputs in{.q = random(), .k = random(), .v = random(), .q_lens = arena.list({70, 9})};
+  const Inputs in{.q = random(), .k = random(), .v = random(), .q_offset = 0, .q_lens = arena.list({70, 9})};
   const Tensor wide = arena.filled(DType::bf16, {2, 2, 70, 131}, NAN);
   const Outputs outputs{inside(wide)};
   causal.forward(arena.send(in), arena.send(outputs));

@@ -109,9 +109,15 @@ TEST_CASE("each field of the inputs reaches the call") {
   in.kv_lens = &kv_lens;
   CHECK(kept(0) == 4);
   in.max_kv_len = integer(4);
-  CHECK(kept(0) == 3);
+  CHECK((kept(0) == -1 && std::string(maskl_last_error()->message).find("max_kv_len") != std::string::npos));
+  in.max_kv_len = integer(5);
   in.max_q_len = integer(1);
-  CHECK(kept(0) == 4);
+  CHECK((kept(0) == -1 && std::string(maskl_last_error()->message).find("max_q_len") != std::string::npos));
+  in.max_q_len = integer(2);
+  const maskl_run_options clearing{sizeof clearing, nullptr, nullptr, 0, MASKL_RUN_CLEAR_UNUSED, 0};
+  CHECK((problem.run(attention, &clearing) == MASKL_OK && problem.sums[2] == -INFINITY));
+  CHECK(maskl_check(attention.get(), MASKL_CHECK_NO_WAIT) == MASKL_OK);
+  CHECK(maskl_plan_check(nullptr, 0) == MASKL_ERROR_ARGUMENT);
   const maskl_tensor sinks = view(problem.zeros.data(), MASKL_F32, {1});
   in.sinks = &sinks;
   CHECK(kept(0) == 5);

@@ -200,6 +200,7 @@ class Prefill {
       return maskl::Inputs{.q = contiguous(copy, batch).q,
                            .k = contiguous(copy, pages).k,
                            .v = contiguous(copy, pages).v,
+                           .q_offset = 0,
                            .kv_lens = lengths.list(copy),
                            .page_table = table.view(copy, {batch, length / page_size})};
     };
