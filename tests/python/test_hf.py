@@ -127,6 +127,14 @@ def test_a_dense_mask_from_the_caller_is_applied():
         )
 
 
+def test_a_block_mask_from_the_caller_is_applied():
+    pair = Pair("llama")
+    block_mask = maskl.flex.create_block_mask(lambda b, h, q, kv: (q >= kv) | (kv < 8), None, None, 40, 40, "cpu")
+    dense = torch.zeros(1, 1, 40, 40)
+    dense[..., 8:] = torch.full((40, 40), -torch.inf).triu(1)[:, 8:]
+    pair.assert_same(lambda model: model(pair.tokens, block_mask if model is pair.ours else dense).logits)
+
+
 def test_an_encoder_and_decoder_with_position_biases_match_eager():
     sizes = {"vocab_size": 100, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
     pair = Pair("t5", auto=transformers.AutoModelForSeq2SeqLM, decoder_start_token_id=0, **sizes)
@@ -154,7 +162,9 @@ def test_a_model_compiles_as_one_graph_whose_layers_share_plans(plans_made):
     assert len(plans_made) == 4  # for each run, one for the sliding layers and one for the other
 
 
-def test_a_compiled_model_trains_with_checkpointing():
+def test_a_compiled_model_trains_with_checkpointing(monkeypatch):
+    if not transformers.__version__.startswith("5.17."):  # later ones set a variable of their own in each layer
+        monkeypatch.setattr("torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint", True)
     pair = Pair("llama", **SMALL | {"num_hidden_layers": 1})
     pair.ours.train().gradient_checkpointing_enable()
     pair.ours.disable_input_require_grads()  # a hook that torch.compile refuses
@@ -181,9 +191,6 @@ def test_what_cannot_be_honoured_is_refused():
         pair.ours(pair.tokens, key_gates=torch.ones(2, 40))
     with raises("argument", "has the shape"):
         pair.ours(pair.tokens, torch.ones(2, 1, 40, 41, dtype=torch.bool))
-    with raises("argument", "generate_batch"):
-        pair.ours.set_attn_implementation("paged|maskl")
-        pair.ours(pair.tokens)
 
 
 def test_sinks_apply_under_either_name():
@@ -257,10 +264,10 @@ def test_a_mask_that_is_used_again_follows_the_positions():
 
 
 def test_a_model_with_its_own_attention_code_says_so():
-    config = transformers.FalconConfig(vocab_size=10, hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
-    with pytest.warns(UserWarning, match="MaskL cannot run Falcon"):
+    config = transformers.XLNetConfig(vocab_size=10, d_model=16, n_layer=1, n_head=2, d_inner=16)
+    with pytest.warns(UserWarning, match="MaskL cannot run XLNet"):
         model = transformers.AutoModel.from_config(config, attn_implementation="maskl")
-    assert model.config._attn_implementation == "sdpa"
+    assert model.config._attn_implementation == "eager"
     with raises("unsupported", "no layer"):
         maskl.hf.set_attention(model, "causal")
 
@@ -299,6 +306,8 @@ def test_a_users_text_is_never_dropped():
 @pytest.mark.parametrize("mask", [None, "causal && (kv % 7 == 0 || window(3))"])
 def test_continuous_batching_gives_the_tokens_of_generate(mask):
     pytest.importorskip("psutil")
+    if "paged|sdpa" not in transformers.AttentionInterface():
+        pytest.skip("this transformers lets generate_batch use only its own implementations")
     pair = Pair("gemma2")
     pair.ours.get_input_embeddings().weight.data *= 0.1  # or it only repeats its last token
     maskl.hf.set_attention(pair.ours, mask)
@@ -309,10 +318,19 @@ def test_continuous_batching_gives_the_tokens_of_generate(mask):
     pair.ours.set_attn_implementation("paged|maskl")
     got = pair.ours.generate_batch([each.tolist() for each in prompts], settings, sizes, progress_bar=False)
     assert [each.generated_tokens for each in got.values()] == expected
+    with raises("argument", "generate_batch"):
+        pair.ours(pair.tokens)
+    maskl.hf.set_attention(pair.ours, "prefix(4)")
+    refused = pair.ours.generate_batch([prompts[1].tolist()], settings, sizes, progress_bar=False)
+    assert not any(each.generated_tokens for each in refused.values())
 
 
 def test_layers_that_are_compiled_one_by_one_take_the_mask():
     pair = Pair("llama")
     for layer in pair.ours.model.layers:
         layer.compile(fullgraph=True, backend="eager")
-    pair.assert_same(lambda model: model(pair.tokens, pair.real, use_cache=False).logits[pair.real])
+    mask = create_causal_mask(pair.ours.config, torch.empty(2, 40, 0), pair.real, None).contiguous()
+    pair.assert_same(
+        lambda model: model(pair.tokens, mask if model is pair.ours else pair.real, use_cache=False).logits[pair.real]
+    )
+    assert mask.pattern._dense is None

@@ -16,6 +16,7 @@ class Custom(NamedTuple):
     mask: str | None
     score: str | None
     params: dict[str, Any]
+    suits_chunks: bool  # whether its result is the same however a prompt is cut up and batched
 
 
 def set_attention(
@@ -26,11 +27,13 @@ def set_attention(
     The mask takes the place of causality. Padding, packed documents and the layer's window or chunks still apply. The
     score comes before the layer's soft cap and bias. Positions count from each row's first token that is not padding.
     """
-    custom = Custom(mask or None, score or None, dict(params or {}))
-    needed = Attention(mask, score).parameters
-    _compose.check_names(needed)
-    if set(needed) != set(custom.params):
-        raise Error(f"the text needs the params {sorted(needed)}, but {sorted(custom.params)} were given", "binding")
+    attention, values = Attention(mask, score), dict(params or {})
+    _compose.check_names(attention.parameters)
+    if set(attention.parameters) != set(values):
+        raise Error(f"the text needs the params {sorted(attention.parameters)}, but got {sorted(values)}", "binding")
+    proved = attention.properties(values)
+    suits_chunks = not ((mask and proved.looks_ahead) or proved.varies_by_sequence or proved.reads_lengths)
+    custom = Custom(mask or None, score or None, values, suits_chunks)
 
     layers = [each for each in module.modules() if _calls_the_interface(each)]
     if not layers:

@@ -12,13 +12,14 @@ from maskl._error import unsupported
 
 # fmt: off
 _HARMLESS = frozenset({
-    "cache_position", "cross_attention_gate", "cross_attention_mask", "cross_attention_states", "cu_seqlens",
-    "cu_window_seqlens", "deepstack_visual_embeds", "feature_attention_mask", "full_text_row_masked_out_mask",
-    "grid_thw", "high_res_pixel_values", "inputs_embeds", "labels", "length", "logits_indices",
-    "logits_processor_args", "logits_to_keep", "max_length_k", "max_length_q", "max_seqlen", "mm_token_type_ids",
-    "num_items_in_batch", "num_local_patches", "offset_mapping", "ple_input_ids", "position_embeddings",
-    "prev_topk_indices", "reference_points", "rope_deltas", "second_per_grid_ts", "seq_idx", "shift_labels",
-    "spatial_shapes", "special_tokens_mask", "t_cond", "token_type_ids", "visual_pos_masks", "window_index",
+    "cache_offset", "cache_position", "cross_attention_gate", "cross_attention_mask", "cross_attention_states",
+    "cu_seqlens", "cu_window_seqlens", "deepstack_visual_embeds", "feature_attention_mask",
+    "full_text_row_masked_out_mask", "grid_thw", "high_res_pixel_values", "inputs_embeds", "labels", "length",
+    "level_start_index", "logits_indices", "logits_processor_args", "logits_to_keep", "max_length_k", "max_length_q",
+    "max_seqlen", "mm_token_type_ids", "num_items_in_batch", "num_local_patches", "object_queries_position_embeddings",
+    "offset_mapping", "per_layer_inputs", "ple_input_ids", "position_embeddings", "prev_topk_indices",
+    "reference_points", "rope_deltas", "second_per_grid_ts", "seq_idx", "shift_labels", "spatial_shapes",
+    "special_tokens_mask", "t_cond", "timestep_embeds", "token_type_ids", "visual_pos_masks", "window_index",
 })
 # fmt: on
 # What processors give for each kind of input, and the inputs of a model's other half.

@@ -67,6 +67,11 @@ def _mask(layer: Layer, window: int, q_starts: Any, kv_starts: Any, most_q: int,
         mask.params["maskl_window"] = window
     if layer.custom is None:
         return mask
+    if not layer.custom.suits_chunks:
+        raise unsupported(
+            "in generate_batch, which cuts prompts up and mixes them, text that sees later keys, or reads b, a length "
+            "or an offset; use generate"
+        )
 
     if window != 1:  # the cache has dropped the keys before the window
         if positions is None:

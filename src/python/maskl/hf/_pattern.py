@@ -65,7 +65,8 @@ class Pattern:
             # A rule and its mirror image together keep to windows, chunks and documents, but not to the past.
             return kept if keeps_causality else kept | ((kv > q) & self._function(b, h, kv, q))
 
-        text, params = (self._rule[0] if keeps_causality else "true"), {}
+        text = self._rule[0] if keeps_causality else "true"
+        params: dict[str, Any] = {}
         if not self._is_plain:
             text, params = trace_mask(shifted, self._device)
             _compose.check_names(own_names, params)
@@ -135,7 +136,7 @@ class LazyMask(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if name in _METADATA or (name == "__get__" and function.__self__.__name__ not in _VIEWS):
                 return function(*args, **kwargs)
-            if name in ("to", "detach") and args and isinstance(mask := args[0], LazyMask):
+            if name in ("to", "detach", "contiguous") and args and isinstance(mask := args[0], LazyMask):
                 like = function(mask.new_empty(0), *args[1:], **kwargs)
                 if like.dtype == mask.dtype:
                     return LazyMask.of(mask.pattern, like.dtype, like.device)

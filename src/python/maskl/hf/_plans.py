@@ -31,7 +31,9 @@ def attend_alone(layer: Layer, mask: Mask, plan: Plan | None = None) -> torch.Te
     device = layer.qkv[0].device
     params = _on(device, {**mask.params, **layer.params})
     attention = attention_of(mask.text, layer.score)
-    return attention(*layer.qkv, params=params, plan=plan, **_on(device, mask.layout), **layer.options)
+    q, k, v = layer.qkv
+    out: torch.Tensor = attention(q, k, v, params=params, plan=plan, **_on(device, mask.layout), **layer.options)
+    return out
 
 
 _numbers = itertools.count()
@@ -82,7 +84,8 @@ class SharedPlans:
             entry = self._entries[key] = (attention, mask, plan, (layer.custom, *sources))
         attention, mask, plan, _ = entry
         params = {**_on(q.device, layer.params), **mask.params} if layer.params else mask.params
-        return attention(q, k, v, params=params, plan=plan, **mask.layout, **layer.options)
+        out: torch.Tensor = attention(q, k, v, params=params, plan=plan, **mask.layout, **layer.options)
+        return out
 
     def _plan_in_graph(self, layer: Layer) -> Plan | None:
         """Under one text, a user's tables may differ from layer to layer."""
