@@ -16,5 +16,8 @@ ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure
 say "Python tests, in a virtual environment under .deps/python"
 tools/python/check.sh "$build"
 
+say "Tests of the vLLM back end, in the real vLLM"
+MASKL_BUILD_DIR=$build tools/vllm/run.sh python -m pytest -q tests/vllm
+
 say "Tests of masklc and of the manual's examples"
 MASKL_BUILD_DIR=$build .deps/python/bin/python -m pytest -q tests/cli
