@@ -13,7 +13,7 @@ namespace masklc {
 namespace {
 
 std::u32string decode(std::string bytes, const std::string& encoding, std::string_view origin) {
-  const iconv_t converter = iconv_open("WCHAR_T", encoding.c_str());
+  iconv_t converter = iconv_open("WCHAR_T", encoding.c_str());
   if (reinterpret_cast<std::intptr_t>(converter) == -1) {
     fail<UsageError>("--encoding takes a name that 'iconv -l' lists, such as utf-16 or latin1, not '{}'", encoding);
   }

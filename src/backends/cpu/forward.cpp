@@ -160,7 +160,8 @@ void attend_by_spans(const Pass& call, const Items& items, std::vector<Span>& sp
     PartialRows result;
     while (const std::optional<std::int64_t> task = tasks.next()) {
       worker.start(items[*task], result);
-      for (const Span& span : std::ranges::equal_range(spans, *task, {}, &Span::item)) result.merge(span.result);
+      auto span = std::ranges::lower_bound(spans, *task, {}, &Span::item);
+      for (; span != spans.end() && span->item == *task; ++span) result.merge(span->result);
       worker.finish(result);
     }
   });

@@ -10,7 +10,7 @@ struct Version {
   int major = 0;
   int minor = 0;
 
-  auto operator<=>(const Version&) const = default;
+  auto operator<=>(const Version&) const = default;  // NOLINT(modernize-use-nullptr): its own comparison with 0
   std::string text() const { return std::to_string(major) + "." + std::to_string(minor); }
 };
 
