@@ -71,7 +71,7 @@ def generate(llm, extra_args=None):
     return llm.generate([{"prompt_token_ids": each} for each in PROMPTS], sampling, use_tqdm=False)
 
 
-def assert_greedy(model, result, bias=None):
+def assert_greedy(model, result, bias=None, tolerance=TOLERANCE, **inputs):
     """Each token is the one that transformers would choose. `bias(layer, h, q, kv)` replaces the model's mask."""
     output = result.outputs[0]
     tokens = torch.tensor([*result.prompt_token_ids, *output.token_ids])
@@ -84,11 +84,11 @@ def assert_greedy(model, result, bias=None):
 
         hooks.append(layer.self_attn.register_forward_pre_hook(with_mask, with_kwargs=True))
     with torch.no_grad():
-        expected = model(tokens[None, :-1]).logits[0, -len(output.token_ids) :].log_softmax(-1)
+        expected = model(tokens[None, :-1], **inputs).logits[0, -len(output.token_ids) :].log_softmax(-1)
     for hook in hooks:
         hook.remove()
     for token, got, row in zip(output.token_ids, output.logprobs, expected, strict=True):
-        assert got[token].logprob == pytest.approx(float(row[token]), abs=TOLERANCE)
+        assert got[token].logprob == pytest.approx(float(row[token]), abs=tolerance)
         assert token == row.argmax() or (ON_GPU and row.max() - row[token] < TOLERANCE)
 
 
@@ -166,6 +166,35 @@ def test_a_draft_model_keeps_its_own_mask(tmp_path):
         results = generate(llm)
     for result in results:
         assert_greedy(model, result, lambda _, h, q, kv: where((kv <= q) & (q - kv < 40)))
+
+
+@pytest.mark.skipif(ON_GPU, reason="it would need two GPUs")
+def test_spawned_tensor_parallel_ranks_read_the_models_heads(tmp_path, monkeypatch):
+    """As under `vllm serve`, the configuration is pickled for new processes."""
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    model, reach = saved(tmp_path, transformers.LlamaConfig(**SIZES)), torch.tensor([3, 9, 20, 50])
+    text = {"mask": "window(reach[h])", "params": {"reach": reach.tolist()}}
+    with engine(tmp_path, tensor_parallel_size=2, additional_config={"maskl": text}) as llm:
+        results = generate(llm)
+    for result in results:
+        assert_greedy(model, result, lambda _, h, q, kv: where((kv <= q) & (q - kv < reach[h])))
+
+
+class Fp8Cache(transformers.DynamicCache):
+    def update(self, keys, values, *args, **kwargs):
+        return super().update(*[each.to(torch.float8_e4m3fn).float() for each in (keys, values)], *args, **kwargs)
+
+
+@pytest.mark.skipif(ON_GPU, reason="float16 and float32 round many keys to different float8 values")
+def test_sinks_and_an_fp8_cache(tmp_path):
+    kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}
+    config = transformers.GraniteSWAConfig(**SIZES, **kinds, attention_multiplier=0.15, tie_word_embeddings=False)
+    model = saved(tmp_path, config)
+    with engine(tmp_path, kv_cache_dtype="fp8") as llm:
+        assert all(layer.impl.sinks is not None for layer in layers_of(llm))
+        for result in generate(llm):
+            # A key that lies between two float8 values may round either way.
+            assert_greedy(model, result, tolerance=0.02, past_key_values=Fp8Cache())
 
 
 def test_alibi(tmp_path):

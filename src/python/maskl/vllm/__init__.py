@@ -3,20 +3,28 @@
 vLLM calls `register` in each of its processes, whichever back end it was asked for, so nothing more is imported here.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 __all__ = ["RequestParams", "register"]
 
 NAME = "MASKL"
 
 
+def _member() -> Any:
+    """MaskL's member of vLLM's enumeration of back ends."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    if NAME not in AttentionBackendEnum.__members__:
+        register_backend(NAME, "maskl.vllm._backend.Backend")
+        # A process that vLLM spawns unpickles the configuration before it loads any plug-in.
+        AttentionBackendEnum[NAME].__reduce_ex__ = lambda _protocol: (_member, ())
+    return AttentionBackendEnum[NAME]
+
+
 def register() -> None:
     """Adds the name MASKL to vLLM's back ends. Installing MaskL makes vLLM call this."""
     try:
-        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
-
-        if NAME not in AttentionBackendEnum.__members__:
-            register_backend(NAME, "maskl.vllm._backend.Backend")
+        _member()
     except (ImportError, AttributeError, TypeError) as problem:
         # Raising would stop a vLLM that was never going to use MaskL.
         import warnings
