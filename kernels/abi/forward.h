@@ -32,10 +32,11 @@ struct ForwardOperands {
 };
 
 struct ForwardArguments : ForwardOperands {
-  TensorMap q_map, k_map, v_map, out_map;  ///< For the Hopper kernel.
+  TensorMap q_map, k_map, v_map, out_map, table_map;  ///< For the Hopper kernel.
   Plan plan;
   Work work;
-  i32 box_keys;  ///< Keys that one copy moves: a tile, or less if pages cut it.
+  i32 box_keys;        ///< Keys that one copy moves: a tile, or less if pages cut it. 1 means cp.async, not TMA.
+  bool streams_table;  ///< The score's table is too large to stay in L2.
   bool batch_invariant;
 };
 

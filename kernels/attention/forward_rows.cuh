@@ -4,57 +4,10 @@
 
 #include "abi/forward.h"
 #include "attention/dropout_pattern.cuh"
+#include "attention/row_scores.cuh"
 #include "attention/store.cuh"
 
 namespace maskl::device {
-
-/// What of the score depends on the rows alone.
-template <class Score>
-class RowScores {
- public:
-  MASKL_INLINE void open(const typename Score::Data& data, const Context& c, i32 first_row) {
-    head_ = Score::head(data, c);
-#pragma unroll
-    for (i32 row = 0; row < 2; ++row) {
-      queries_[row] = Score::query(data, c, head_, c.sequence.q.offset + first_row + row_in_warp(row));
-    }
-  }
-
-  /// Turns the products in [begin, end) into scores, in the unit of unit_of_scores(). A long score, or none, takes all.
-  template <i32 count>
-  MASKL_INLINE void apply(const typename Score::Data& data, const Context& c, i32 first_row, i32 first_column,
-                          float scale, float (&scores)[count], i32 begin = 0, i32 end = count) const {
-    if constexpr (Score::is_identity) {
-      if (!(scale > 0)) scale_rows(scores, {scale, scale});
-    } else {
-      const Positions positions(c.sequence.q.offset + first_row, c.sequence.kv.offset + first_column);
-      const auto apply_to = [&](i32 bit, i32 held_as) {
-        const auto key = Score::key(data, c, head_, positions.of_bit(bit));
-#pragma unroll
-        for (i32 row = 0; row < 2; ++row) {
-          float& score = scores[accumulator_of(row, held_as)];
-          score = Score::pair(data, c, head_, queries_[row], key, positions.distance(row, bit), score * scale);
-        }
-      };
-      if constexpr (Score::is_long) {
-        constexpr i32 group_bits = 4;
-#pragma unroll 1
-        for (i32 first = 0; first < count / 2; first += group_bits) {
-#pragma unroll
-          for (i32 bit = 0; bit < group_bits; ++bit) apply_to(first + bit, bit);
-          rotate<2 * group_bits>(scores);
-        }
-      } else {
-#pragma unroll
-        for (i32 bit = begin / 2; bit < end / 2; ++bit) apply_to(bit, bit);
-      }
-    }
-  }
-
- private:
-  typename Score::Head head_;
-  typename Score::Query queries_[2];
-};
 
 /// Calls drop(i) for each accumulator whose weight is dropped. Scaling the others is left to finish_rows().
 template <i32 count, class Drop>

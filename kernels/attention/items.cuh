@@ -21,24 +21,12 @@ struct alignas(16) Item {
 /// One for each stream: its launches run one after another, and each leaves the counter at zero.
 __device__ u32 ticket_counters[stream_counters];
 
-/// A warp's draw from the ticket counter, which need not be waited for until its value is used.
-class Draw {
- public:
-  /// The last of a launch's `draws` wraps the counter to zero.
-  MASKL_INLINE void start(const Work& work, u32 draws) {
-    u32* counter = work.counter != nullptr ? work.counter : &ticket_counters[work.counter_index];
-    if (lane_index() == 0) drawn_ = atomicInc(counter, draws - 1);
-  }
-  MASKL_INLINE u32 value() const { return __shfl_sync(all_lanes, drawn_, 0); }
-
- private:
-  u32 drawn_ = 0;
-};
-
+/// Called by a whole warp. The last of a launch's `draws` wraps the counter to zero.
 MASKL_INLINE u32 draw_ticket(const Work& work, u32 draws) {
-  Draw draw;
-  draw.start(work, draws);
-  return draw.value();
+  u32* counter = work.counter != nullptr ? work.counter : &ticket_counters[work.counter_index];
+  u32 drawn = 0;
+  if (lane_index() == 0) drawn = atomicInc(counter, draws - 1);
+  return __shfl_sync(all_lanes, drawn, 0);
 }
 
 /// How many tickets go to the parts of split rows, which come before all others.

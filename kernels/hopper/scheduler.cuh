@@ -15,18 +15,9 @@ class Scheduler {
       : plan_(plan), work_(work), stream_(stream), part_tickets_(is_backward ? 0 : part_tickets_of(plan, work)) {}
 
   MASKL_INLINE void run() {
-    Draw next;
-    if (draws_all()) next.start(work_, draws());
-    u32 ticket = draws_all() ? next.value() : blockIdx.x;
-    // A long item must not claim the next one early, but short ones would wait for each draw.
-    for (bool was_short = false; ticket < tickets(); ticket = dealt() + next.value()) {
-      const bool draws_early = was_short;
-      if (draws_early) next.start(work_, draws());
+    for (u32 ticket = draws_all() ? next_ticket() : blockIdx.x; ticket < tickets(); ticket = next_ticket()) {
       const TileRow* row = claim_item<is_backward>(plan_, work_, ticket, part_tickets_, stream_.item(items_));
-      const u32 tiles_before = tiles_;
       if (row != nullptr) stream_item(*row);
-      if (!draws_early) next.start(work_, draws());
-      was_short = !draws_all() && tiles_ - tiles_before < Stream::lookahead;
     }
     push({Tile::stop | Tile::first});
   }
@@ -38,9 +29,11 @@ class Scheduler {
 
   MASKL_INLINE u32 tickets() const { return part_tickets_ + work_.items; }
 
-  MASKL_INLINE u32 dealt() const { return draws_all() ? 0 : gridDim.x; }
-  /// Each block's last draw is past the tickets.
-  MASKL_INLINE u32 draws() const { return tickets() + gridDim.x - dealt(); }
+  /// Each block's last draw is past the tickets. Drawing any earlier gains nothing, and unbalances long rows.
+  MASKL_INLINE u32 next_ticket() const {
+    const u32 dealt = draws_all() ? 0 : gridDim.x;
+    return dealt + draw_ticket(work_, tickets() + gridDim.x - dealt);
+  }
 
   MASKL_INLINE void stream_item(const TileRow& row) {
     held_ = {Tile::first | Tile::ragged | Tile::blank, row.sequence.kv.len, items_, 0};

@@ -108,6 +108,16 @@ MASKL_INLINE auto at(Row<Element> entries, Index index) {
   return is_inside ? value : decltype(value){};
 }
 
+/// For a tensor map that counts columns in two bytes, and has a head for every 16 bytes of the table. `first_row` is
+/// that of the plane which holds the entry at `row` and `column`.
+template <class Element, i32 rank>
+MASKL_INLINE Corner corner_in_table(const TensorParam<Element, rank>& table, Row<Element> first_row, i32 row,
+                                    i32 column) {
+  constexpr i32 size = sizeof(Element);
+  return {column * (size / 2), row,
+          first_row.len > 0 ? static_cast<i32>((first_row.data - table.data) * size / 16) : -1, 0};
+}
+
 template <class Element, class Int>
 MASKL_INLINE i32 segment(const Row<Element>& offsets, Int position) {
   u32 low = 0;

@@ -1,6 +1,6 @@
-// A warp's matrix products, in blocks of 16 rows of mma accumulators. f32 goes by three products in TF32, and what
-// tensor cores cannot take by plain multiply-adds into the same accumulators, so that everything around a product is
-// shared.
+// A warp's matrix products, in blocks of 16 rows of mma accumulators. f32 goes by products of its split halves, and
+// what tensor cores cannot take by plain multiply-adds into the same accumulators, so that everything around a product
+// is shared.
 #pragma once
 
 #include "attention/softmax.cuh"
@@ -130,10 +130,11 @@ MASKL_INLINE void add_mma_step(float (&d)[blocks][count], const Left& a, const R
   }
 }
 
-/// Two steps of TF32, with each float as the sum of two such numbers.
+/// Two steps of TF32, with each float cut into a high part that TF32 holds and the rest. The products of one factor's
+/// high parts with the other's rests are small enough for bf16, so `crossed` makes one product of both.
 struct SplitFloats {
   u32 high[2][4];
-  u32 low[2][4];
+  u32 crossed[2][4];
 
   template <bool is_left, bool in_pairs, class Factor>
   MASKL_INLINE void load(const Factor& factor, i32 block, i32 step) {
@@ -145,14 +146,15 @@ struct SplitFloats {
 #pragma unroll
       for (i32 i = 0; i < 4; ++i) {
         high[half][i] = __float_as_uint(values[i]) & tf32_bits;
-        low[half][i] = __float_as_uint(values[i] - __uint_as_float(high[half][i]));
+        const float part = __uint_as_float(high[half][i]), rest = values[i] - part;
+        // With the whole value on one side, the product of the two rests is counted too.
+        crossed[half][i] = is_left ? pack<BF16>(rest, part) : pack<BF16>(values[i], rest);
       }
     }
   }
 };
 
-/// Leaves out only the product of the two low parts. Tensor cores round their sums towards zero, which would add up
-/// along a row, so each step is summed apart.
+/// Tensor cores round their sums towards zero, which would add up along a row, so each step is summed apart.
 template <i32 blocks, i32 count, class Left, class Right>
 MASKL_INLINE void add_split_step(float (&d)[blocks][count], const Left& a, const Right& b, i32 step) {
   constexpr bool in_pairs = Left::floats_come_in_pairs || Right::floats_come_in_pairs;
@@ -165,15 +167,16 @@ MASKL_INLINE void add_split_step(float (&d)[blocks][count], const Left& a, const
     right.load<false, in_pairs>(b, group, step);
     float sums[blocks][8] = {};
 #pragma unroll
-    for (i32 term = 0; term < 6; ++term) {
-      const i32 half = term % 2;
-      const u32* of_right = term / 2 == 0 ? right.low[half] : right.high[half];
+    for (i32 i = 0; i < 4 * blocks; ++i) {
+      const i32 half = i / (2 * blocks), block = i / 2 % blocks, eight = i % 2;
+      const u32* crossed = &right.crossed[half][2 * eight];
+      Mma<BF16>::multiply_add(&sums[block][4 * eight], left[block].crossed[half], crossed[0], crossed[1]);
+    }
 #pragma unroll
-      for (i32 block = 0; block < blocks; ++block) {
-        const u32* of_left = term / 2 == 1 ? left[block].low[half] : left[block].high[half];
-        multiply_add<float>(&sums[block][0], of_left, of_right[0], of_right[1]);
-        multiply_add<float>(&sums[block][4], of_left, of_right[2], of_right[3]);
-      }
+    for (i32 i = 0; i < 4 * blocks; ++i) {
+      const i32 half = i / (2 * blocks), block = i / 2 % blocks, eight = i % 2;
+      const u32* high = &right.high[half][2 * eight];
+      Mma<float>::multiply_add(&sums[block][4 * eight], left[block].high[half], high[0], high[1]);
     }
 #pragma unroll
     for (i32 i = 0; i < blocks * 8; ++i) d[i / 8][8 * group + i % 8] += sums[i / 8][i % 8];

@@ -48,9 +48,9 @@ struct Pipeline {
   Barrier filled[stages];
   Barrier freed[stages];
 
-  MASKL_INLINE void init(i32 reading_warps) {
+  MASKL_INLINE void init(i32 reading_warps, i32 writing_warps = 1) {
     for (u32 stage = 0; stage < stages; ++stage) {
-      filled[stage].init(1);
+      filled[stage].init(writing_warps);
       freed[stage].init(reading_warps);
     }
   }

@@ -60,6 +60,17 @@ MASKL_INLINE Number warp_sum(Number value) {
   return value;
 }
 
+/// Another lane's value, of any plain type.
+template <class Value>
+MASKL_INLINE Value from_lane(Value value, i32 lane) {
+  u32 words[(sizeof(Value) + 3) / 4] = {};
+  memcpy(words, &value, sizeof(value));
+#pragma unroll
+  for (u32& word : words) word = __shfl_sync(all_lanes, word, lane);
+  memcpy(&value, words, sizeof(value));
+  return value;
+}
+
 MASKL_INLINE i32 warp_max(i32 value) {
 #pragma unroll
   for (i32 step = 1; step < warp_size; step *= 2) value = max(value, __shfl_xor_sync(all_lanes, value, step));

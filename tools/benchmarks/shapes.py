@@ -51,7 +51,7 @@ def draw_shapes(count: int, seed: int) -> list[Shape]:
     draws = random.Random(seed)
 
     def up_to(most: int) -> int:
-        return round(most ** draws.random())
+        return round(math.pow(most, draws.random()))
 
     shapes: list[Shape] = []
     while len(shapes) < count:

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/forward_rows.cuh"
-#include "hopper/forward/storage.cuh"
+#include "hopper/forward/table_tile.cuh"
 #include "hopper/forward/weights.cuh"
 #include "hopper/tiles.cuh"
 #include "plan/tile_bits.cuh"
@@ -16,7 +16,8 @@ class Consumer {
   using Element = typename Config::Element;
   static constexpr i32 depth_steps = steps_for(Config::head_dim);
   static constexpr i32 keys = Shared::keys;
-  using Weights = TileWeights<Element, keys>;
+  using Value = typename ValueElement<Config>::Type;
+  using Weights = TileWeights<Value, keys>;
   static constexpr Registers registers{
       Shared::consumer_registers, Config::head_dim > 128 ||
                                       (Config::q_in_registers && Config::value_dim > 64 && Config::value_dim <= 96) ||
@@ -35,7 +36,9 @@ class Consumer {
     MASKL_INLINE bool closes_item() const { return opens_item() && number > 0; }
     MASKL_INLINE bool searches() const { return has(Tile::first | must_search); }
     /// Beside a long score, weighing without a search would save little.
-    MASKL_INLINE bool is_plain() const { return !Score::is_long && !has(Tile::first | Tile::masked | must_search); }
+    MASKL_INLINE bool is_plain() const {
+      return !Score::is_long_in_tiles && !has(Tile::first | Tile::masked | must_search);
+    }
   };
 
  public:
@@ -155,11 +158,11 @@ class Consumer {
   /// Each chunk is a group of its own, whose weights can be replaced as soon as it is done.
   MASKL_INLINE void multiply_previous_values(Round round) {
     shared_.v_loaded.wait(round.number);
-    const SharedMatrix<keys> values(shared_address(shared_.v[round.number % Config::stages]));
+    const SharedMatrix<keys> values(shared_address(shared_.values_in(round.number)));
     begin_products();
 #pragma unroll
     for (i32 step = 0; step < keys / product_depth; step += Weights::chunk_steps) {
-      multiply_down<Element>(out_, weights_.packed, values, has_sums_, step, step + Weights::chunk_steps);
+      multiply_down<Value>(out_, weights_.packed, values, has_sums_, step, step + Weights::chunk_steps);
       commit_products();
     }
     has_sums_ = !round.opens_item();
@@ -180,9 +183,20 @@ class Consumer {
   }
 
   MASKL_INLINE void apply_score(Round round, i32 begin = 0, i32 end = keys / 2) {
+    if (Score::loads_tile && begin == 0) shared_.table_loaded.wait(round.number);
     const Item& item = shared_.stream.item(item_);
     row_scores_.apply(score_, context_for(item), item.first_row + first_row_,
-                      shared_.stream.tile(round.number).first_column, scale_, scores_, begin, end);
+                      shared_.stream.tile(round.number).first_column, scale_, scores_, begin, end, table_strip(round));
+    if (Score::loads_tile && end == keys / 2) shared_.table_loaded.release(round.number);
+  }
+
+  MASKL_INLINE auto table_strip(Round round) const {
+    if constexpr (Score::loads_tile) {
+      return TableStrip<typename Score::TileEntry, Shared::rows>{shared_.table_of(round.number) +
+                                                                 warp_ * warp_rows * slab_row_bytes};
+    } else {
+      return NoEntries{};
+    }
   }
 
   MASKL_INLINE void apply_dropout(Round round) {

@@ -18,14 +18,14 @@ MASKL_INLINE void forward_kernel(const ForwardArguments& args, const typename Ma
   if (warp < warpgroup_warps) {
     shrink_registers<Storage<Config>::producer_registers>();
     // One chain, or ptxas would take the scheduler's divergence for the others' too, and give them slower code.
-    Loader<Config> loader(args, shared);
+    Loader<Config, Score> loader(args, score, shared);
     if (warp == 0) {
       Scheduler<decltype(shared.stream), Config::tile_columns, false>(args.plan, args.work, shared.stream).run();
     } else if constexpr (Storage<Config>::is_fp8) {
       if (warp == 1) {
         loader.run_all();
       } else {
-        run_widener(shared, warp == 2);
+        run_widener(shared, warp - 2);
       }
     } else if (warp == 1) {
       loader.run_keys();

@@ -13,17 +13,14 @@ constexpr std::int64_t every_position = abi::position_limit;
 
 bool is_of_pairs(const ir::Node& node) { return (node.uses & ir::uses_q) != 0 && (node.uses & ir::uses_kv) != 0; }
 
-/// A guess, from the conditions that must all hold: two of them relate q to kv, or one is an equality or a distance.
+/// A guess, from the conditions that must all hold: two of them relate q to kv, or one is an equality.
 bool cuts_both_ends(const ir::Graph& graph, ir::Id id) {
-  const auto is_distance = [&](ir::Id operand) {
-    return graph[operand].op == ir::Op::Abs && is_of_pairs(graph[operand]);
-  };
   while (graph[id].op == ir::Op::And) {
     const std::vector<ir::Id>& sides = graph[id].args;
     if (is_of_pairs(graph[sides[0]]) && is_of_pairs(graph[sides[1]])) return true;
     id = sides[is_of_pairs(graph[sides[0]]) ? 0 : 1];
   }
-  return is_of_pairs(graph[id]) && (graph[id].op == ir::Op::Eq || std::ranges::any_of(graph[id].args, is_distance));
+  return is_of_pairs(graph[id]) && graph[id].op == ir::Op::Eq;
 }
 
 std::int64_t constant_divisor(const ir::Graph& graph, const ir::Node& node) {

@@ -24,6 +24,8 @@ struct Part {
   int split = 1;
   TileShape tile{};  ///< Of one head.
   Estimate estimate{};
+  /// Whether the score's table of pairs comes as a tile, by TMA. It alone follows the score, and no plan depends on it.
+  bool loads_table_tile = false;
 };
 
 class Schedule {

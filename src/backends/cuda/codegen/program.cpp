@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <unordered_set>
+#include <utility>
 
 #include "backends/cuda/codegen/expression.hpp"
 #include "compiler/ir/exactness.hpp"
@@ -56,6 +57,13 @@ std::string function(std::string_view result, std::string_view name, std::string
 
 std::string structure(std::string_view name, const std::string& members) {
   return fmt::format("struct {} {{{}{}}};\n", name, members.empty() ? "" : "\n", members);
+}
+
+/// A score too large to inline shares nothing between pairs.
+schedule::ScoreTables tables_of(const ProgramData& score) {
+  const std::array root{score.program().value};
+  if (passes::compile_cost(score.graph(), root) > costliest_unrolled) return {};
+  return schedule::classify_tables(score.graph(), root[0]);
 }
 
 class ProgramWriter {
@@ -120,7 +128,73 @@ class ProgramWriter {
       text += fmt::format("static constexpr bool searches_lists = {};\n", std::ranges::any_of(order, searches));
     }
     for (const Stage stage : {head_stage, query_stage, key_stage}) text += "\n" + early_stage(stage, inlined);
-    return text + "\n" + pair_function(is_score, inlined);
+    text += "\n" + pair_function(is_score, inlined);
+    if (!is_score || data_.derivatives() != nullptr) return text;
+    return text + "\n" + tile_functions(tables_of(data_));
+  }
+
+  std::string tile_functions(const schedule::ScoreTables& tables) {
+    const bool loads_tile = parts_.loads_tile && tables.tile;
+    std::string text =
+        fmt::format("static constexpr bool has_diagonals = {};\nstatic constexpr bool loads_tile = {};\n",
+                    !tables.diagonals.empty(), loads_tile);
+    const auto in_tile = [](const std::string& statements) {
+      return function("float", "pair_in_tile",
+                      ", const Head& head, const Query& query, const Key& key, i32 distance, float score, "
+                      "const Diagonal& diagonal, float entry",
+                      statements);
+    };
+    if (tables.diagonals.empty() && !loads_tile) {
+      return text + "static constexpr bool is_long_in_tiles = is_long;\n" + structure("Diagonal", "") +
+             in_tile("return pair(d, c, head, query, key, distance, score);\n");
+    }
+
+    Body of_pair = body_after(pair_stage);
+    give_distance(of_pair);
+    std::vector<Id> given = tables.diagonals;
+    std::string fields;
+    for (std::size_t i = 0; i < given.size(); ++i) {
+      fields += fmt::format("{} v{};\n", dialect_.type_of(given[i]), i);
+      of_pair.given(given[i], fmt::format("diagonal.v{}", i));
+    }
+    Body of_diagonal = body_after(query_stage);
+    const std::vector<std::string> values = of_diagonal.compute(given);
+    text += structure("Diagonal", fields) +
+            function("Diagonal", "diagonal", ", const Head& head, i32 q, i32 kv",
+                     fmt::format("{}return {{{}}};\n", of_diagonal.statements(), fmt::join(values, ", ")));
+    if (loads_tile) {
+      given.push_back(tables.tile->load);
+      of_pair.given(given.back(), "entry");
+      text += tile_corner(given.back());
+    }
+    const std::string result = of_pair.compute(pair_roots())[0];
+    return text +
+           fmt::format("static constexpr bool is_long_in_tiles = {};\n", cost_given(given) > costliest_unrolled_score) +
+           in_tile(fmt::format("{}return {};\n", of_pair.statements(), result));
+  }
+
+  /// Of what is left to do for each key and pair, once those values are known.
+  std::size_t cost_given(std::span<const Id> given) const {
+    const std::vector<Id> order = graph_.post_order(pair_roots());
+    std::unordered_set<Id> needed{data_.program().value};
+    std::size_t cost = 0;
+    for (auto id = order.rbegin(); id != order.rend(); ++id) {
+      if (!needed.contains(*id) || std::ranges::find(given, *id) != given.end()) continue;
+      needed.insert(graph_[*id].args.begin(), graph_[*id].args.end());
+      if (!dialect_.is_free(*id) && earliest_stage(graph_[*id]) >= key_stage) cost += passes::compile_cost(graph_, *id);
+    }
+    return cost;
+  }
+
+  std::string tile_corner(Id load) {
+    const Parameter& table = graph_.parameters()[graph_[load].imm];
+    Body body = body_after(query_stage);
+    std::vector<std::string> indices = body.compute(graph_[load].args);
+    const std::string query = std::exchange(indices[indices.size() - 2], "0");
+    return fmt::format("using TileEntry = {};\n", stored_type(table.type.dtype)) +
+           function("Corner", "tile_corner", ", const Head& head, i32 q, i32 kv",
+                    fmt::format("{}return corner_in_table(d.{}, {}, {}, {});\n", body.statements(), field_of(table),
+                                dialect_.spell_row(load, indices), query, indices.back()));
   }
 
   bool is_inlined(std::span<const Id> roots) const { return passes::compile_cost(graph_, roots) <= costliest_inlined; }
@@ -305,6 +379,8 @@ std::string indented(std::string_view text) {
 std::string emit_program(const ProgramData& data, const ProgramParts& parts) {
   return ProgramWriter(data, parts).write();
 }
+
+std::optional<schedule::TileRead> tile_read_of(const ProgramData& score) { return tables_of(score).tile; }
 
 std::string emit_entry(const std::string& name, int threads, std::span<const std::string> parameters,
                        const std::string& call, int blocks_per_multiprocessor) {

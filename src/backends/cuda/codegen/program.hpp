@@ -1,9 +1,11 @@
 // A mask or a score as the struct that the kernels in kernels/ are instantiated with.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "backends/cuda/codegen/program_data.hpp"
+#include "compiler/schedule/tables.hpp"
 
 namespace maskl::cuda {
 
@@ -12,11 +14,17 @@ struct ProgramParts {
   /// Adds the functions that fill the tables, and a mask's bounds.
   bool tables = false;
   bool coarse_tanh = false;
+  /// The kernel loads the score's schedule::TileRead, and hands its entries to pair_in_tile().
+  bool loads_tile = false;
 };
 
 /// The program is cut into stages by what each part depends on: head(), query(), key() and pair(). A kernel calls each
-/// as seldom as it can. With derivatives, derive() stands in for pair().
+/// as seldom as it can. With derivatives, derive() stands in for pair(). Without them a score also has
+/// pair_in_tile(), which is given what diagonal() computes once for all the pairs at one distance.
 std::string emit_program(const ProgramData& data, const ProgramParts& parts);
+
+/// The read that ProgramParts::loads_tile means, if the score has one.
+std::optional<schedule::TileRead> tile_read_of(const ProgramData& score);
 
 /// `extern "C" __global__ void NAME(...)` around one call. Each parameter is "Type name".
 std::string emit_entry(const std::string& name, int threads, std::span<const std::string> parameters,

@@ -17,7 +17,7 @@ abi::TensorMap tensor_map_of(const runtime::Rows& tensor, const MapShape& shape)
   for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
     // An axis of one entry may come with any stride, which the driver could refuse.
     extents[axis + 1] = sizes[axis];
-    byte_strides[axis] = (sizes[axis] == 1 ? shape.dim : strides[axis]) * element_bytes;
+    byte_strides[axis] = (sizes[axis] == 1 ? abi::round_up(shape.dim, 16) : strides[axis]) * element_bytes;
     span_bytes += (extents[axis + 1] - 1) * byte_strides[axis];
   }
   const std::array<cuuint32_t, 4> box{element_bytes == 1 ? 128U : 64U, static_cast<cuuint32_t>(shape.box_rows),

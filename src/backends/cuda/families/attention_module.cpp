@@ -35,8 +35,10 @@ std::string declaration_of(const Formats& formats, const AttentionModule& module
 std::string attention_source(const DeviceProgram& program, const ProgramData& score, AttentionModule module) {
   const std::string table_entries = module.fills_score_tables ? TableKernels::entries(score, "Score") : "";
   module.includes.emplace_back(table_entries.empty() ? "language/reads.cuh" : "plan/tables.cuh");
-  const ProgramParts score_parts{
-      .name = "Score", .tables = !table_entries.empty(), .coarse_tanh = program.formats.dtype == DType::bf16};
+  const ProgramParts score_parts{.name = "Score",
+                                 .tables = !table_entries.empty(),
+                                 .coarse_tanh = program.formats.dtype == DType::bf16,
+                                 .loads_tile = module.loads_table_tile};
   module.entries = fmt::format("{}\n{}{}{}", emit_program(program.mask, {.name = "Mask"}),
                                emit_program(score, score_parts), table_entries, module.entries);
   return plain_source(program, module);

@@ -17,6 +17,7 @@ struct AttentionModule {
   std::string config{};  ///< The members of Config that this kernel alone has.
   std::string entries;
   bool fills_score_tables = false;
+  bool loads_table_tile = false;
 };
 
 /// Config, Mask and Score, then the entries. `score` is the program's, with or without derivatives.

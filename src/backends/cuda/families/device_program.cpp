@@ -1,5 +1,7 @@
 #include "backends/cuda/families/device_program.hpp"
 
+#include "backends/cuda/codegen/program.hpp"
+
 namespace maskl::cuda {
 namespace {
 
@@ -19,6 +21,7 @@ DeviceProgram::DeviceProgram(const passes::Optimised& program, const Signature& 
       score(ProgramData::of_score(program)),
       traits(traits_of(mask)),
       form(schedule::form_of(program.graph, program.mask)),
+      table_tile(tile_read_of(score)),
       planner(planner_of(mask, false)),
       transposed_planner(planner_of(mask, true)) {
   if (program.derivatives) derived_score.emplace(ProgramData::of_score(program, true));

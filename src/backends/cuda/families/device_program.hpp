@@ -9,6 +9,7 @@
 #include "backends/cuda/driver/target.hpp"
 #include "backends/cuda/plan/planner.hpp"
 #include "compiler/schedule/form.hpp"
+#include "compiler/schedule/tables.hpp"
 
 namespace maskl::cuda {
 
@@ -25,6 +26,7 @@ struct DeviceProgram {
   std::optional<ProgramData> derived_score;  ///< When the program has derivatives.
   MaskTraits traits;
   schedule::MaskForm form;
+  std::optional<schedule::TileRead> table_tile;  ///< Of the score.
   /// For the families that run from a plan of tiles.
   Deferred<Planner> planner, transposed_planner;
 

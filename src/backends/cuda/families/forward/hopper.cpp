@@ -1,9 +1,11 @@
 // Hopper's forward kernel: persistent blocks, TMA and wgmma.
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <utility>
 
 #include "backends/cuda/driver/tensor_map.hpp"
+#include "backends/cuda/families/forward/table_tile.hpp"
 #include "backends/cuda/families/forward/tiled.hpp"
 #include "backends/cuda/families/list.hpp"
 
@@ -23,8 +25,8 @@ struct Choice {
 // clang-format off
 constexpr Choice table[] = {
 //    warps rows columns stages widest  blocks q_stages
-    {{12,   192, 128,    3,     64},    1,     2,       1.25, 1.00, 1.4},
-    {{16,   256, 64,     4,     64},    1,     2,       1.35, 1.08, 1.0},
+    {{12,   192, 128,    3,     64},    1,     2,       1.25, 1.00, 1.1},
+    {{16,   256, 64,     4,     64},    1,     2,       1.35, 1.08, 0.8},
     {{8,    128, 128,    3,     64},    1,     2,       1.15, 1.12, 1.2},
     {{4,    64,  128,    2,     64},    2,     2,       1.35, 1.25, 1.4},
     {{4,    64,  64,     2,     64},    3,     2,       1.45, 1.35, 1.4},
@@ -37,42 +39,80 @@ constexpr Choice table[] = {
 };
 // clang-format on
 
-int bytes_of(const Choice& choice, const Formats& formats, bool stages_output) {
-  const Tiles& tiles = choice.tiles;
-  const int stage = swizzled_tile_bytes(tiles.columns, formats.head_dim) +
-                    swizzled_tile_bytes(tiles.columns, formats.value_dim) + tiles.rows * abi::words_per_query * 4;
-  const int output = stages_output ? swizzled_tile_bytes(tiles.rows, formats.value_dim) : 0;
-  return choice.q_stages * swizzled_tile_bytes(tiles.rows, formats.head_dim) + tiles.stages * stage + output +
-         tile_stream_bytes;
+/// What shared memory holds, besides the stages of K and V that `tiles` counts.
+struct Buffers {
+  Tiles tiles;
+  int q_stages;
+  int table_stages = 0;
+  int table_entry_bytes = 0;
+  bool stages_output = false;  ///< With room for it, the epilogue leaves its stores to TMA.
+
+  int bytes(const Formats& formats) const {
+    const int stage = swizzled_tile_bytes(tiles.columns, formats.head_dim) +
+                      swizzled_tile_bytes(tiles.columns, formats.value_dim) + tiles.rows * abi::words_per_query * 4;
+    const int output = stages_output ? swizzled_tile_bytes(tiles.rows, formats.value_dim) : 0;
+    return q_stages * swizzled_tile_bytes(tiles.rows, formats.head_dim) + tiles.stages * stage + output +
+           table_stages * swizzled_tile_bytes(tiles.rows, tiles.columns * table_entry_bytes / 2) + tile_stream_bytes;
+  }
+
+  /// Whether that many blocks fit on an SM, with the output staged or not.
+  bool fit(const DeviceProgram& program, int blocks) {
+    return std::ranges::any_of(std::array{true, false}, [&](bool staged) {
+      stages_output = staged;
+      return tiles.fit(bytes(program.formats), program.target, blocks * tiles.warps) && tiles.resident_blocks == blocks;
+    });
+  }
+
+  std::string config(const DeviceProgram& program) const {
+    // Q in registers spares shared memory a third of the scores' reads or more, where there are registers for it.
+    const int widest_held = tiles.resident_blocks > 2 ? 64 : 128;
+    const bool q_in_registers =
+        tiles.warps <= 8 && tiles.widest <= 128 && program.formats.head_dim <= widest_held && !program.has_pair_code();
+    return fmt::format(
+        "static constexpr bool q_in_registers = {};\n"
+        "static constexpr u32 q_stages = {};\n"
+        "static constexpr bool stages_output = {};\n"
+        "static constexpr u32 table_stages = {};\n"
+        "static constexpr i32 table_entry_bytes = {};\n",
+        q_in_registers, q_stages, stages_output, table_stages, table_entry_bytes);
+  }
+};
+
+/// The table's stages take the room of all others beyond the fewest.
+std::optional<TiledForward::WithTableTile> with_table_tile(const DeviceProgram& program, const Buffers& plain) {
+  if (!program.table_tile || program.formats.kv_dtype == DType::e4m3) return std::nullopt;
+  const ir::Graph& graph = program.score.graph();
+  const auto entry_bytes =
+      static_cast<int>(size_of(graph.parameters()[graph[program.table_tile->load].imm].type.dtype));
+  for (const auto& [table_stages, q_stages] : {std::pair{2, plain.q_stages}, {2, 1}, {1, plain.q_stages}, {1, 1}}) {
+    Buffers buffers{plain.tiles, q_stages, table_stages, entry_bytes};
+    buffers.tiles.stages = 2;
+    if (buffers.fit(program, plain.tiles.resident_blocks)) return {{buffers.tiles, buffers.config(program)}};
+  }
+  return std::nullopt;
 }
 
 /// For 128 x 128 pairs. At narrow dims the softmax takes longer than the products that should hide it.
 double square_microseconds(const Formats& formats) {
   constexpr double softmax = 0.55;
-  constexpr double widening = 2.4;
+  constexpr double widening = 1.4;
   const double products = schedule::product_microseconds(2.0 * 128 * 128 * (formats.head_dim + formats.value_dim));
   return std::max(products, softmax + 0.47 * products) * (formats.kv_dtype == DType::e4m3 ? widening : 1);
 }
 
-TiledForward::Design design_of(const DeviceProgram& program, const Choice& choice, bool stages_output) {
+TiledForward::Design design_of(const DeviceProgram& program, const Choice& choice, const Buffers& buffers) {
   const Formats& formats = program.formats;
   const Tiles& tiles = choice.tiles;
-  // Q in registers spares shared memory a third of the scores' reads or more, where there are registers for it.
-  const int widest_held = choice.blocks > 2 ? 64 : 128;
-  const bool q_in_registers =
-      tiles.warps <= 8 && tiles.widest <= 128 && formats.head_dim <= widest_held && !program.has_pair_code();
   const double slowdown = formats.head_dim + formats.value_dim <= 64 ? choice.narrow_slowdown : choice.slowdown;
   const double squares = choice.blocks * tiles.rows * tiles.columns / (128.0 * 128);
   return {.title = "Hopper forward",
           .include = "hopper/forward/kernel.cuh",
-          .config = fmt::format("static constexpr bool q_in_registers = {};\n"
-                                "static constexpr u32 q_stages = {};\n"
-                                "static constexpr bool stages_output = {};\n",
-                                q_in_registers, choice.q_stages, stages_output),
+          .config = buffers.config(program),
           .plan_keys = tiles.columns,
           .step_microseconds = squares * square_microseconds(formats) * slowdown,
           .item_microseconds = choice.item_microseconds,
-          .spares_warps = true};
+          .spares_warps = true,
+          .with_table_tile = with_table_tile(program, buffers)};
 }
 
 class HopperForward final : public TiledForward {
@@ -82,11 +122,14 @@ class HopperForward final : public TiledForward {
   bool draws_tickets() const override { return true; }
 
  private:
-  void complete(abi::ForwardArguments& arguments, const runtime::Operands& operands) const override {
+  void complete(const Assignment& work, abi::ForwardArguments& arguments,
+                const runtime::Operands& operands) const override {
     const abi::Grid& grid = arguments.plan.grid;
     const abi::Batch& batch = grid.batch;
     const Formats& formats = program_.formats;
-    const int box_keys = formats.paged ? std::gcd(arguments.pages.page_size, grid.tile_columns) : grid.tile_columns;
+    constexpr int smallest_box = 8;
+    const int whole_keys = formats.paged ? std::gcd(arguments.pages.page_size, grid.tile_columns) : grid.tile_columns;
+    const int box_keys = whole_keys < smallest_box ? 1 : whole_keys;
     const auto element_bytes = static_cast<int>(size_of(formats.kv_dtype));
     const auto key_map = [&](const runtime::Rows& tensor, int dim) {
       // TMA cannot describe an empty tensor. Then every box lies outside the map, so any tensor will do.
@@ -101,6 +144,8 @@ class HopperForward final : public TiledForward {
     arguments.v_map = key_map(operands.v, formats.value_dim);
     arguments.out_map = tensor_map_of(operands.out, {formats.value_dim, batch.heads, abi::warp_rows});
     arguments.box_keys = box_keys;
+    if (work.part.loads_table_tile)
+      describe_table(*program_.table_tile, program_.score.graph(), work.problem, program_.target, arguments);
   }
 };
 
@@ -117,16 +162,11 @@ void add_hopper_forward(const DeviceProgram& program, ForwardKernels& kernels) {
     if (tiles.rows > 128 && program.form.has_layout) continue;
     tiles.producer_warps = 4;
     tiles.cut_values(formats);
-    const auto fits = [&](bool stages_output) {
-      return tiles.fit(bytes_of(choice, formats, stages_output), program.target, choice.blocks * tiles.warps) &&
-             tiles.resident_blocks == choice.blocks;
-    };
-    // With room for it, the epilogue leaves its stores to TMA.
-    const bool stages_output = fits(true);
-    if (!fits(stages_output)) continue;
-    TiledForward::Design design = design_of(program, choice, stages_output);
+    Buffers buffers{tiles, choice.q_stages};
+    if (!buffers.fit(program, choice.blocks)) continue;
+    TiledForward::Design design = design_of(program, choice, buffers);
     design.serves_invariance = std::exchange(widest, tiles.widest) == 0;
-    kernels.push_back(std::make_unique<HopperForward>(program, tiles, std::move(design)));
+    kernels.push_back(std::make_unique<HopperForward>(program, buffers.tiles, std::move(design)));
   }
 }
 

@@ -56,15 +56,16 @@ void add_portable_forward(const DeviceProgram& program, ForwardKernels& kernels)
   const Formats& formats = program.formats;
   std::optional<Tiles> tiles = best_tiles(formats, program.target);
   if (!kernels.empty() || !tiles) return;
-  // Warps with two blocks of wide rows, or of long steps, have no registers to spare for a score or dropout.
-  const bool is_tight = tiles->rows > tiles->warps * abi::warp_rows &&
-                        (tiles->value_part > 64 || tiles->columns > 64 || formats.dtype == DType::f32);
-  if (is_tight && program.has_pair_code()) {
+  // Warps with two blocks of wide rows, or of long steps, have no registers to spare for a score or dropout. In f32
+  // no two blocks have.
+  const bool is_tight = tiles->rows > tiles->warps * abi::warp_rows && (tiles->value_part > 64 || tiles->columns > 64);
+  const bool is_tight_f32 = tiles->rows > tiles->warps * abi::warp_rows && formats.dtype == DType::f32;
+  if ((is_tight && program.has_pair_code()) || is_tight_f32) {
     tiles->columns /= 2;
     tiles->shared_bytes = bytes_of(*tiles, formats);
   }
   const double operations = 2.0 * tiles->rows * abi::tile_keys * (formats.head_dim + tiles->value_part);
-  const double slowdown = has_tensor_cores(formats, program.target) ? 2 : 10;
+  const double slowdown = has_tensor_cores(formats, program.target) ? 2 : 8;
   kernels.push_back(std::make_unique<TiledForward>(
       program, *tiles,
       TiledForward::Design{

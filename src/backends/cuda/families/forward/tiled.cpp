@@ -5,27 +5,28 @@
 #include <limits>
 
 #include "backends/cuda/families/attention_module.hpp"
+#include "backends/cuda/families/forward/table_tile.hpp"
 #include "backends/cuda/families/operands.hpp"
 #include "backends/cuda/families/work.hpp"
 
 namespace maskl::cuda {
 
 TiledForward::TiledForward(const DeviceProgram& program, const Tiles& tiles, Design design)
-    : ForwardKernel(describe(design.title, tiles)),
-      program_(program),
-      tiles_(tiles),
-      design_(std::move(design)),
-      kernel_(
-          [this] { return source(); },
-          [this](const Module& module, const Gpu&) { return module.kernel("maskl_forward", tiles_.shared_bytes); }) {}
+    : ForwardKernel(describe(design.title, tiles)), program_(program), tiles_(tiles), design_(std::move(design)) {}
 
-std::string TiledForward::source() const {
-  return attention_source(program_, program_.score,
-                          {.title = name(),
-                           .tiles = tiles_,
-                           .includes = {design_.include},
-                           .config = design_.config,
-                           .entries = attention_entry("forward", "ForwardArguments", tiles_)});
+Deferred<Kernel> TiledForward::module_of(bool loads_table_tile) const {
+  const auto tiles = [=, this] { return loads_table_tile ? design_.with_table_tile.value().tiles : tiles_; };
+  const auto source = [=, this] {
+    return attention_source(program_, program_.score,
+                            {.title = name(),
+                             .tiles = tiles(),
+                             .includes = {design_.include},
+                             .config = loads_table_tile ? design_.with_table_tile.value().config : design_.config,
+                             .entries = attention_entry("forward", "ForwardArguments", tiles_),
+                             .loads_table_tile = loads_table_tile});
+  };
+  return {source,
+          [=](const Module& module, const Gpu&) { return module.kernel("maskl_forward", tiles().shared_bytes); }};
 }
 
 std::int64_t TiledForward::cached_keys() const {
@@ -85,8 +86,10 @@ std::optional<schedule::Part> TiledForward::propose(const runtime::Problem& prob
                       .packed_heads = heads,
                       .tile = tile,
                       .estimate = schedule::estimate(work, program_.target.multiprocessors)};
+  part.loads_table_tile =
+      design_.with_table_tile && can_load_table_tile(*program_.table_tile, program_.score.graph(), problem);
   split_.consider(problem, work, part);
-  // The decoding kernel skips single keys, and reads the smallest pages as fast as any. The host can see neither.
+  // The decoding kernel skips single keys, and keeps more of small pages in flight. The host can see neither.
   if (queries.most <= abi::max_decode_queries) part.estimate.microseconds *= program_.formats.paged ? 1.4 : 1.15;
   return part;
 }
@@ -97,7 +100,9 @@ void TiledForward::add_plan_modules(const schedule::Part* part, ModuleList& modu
 }
 
 void TiledForward::add_launch_modules(const schedule::Part* part, ModuleList& modules) const {
-  modules.push_back(&kernel_);
+  if (part == nullptr || !part->loads_table_tile) modules.push_back(&kernel_);
+  if (part == nullptr ? design_.with_table_tile.has_value() : part->loads_table_tile)
+    modules.push_back(&with_table_tile_);
   if (part == nullptr || part->split > 1) modules.push_back(&split_.module());
 }
 
@@ -131,7 +136,7 @@ void TiledForward::launch(const Assignment& work, Carver& plan, Carver& workspac
   arguments.work = work_for(arguments.plan, work.part.packed_heads, cached_keys(), resident_blocks, bindings.counter);
   arguments.work.stamp = operands.stamp;
   arguments.batch_invariant = work.problem.batch_invariant;
-  complete(arguments, operands);
+  complete(work, arguments, operands);
 
   // Blocks that draw tickets stay on their SMs. Otherwise there is one for each ticket that the plan could give out.
   std::int64_t blocks = arguments.work.items + std::int64_t{arguments.plan.splits.capacity} * arguments.work.copies;
@@ -140,8 +145,9 @@ void TiledForward::launch(const Assignment& work, Carver& plan, Carver& workspac
         blocks, multiprocessors_for(gpu_of(program_.device), bindings.stream) * tiles_.resident_blocks);
     bindings.counter.prepare(bindings.stream);
   }
-  kernel_->launch({blocks, tiles_.threads(), tiles_.value_parts}, bindings.stream,
-                  {&arguments, bindings.mask, bindings.score});
+  const Kernel& kernel = work.part.loads_table_tile ? *with_table_tile_ : *kernel_;
+  kernel.launch({blocks, tiles_.threads(), tiles_.value_parts}, bindings.stream,
+                {&arguments, bindings.mask, bindings.score});
   if (work.part.split > 1) split_.combine(arguments, bindings.stream);
 }
 

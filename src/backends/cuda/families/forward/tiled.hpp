@@ -13,6 +13,12 @@ namespace maskl::cuda {
 
 class TiledForward : public ForwardKernel {
  public:
+  /// The same kernel, with room for tiles of the score's table.
+  struct WithTableTile {
+    Tiles tiles;
+    std::string config;
+  };
+
   /// What sets one family's kernel apart.
   struct Design {
     std::string_view title;
@@ -22,6 +28,7 @@ class TiledForward : public ForwardKernel {
     double step_microseconds, item_microseconds;  ///< As schedule::Work has them, for a tile of the plan.
     bool spares_warps = false;                    ///< The heads that share a tile need not divide its warps.
     bool serves_invariance = true;  ///< With batch_invariant one kernel takes every shape, so that tiles never differ.
+    std::optional<WithTableTile> with_table_tile{};
   };
 
   TiledForward(const DeviceProgram& program, const Tiles& tiles, Design design);
@@ -37,20 +44,21 @@ class TiledForward : public ForwardKernel {
 
  protected:
   /// Adds what this family alone needs.
-  virtual void complete(abi::ForwardArguments& /*arguments*/, const runtime::Operands& /*operands*/) const {}
+  virtual void complete(const Assignment& /*work*/, abi::ForwardArguments& /*arguments*/,
+                        const runtime::Operands& /*operands*/) const {}
 
   const DeviceProgram& program_;
   const Tiles tiles_;
 
  private:
-  std::string source() const;
+  Deferred<Kernel> module_of(bool loads_table_tile) const;
   std::int64_t cached_keys() const;
   int queries_per_head(int packed_heads) const;
   int packed_heads(const abi::Batch& batch, double queries) const;
   abi::Plan lay_out(const Assignment& work, Carver& memory) const;
 
   const Design design_;
-  Deferred<Kernel> kernel_;
+  Deferred<Kernel> kernel_ = module_of(false), with_table_tile_ = module_of(true);
   SplitKv split_{program_, tiles_};
 };
 
