@@ -74,7 +74,8 @@ class Decoding final : public ForwardKernel {
         .item_microseconds = 3.3 * std::ceil(extents.sequences / parts) * passes,
         .resident_blocks = tiles_.resident_blocks,
         .bytes = forward_bytes(formats, batch, extents) * passes,
-        .fixed_microseconds = 2};
+        // Nothing is in flight while a block starts its next sequence.
+        .fixed_microseconds = 1 + 1.2 * std::ceil(extents.sequences / parts)};
     return schedule::Part{.queries = queries,
                           .rows = group > 1 ? schedule::RowOrder::packed_heads : schedule::RowOrder::in_order,
                           .keys = program_.formats.paged ? schedule::KeyOrder::pages : schedule::KeyOrder::in_order,

@@ -90,7 +90,7 @@ std::optional<schedule::Part> TiledForward::propose(const runtime::Problem& prob
       design_.with_table_tile && can_load_table_tile(*program_.table_tile, program_.score.graph(), problem);
   split_.consider(problem, work, part);
   // The decoding kernel skips single keys, and keeps more of small pages in flight. The host can see neither.
-  if (queries.most <= abi::max_decode_queries) part.estimate.microseconds *= program_.formats.paged ? 1.4 : 1.15;
+  if (queries.most <= abi::max_decode_queries) part.estimate.microseconds *= 1.08;
   return part;
 }
 
