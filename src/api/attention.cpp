@@ -1,9 +1,9 @@
-#include "api/arguments/layout.hpp"
-#include "api/arguments/overlap.hpp"
 #include "api/backends.hpp"
 #include "api/state.hpp"
 #include "core/fail.hpp"
 #include "core/fork.hpp"
+#include "runtime/arguments/layout.hpp"
+#include "runtime/arguments/overlap.hpp"
 
 namespace maskl {
 
@@ -19,9 +19,9 @@ const runtime::Kernels& backward_kernels_of(const api::Variant& variant, const S
 /// Also refuses what a forward call cannot do with the options that it has.
 runtime::Operands forward_operands(const api::Call& call, const Inputs& inputs, const Outputs& outputs,
                                    const RunOptions& options) {
-  runtime::Operands operands = api::operands_of(inputs, call.batch, &outputs);
+  runtime::Operands operands = runtime::operands_of(inputs, call.batch, &outputs);
   operands.clears_unused = options.clear_unused;
-  if (!api::has_queries(call.batch)) {
+  if (!runtime::has_queries(call.batch)) {
     if (outputs.out.elements() == 0 || !options.clear_unused) return operands;
     fail(ErrorCode::argument, "q has {} tokens, but cu_seqlens_q has no sequence", call.batch.q.packed_tokens);
   }
@@ -55,7 +55,7 @@ Attention compile(const Source& source) {
 const char* version() { return MASKL_VERSION; }
 
 Signature signature_of(const Inputs& inputs) {
-  Signature signature = api::tensor_signature(inputs);
+  Signature signature = runtime::signature_for(runtime::key_of(inputs), {});
   for (const Param& param : inputs.params) signature.params.push_back(api::type_of(param));
   return signature;
 }
@@ -93,12 +93,12 @@ void Attention::forward(const Plan& plan, const Inputs& inputs, const Outputs& o
   planned.check_shapes(call);
   planned.check_values(call);
   const runtime::Operands operands = forward_operands(call, inputs, outputs, options);
-  if (!api::has_queries(call.batch)) return;
+  if (!runtime::has_queries(call.batch)) return;
   if (api::has_workspace(options)) {
     const std::size_t bytes = api::workspace_bytes_of(call, planned.kind);
     api::check_workspace(options.workspace, bytes, "workspace_bytes()");
     planned.check_outside(options.workspace.data, bytes);
-    api::check_apart({"workspace", options.workspace.data, bytes}, inputs, &outputs);
+    runtime::check_apart({"workspace", options.workspace.data, bytes}, inputs, &outputs);
   }
   planned.check_apart(inputs, &outputs);
   if (options.check_reads) api::check_reads(call, Need::MaskAndScore, options.stream);
@@ -112,12 +112,12 @@ void Attention::forward(const Inputs& inputs, const Outputs& outputs, const RunO
   const runtime::Queue queue = begin_call(Access::state_of(*this), nullptr, options);
   const api::Call call(Access::state_of(*this).variants, inputs, Need::MaskAndScore);
   const runtime::Operands operands = forward_operands(call, inputs, outputs, options);
-  if (!api::has_queries(call.batch)) return;
+  if (!runtime::has_queries(call.batch)) return;
   const std::size_t plan_bytes = api::plan_bytes_of(call, api::kind_of(options));
   if (api::has_workspace(options)) {
     const std::size_t bytes = plan_bytes + api::workspace_bytes_of(call, api::kind_of(options));
     api::check_workspace(options.workspace, bytes, "plan_bytes() + workspace_bytes()");
-    api::check_apart({"workspace", options.workspace.data, bytes}, inputs, &outputs);
+    runtime::check_apart({"workspace", options.workspace.data, bytes}, inputs, &outputs);
   }
   if (options.check_reads) api::check_reads(call, Need::MaskAndScore, options.stream);
 
@@ -140,7 +140,7 @@ std::size_t Attention::workspace_bytes(const Inputs& inputs, const RunOptions& o
 }
 
 BlockMask Attention::block_mask(const Inputs& inputs, const BlockMaskOptions& options) const {
-  const api::Call call(Access::state_of(*this).variants, api::mask_signature(inputs.q.device), inputs, Need::Mask);
+  const api::Call call(Access::state_of(*this).variants, runtime::block_mask_key(inputs.q.device), inputs, Need::Mask);
   return api::block_mask_of(call, options);
 }
 

@@ -1,7 +1,7 @@
-#include "api/arguments/layout.hpp"
-#include "api/arguments/overlap.hpp"
 #include "api/state.hpp"
 #include "core/fail.hpp"
+#include "runtime/arguments/layout.hpp"
+#include "runtime/arguments/overlap.hpp"
 
 namespace maskl {
 namespace {
@@ -32,17 +32,17 @@ void Attention::backward(const Plan& plan, const Inputs& inputs, const Outputs& 
   if (!planned.kind.for_backward) fail(ErrorCode::argument, "backward needs a plan that was made with for_backward");
   planned.check_shapes(call);
   planned.check_values(call);
-  const runtime::Operands operands = api::operands_of(inputs, call.batch, &outputs);
+  const runtime::Operands operands = runtime::operands_of(inputs, call.batch, &outputs);
   const runtime::GradientOperands written =
-      api::gradients_of(inputs, outputs, gradients, call.variant->parameters(), options);
+      runtime::gradients_of(inputs, outputs, gradients, call.variant->parameters(), options);
   if (api::has_workspace(options)) {
     const std::size_t bytes = call.workspace_bytes(options);
     api::check_workspace(options.workspace, bytes, "backward_workspace_bytes()");
     planned.check_outside(options.workspace.data, bytes);
-    api::check_apart({"workspace", options.workspace.data, bytes}, inputs, &outputs, &gradients);
+    runtime::check_apart({"workspace", options.workspace.data, bytes}, inputs, &outputs, &gradients);
   }
   planned.check_apart(inputs, &outputs, &gradients);
-  if (options.check_reads && api::has_queries(call.batch))
+  if (options.check_reads && runtime::has_queries(call.batch))
     api::check_reads(call, api::Need::MaskAndScore, options.stream);
 
   api::Memory scratch(options, call.device());
@@ -54,22 +54,22 @@ void Attention::backward(const Inputs& inputs, const Outputs& outputs, const Gra
                          const RunOptions& options) const {
   const runtime::Queue queue = begin_call(Access::state_of(*this), nullptr, options);
   const BackwardCall call(*this, inputs, gradients);
-  const runtime::Operands operands = api::operands_of(inputs, call.batch, &outputs);
+  const runtime::Operands operands = runtime::operands_of(inputs, call.batch, &outputs);
   const runtime::GradientOperands written =
-      api::gradients_of(inputs, outputs, gradients, call.variant->parameters(), options);
+      runtime::gradients_of(inputs, outputs, gradients, call.variant->parameters(), options);
   // Forward has judged the reads.
   const api::PlanKind kind{.batch_invariant = options.batch_invariant, .for_backward = true, .trusts_reads = true};
   const std::size_t plan_bytes = api::plan_bytes_of(call, kind);
   if (api::has_workspace(options)) {
     const std::size_t bytes = plan_bytes + call.workspace_bytes(options);
     api::check_workspace(options.workspace, bytes, "plan_bytes() with for_backward + backward_workspace_bytes()");
-    api::check_apart({"workspace", options.workspace.data, bytes}, inputs, &outputs, &gradients);
+    runtime::check_apart({"workspace", options.workspace.data, bytes}, inputs, &outputs, &gradients);
   }
   if (options.check_reads) api::check_reads(call, api::Need::MaskAndScore, options.stream);
 
   api::Memory plan_memory(options, call.device());
   api::Memory scratch(options, call.device(), plan_bytes);
-  void* plan = api::has_queries(call.batch) ? plan_memory.take(plan_bytes) : nullptr;
+  void* plan = runtime::has_queries(call.batch) ? plan_memory.take(plan_bytes) : nullptr;
   if (plan != nullptr) call.variant->kernels().plan(call.problem(kind), plan, queue);
   call.kernels.backward(call.problem(kind), plan, operands, written, scratch, queue);
 }

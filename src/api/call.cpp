@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "api/arguments/checks.hpp"
-#include "api/arguments/layout.hpp"
 #include "api/memory.hpp"
 #include "core/out_of_memory.hpp"
+#include "runtime/arguments/checks.hpp"
+#include "runtime/arguments/layout.hpp"
 #include "runtime/host.hpp"
 
 namespace maskl::api {
@@ -15,13 +15,13 @@ namespace {
 void check_parameter(const Param& param, Device device) {
   const auto* tensor = std::get_if<Tensor>(&param.value.held);
   if (tensor == nullptr) return;
-  check_readable(param.name, *tensor, device);
+  runtime::check_readable(param.name, *tensor, device);
   if (tensor->dtype == DType::e4m3) {
     fail(ErrorCode::binding, "'{}' holds e4m3, which is for keys and values alone", param.name);
   }
   if (tensor->rank > 0 && !std::in_range<std::int32_t>(tensor->strides[tensor->rank - 1])) {
     fail(ErrorCode::limit, "the last stride of '{}' must fit 32 bits; its strides are {}", param.name,
-         text_of(strides_of(*tensor)));
+         runtime::text_of(runtime::strides_of(*tensor)));
   }
 }
 
@@ -33,10 +33,10 @@ struct Values {
 
 /// None unless the host knows them.
 Values positions_of(const abi::Axis& axis, const abi::Axis& keys) {
-  if (!has_fixed_length(axis)) return {};
+  if (!runtime::has_fixed_length(axis)) return {};
   if (axis.offset.kind == abi::Offset::constant) return {axis.offset.value, axis.offset.value + axis.max_len};
   if (axis.offset.kind != abi::Offset::align_end) return {};
-  if (!has_fixed_length(keys) || keys.offset.kind != abi::Offset::constant) return {};
+  if (!runtime::has_fixed_length(keys) || keys.offset.kind != abi::Offset::constant) return {};
   const std::int64_t end = keys.offset.value + keys.max_len;
   return {end - axis.max_len, end};
 }
@@ -64,7 +64,8 @@ void check_bare_index(const Call& call, const lang::BareIndex& index) {
   if (values.first < values.end && (values.end > size || values.first < -size)) {
     fail(ErrorCode::binding,
          "'{0}' is indexed by {1}, which runs from {2} to {3}, but axis {4} of its shape {5} has size {6}", name,
-         name_of(index.var), values.first, values.end - 1, index.axis, text_of(shape_of(tensor)), size);
+         name_of(index.var), values.first, values.end - 1, index.axis, runtime::text_of(runtime::shape_of(tensor)),
+         size);
   }
 
   if (index.var != ir::Var::Q && index.var != ir::Var::Kv) return;
@@ -79,34 +80,36 @@ void check_bare_index(const Call& call, const lang::BareIndex& index) {
 }
 
 abi::Batch checked_batch(const Inputs& inputs) {
-  const abi::Batch batch = batch_of(inputs);
+  const abi::Batch batch = runtime::batch_of(inputs);
   for (const Param& param : inputs.params) check_parameter(param, inputs.q.device);
   return batch;
 }
 
 }  // namespace
 
-Call::Call(const Variants& variants, const Signature& tensors, const Inputs& inputs, Need need)
+Call::Call(const Variants& variants, const runtime::KernelKey& key, const Inputs& inputs, Need need)
     : batch(checked_batch(inputs)),
-      lengths(room_in(inputs)),
+      lengths(runtime::room_in(inputs)),
       arguments(),
-      variant(&variants.find(tensors, inputs.params, need, arguments)) {
-  if (!has_queries(batch)) return;
+      variant(&variants.find(key, inputs.params, need, arguments)) {
+  if (!runtime::has_queries(batch)) return;
   for (const lang::BareIndex& index : variant->bare_indices()) check_bare_index(*this, index);
   if (std::holds_alternative<std::monostate>(inputs.q_offset.held))
     lengths.must_match = variant->alignment(need).check(problem());
 }
 
 Call::Call(const Variants& variants, const Inputs& inputs, Need need)
-    : Call(variants, tensor_signature(inputs), inputs, need) {}
+    : Call(variants, runtime::key_of(inputs), inputs, need) {}
 
 std::size_t plan_bytes_of(const Call& call, PlanKind kind) {
   if (kind.for_backward) call.variant->check_plans_backward();
-  return has_queries(call.batch) ? runtime::aligned_size(call.variant->kernels().plan_bytes(call.problem(kind))) : 0;
+  return runtime::has_queries(call.batch)
+             ? runtime::aligned_size(call.variant->kernels().plan_bytes(call.problem(kind)))
+             : 0;
 }
 
 std::size_t workspace_bytes_of(const Call& call, PlanKind kind) {
-  return has_queries(call.batch) ? call.variant->kernels().workspace_bytes(call.problem(kind)) : 0;
+  return runtime::has_queries(call.batch) ? call.variant->kernels().workspace_bytes(call.problem(kind)) : 0;
 }
 
 runtime::Queue queue_of(Stream stream, int threads) {
@@ -123,7 +126,7 @@ BlockMask block_mask_of(const Call& call, const BlockMaskOptions& options) {
   const std::int64_t columns = std::min<std::int64_t>(options.block_columns, abi::position_limit);
   const abi::Batch& batch = call.batch;
   if (options.check_reads) check_reads(call, Need::Mask, options.stream);
-  if (!has_queries(batch) || batch.kv.max_len == 0) {
+  if (!runtime::has_queries(batch) || batch.kv.max_len == 0) {
     return {batch.sequences, batch.heads, runtime::ceil_div(batch.q.max_len, rows),
             runtime::ceil_div(batch.kv.max_len, columns)};
   }

@@ -17,11 +17,11 @@ inline PlanKind kind_of(const RunOptions& options) {
 }
 
 struct Call {
-  /// `tensors` is what tensor_signature gave. The call points into `inputs`.
-  Call(const Variants& variants, const Signature& tensors, const Inputs& inputs, Need need);
+  /// The call points into `inputs`.
+  Call(const Variants& variants, const runtime::KernelKey& key, const Inputs& inputs, Need need);
   Call(const Variants& variants, const Inputs& inputs, Need need);
 
-  Device device() const { return variant->tensors().device; }
+  Device device() const { return variant->key().device; }
   runtime::Problem problem(PlanKind kind = {}) const {
     return {batch,
             {arguments.data(), variant->parameters().size()},
@@ -37,9 +37,6 @@ struct Call {
   Arguments arguments;
   const Variant* variant;
 };
-
-/// For a call that reads no q, k or v.
-inline Signature mask_signature(Device device) { return {.device = device, .head_dim = 0}; }
 
 /// Rounded up, so that scratch space can follow a plan in one workspace.
 std::size_t plan_bytes_of(const Call& call, PlanKind kind);

@@ -3,11 +3,11 @@
 #include <deque>
 #include <vector>
 
-#include "api/arguments/checks.hpp"
-#include "api/arguments/layout.hpp"
 #include "api/backends.hpp"
 #include "api/call.hpp"
 #include "core/fail.hpp"
+#include "runtime/arguments/checks.hpp"
+#include "runtime/arguments/layout.hpp"
 #include "runtime/host.hpp"
 
 namespace maskl::api {
@@ -31,7 +31,7 @@ class HostCall {
 
  private:
   Tensor copy_of(Tensor tensor) {
-    const Footprint footprint = check_shape("a tensor", tensor);
+    const runtime::Footprint footprint = runtime::check_shape("a tensor", tensor);
     std::vector<std::byte>& copy = copies_.emplace_back(static_cast<std::size_t>(footprint.bytes()));
     if (!copy.empty()) {
       const void* first = static_cast<const std::byte*>(tensor.data) + footprint.begin;
@@ -88,7 +88,7 @@ void check_reads(const Call& call, Need need, Stream stream) {
   const bool with_score = need == Need::MaskAndScore;
   const ir::Id score = with_score ? program.score : program.mask;
   const auto uses = static_cast<ir::Uses>(program.graph[program.mask].uses | program.graph[score].uses);
-  if ((uses & ir::uses_memory) == 0 || !has_queries(call.batch)) return;
+  if ((uses & ir::uses_memory) == 0 || !runtime::has_queries(call.batch)) return;
 
   const HostCall host(call, stream);
   const runtime::Problem problem = host.problem();

@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "api/arguments/layout.hpp"
 #include "api/backends.hpp"
 #include "api/state.hpp"
 #include "compiler/ir/print.hpp"
@@ -10,6 +9,7 @@
 #include "core/counters.hpp"
 #include "core/fail.hpp"
 #include "core/floats.hpp"
+#include "runtime/arguments/layout.hpp"
 
 namespace maskl::experimental {
 namespace {
@@ -86,8 +86,8 @@ std::vector<std::string> variables(const Attention& attention) {
 }
 
 void check_inputs(const Attention& attention, const Inputs& inputs) {
-  const api::Call checked(detail::Access::state_of(attention).variants, api::mask_signature(inputs.q.device), inputs,
-                          api::Need::Mask);
+  const api::Call checked(detail::Access::state_of(attention).variants, runtime::block_mask_key(inputs.q.device),
+                          inputs, api::Need::Mask);
 }
 
 std::string emit(const Attention& attention, const EmitOptions& options) {
@@ -105,13 +105,9 @@ std::string emit(const Attention& attention, const EmitOptions& options) {
   if (options.format == Format::ir) return Listing(program).text();
   if (options.format == Format::llvm) return cpu::emit(program);
 
-  EmitOptions complete = options;
-  complete.signature.device = Device::cuda();
-  complete.signature = api::tensor_signature(complete.signature);
-  complete.signature.backward = pipeline.backward.has_value();
-  complete.signature.d_params = options.signature.d_params;
-  for (const Parameter& parameter : program.graph.parameters()) complete.signature.params.push_back(parameter.type);
-  return cuda::emit(program, complete);
+  Signature on_gpu = options.signature;
+  on_gpu.device = Device::cuda();
+  return cuda::emit(program, runtime::key_of(on_gpu), options);
 }
 
 Counters counters() { return {counted::compilations, counted::disk_hits}; }

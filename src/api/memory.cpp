@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <utility>
 
-#include "api/arguments/checks.hpp"
 #include "api/backends.hpp"
 #include "core/fail.hpp"
+#include "runtime/arguments/checks.hpp"
 
 namespace maskl::api {
 namespace {
@@ -42,7 +42,8 @@ void* Memory::take(std::size_t bytes) {
 
 void* Memory::take_from(std::shared_ptr<Allocator> allocator, std::size_t bytes) {
   data_ = allocator->allocate(bytes, device_, stream_);
-  if (data_ == nullptr) fail(ErrorCode::out_of_memory, "cannot allocate {} bytes on {}", bytes, text_of(device_));
+  if (data_ == nullptr)
+    fail(ErrorCode::out_of_memory, "cannot allocate {} bytes on {}", bytes, runtime::text_of(device_));
   allocator_ = std::move(allocator);
   bytes_ = bytes;
   if (!is_aligned(data_)) {

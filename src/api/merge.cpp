@@ -2,28 +2,28 @@
 #include <limits>
 
 #include "abi/merge.h"
-#include "api/arguments/checks.hpp"
 #include "api/backends.hpp"
 #include "core/fail.hpp"
+#include "runtime/arguments/checks.hpp"
 
 namespace maskl {
 namespace {
 
-using api::Checked;
+using runtime::Checked;
 
 /// `like` is the first part's out. An lse has its shape without the dim.
 Checked checked(std::string_view name, const Tensor& tensor, const Tensor& like, bool is_lse) {
-  const Checked result{name, tensor, api::check_readable(name, tensor, tensor.device)};
+  const Checked result{name, tensor, runtime::check_readable(name, tensor, tensor.device)};
   if (tensor.device != like.device) {
-    fail(ErrorCode::argument, "'{}' must be on {}, where first.out is; it is on {}", name, api::text_of(like.device),
-         api::text_of(tensor.device));
+    fail(ErrorCode::argument, "'{}' must be on {}, where first.out is; it is on {}", name,
+         runtime::text_of(like.device), runtime::text_of(tensor.device));
   }
   if (is_lse) {
-    api::check_dtype(name, tensor, {DType::f32});
-    api::check_sizes(name, tensor, api::shape_of(like).first(like.rank - 1), "of first.out without its dim");
+    runtime::check_dtype(name, tensor, {DType::f32});
+    runtime::check_sizes(name, tensor, runtime::shape_of(like).first(like.rank - 1), "of first.out without its dim");
   } else {
-    api::check_dtype(name, tensor, {DType::f16, DType::bf16, DType::f32});
-    api::check_sizes(name, tensor, api::shape_of(like), "of first.out");
+    runtime::check_dtype(name, tensor, {DType::f16, DType::bf16, DType::f32});
+    runtime::check_sizes(name, tensor, runtime::shape_of(like), "of first.out");
   }
   return result;
 }
@@ -38,9 +38,9 @@ bool is_same_view(const Tensor& one, const Tensor& other) {
 }
 
 void check_output(const Checked& output, std::span<const Checked> inputs) {
-  api::check_writable(output);
+  runtime::check_writable(output);
   for (const Checked& input : inputs) {
-    if (!is_same_view(output.tensor, input.tensor)) api::check_apart(output, input);
+    if (!is_same_view(output.tensor, input.tensor)) runtime::check_apart(output, input);
   }
 }
 
@@ -50,7 +50,7 @@ void check_merge(const Outputs& first, const Outputs& second, const Outputs& mer
   if (like.rank != 3 && like.rank != 4) {
     fail(ErrorCode::argument, "'first.out' must have 4 axes, or 3 when packed; got {}", like.rank);
   }
-  api::check_device(like.device);
+  runtime::check_device(like.device);
   const std::array inputs{checked("first.out", like, like, false), checked("first.lse", *first.lse, like, true),
                           checked("second.out", second.out, like, false),
                           checked("second.lse", *second.lse, like, true)};
@@ -59,7 +59,7 @@ void check_merge(const Outputs& first, const Outputs& second, const Outputs& mer
   if (!merged.lse) return;
   const Checked lse = checked("merged.lse", *merged.lse, like, true);
   check_output(lse, inputs);
-  api::check_apart(lse, out);
+  runtime::check_apart(lse, out);
 }
 
 /// A packed tensor has two axes of rows, which become the last two of three.

@@ -3,17 +3,17 @@
 #include <functional>
 #include <tuple>
 
-#include "api/arguments/checks.hpp"
-#include "api/arguments/layout.hpp"
-#include "api/arguments/overlap.hpp"
 #include "api/backends.hpp"
 #include "api/state.hpp"
 #include "core/fail.hpp"
+#include "runtime/arguments/checks.hpp"
+#include "runtime/arguments/layout.hpp"
+#include "runtime/arguments/overlap.hpp"
 
 namespace maskl {
 namespace {
 
-using api::text_of;
+using runtime::text_of;
 
 /// What decides the size of a plan.
 auto shape_of(const abi::Axis& axis) {
@@ -38,10 +38,9 @@ std::string text_of(const abi::Batch& batch) {
                      batch.sequences, batch.heads, batch.kv_heads, layout_of(batch.q, "q"), layout_of(batch.kv, "kv"));
 }
 
-std::string text_of(const Signature& tensors) {
-  return fmt::format("{} queries of dim {} with {}{} values of dim {}, on {}", name_of(tensors.dtype), tensors.head_dim,
-                     tensors.paged ? "paged " : "", name_of(tensors.kv_dtype.value_or(tensors.dtype)),
-                     tensors.value_dim, text_of(tensors.device));
+std::string text_of(const runtime::KernelKey& key) {
+  return fmt::format("{} queries of dim {} with {}{} values of dim {}, on {}", name_of(key.dtype), key.head_dim,
+                     key.paged ? "paged " : "", name_of(key.kv_dtype), key.value_dim, text_of(key.device));
 }
 
 std::string text_of(const abi::Offset& offset) {
@@ -54,7 +53,7 @@ std::string text_of(const abi::Offset& offset) {
 std::string text_of(const Value& value) {
   const auto text = [](const auto& held) {
     if constexpr (std::is_same_v<decltype(held), const Tensor&>) {
-      return fmt::format("{} at {} with strides {}", text_of(held), held.data, text_of(api::strides_of(held)));
+      return fmt::format("{} at {} with strides {}", text_of(held), held.data, text_of(runtime::strides_of(held)));
     } else {
       return fmt::format("{}", held);
     }
@@ -72,7 +71,7 @@ bool is_same(const Value& planned, const Value& given) {
   const auto* tensor = std::get_if<Tensor>(&planned.held);
   if (tensor == nullptr) return planned == given;
   const auto& other = std::get<Tensor>(given.held);
-  return tensor->data == other.data && std::ranges::equal(api::strides_of(*tensor), api::strides_of(other));
+  return tensor->data == other.data && std::ranges::equal(runtime::strides_of(*tensor), runtime::strides_of(other));
 }
 
 bool is_same(const abi::Offset& planned, const abi::Offset& given) {
@@ -103,11 +102,11 @@ void for_each_mask_parameter(const api::Call& planned, const api::Call& call, Vi
 }
 
 void check_same_mask(const api::Variant& planned, const api::Variant& given, const Source& source) {
-  Signature served = planned.tensors();
-  served.dropout = given.tensors().dropout;
-  if (served != given.tensors()) {
-    fail(ErrorCode::argument, "the plan was made for {}, but this call has {}", text_of(planned.tensors()),
-         text_of(given.tensors()));
+  runtime::KernelKey served = planned.key();
+  served.dropout = given.key().dropout;
+  if (served != given.key()) {
+    fail(ErrorCode::argument, "the plan was made for {}, but this call has {}", text_of(planned.key()),
+         text_of(given.key()));
   }
   if (planned.mask_digest() == given.mask_digest()) return;
   for (const Parameter& before : planned.parameters()) {
@@ -133,9 +132,9 @@ std::uint64_t stamp_of(const api::Call& planned, api::PlanKind kind) {
   const auto add = [&](auto... numbers) {
     ((digest = abi::scramble64(digest ^ static_cast<std::uint64_t>(numbers))), ...);
   };
-  const auto& tensors = planned.variant->tensors();
+  const auto& key = planned.variant->key();
   const abi::Batch& batch = planned.batch;
-  add(tensors.dtype, tensors.kv_dtype.value_or(tensors.dtype), tensors.head_dim, tensors.value_dim, tensors.paged);
+  add(key.dtype, key.kv_dtype, key.head_dim, key.value_dim, key.paged);
   add(batch.sequences, batch.heads, batch.kv_heads, kind.batch_invariant, kind.for_backward);
   for (const abi::Axis* axis : {&batch.q, &batch.kv}) {
     std::apply(add, shape_of(*axis));
@@ -145,7 +144,7 @@ std::uint64_t stamp_of(const api::Call& planned, api::PlanKind kind) {
                           [&](const std::string& /*name*/, std::size_t /*index*/, const Value& value) {
                             const auto add_held = [&]<class Held>(const Held& held) {
                               if constexpr (std::is_same_v<Held, Tensor>) {
-                                for (const std::int64_t size : api::shape_of(held)) add(size);
+                                for (const std::int64_t size : runtime::shape_of(held)) add(size);
                               } else {
                                 add(std::hash<Held>()(held));
                               }
@@ -168,7 +167,7 @@ PlanState::PlanState(std::shared_ptr<const AttentionState> owner, const api::Cal
       memory(options, call.device()) {
   planned.arguments.fill(nullptr);
   remember(call);
-  if (!api::has_queries(planned.batch)) return;
+  if (!runtime::has_queries(planned.batch)) return;
   bytes = api::plan_bytes_of(planned, kind);
   if (api::has_workspace(options)) api::check_workspace(options.workspace, bytes, "plan_bytes()");
   if (bytes != 0 && !api::has_workspace(options)) tracker = api::backend_of(call.device()).tracking(options.allocator);
@@ -183,7 +182,8 @@ void PlanState::check_shapes(const api::Call& call) const {
   if (planned.variant != call.variant) check_same_mask(*planned.variant, *call.variant, attention->source);
   for_each_mask_parameter(planned, call, [&](const std::string& name, std::size_t index, const Value& given) {
     const auto* before = std::get_if<Tensor>(&values[index].held);
-    if (before != nullptr && !std::ranges::equal(api::shape_of(*before), api::shape_of(std::get<Tensor>(given.held)))) {
+    if (before != nullptr &&
+        !std::ranges::equal(runtime::shape_of(*before), runtime::shape_of(std::get<Tensor>(given.held)))) {
       fail(ErrorCode::argument, "the plan was made with '{}' as {}, but this call binds {}", name, text_of(*before),
            text_of(std::get<Tensor>(given.held)));
     }
@@ -213,7 +213,7 @@ void PlanState::check_outside(const void* scratch, std::size_t scratch_bytes) co
 }
 
 void PlanState::check_apart(const Inputs& inputs, const Outputs* outputs, const Gradients* gradients) const {
-  if (!memory.is_allocated()) api::check_apart({"plan", data, bytes}, inputs, outputs, gradients);
+  if (!memory.is_allocated()) runtime::check_apart({"plan", data, bytes}, inputs, outputs, gradients);
 }
 
 void PlanState::remember(const api::Call& call) {
@@ -223,7 +223,7 @@ void PlanState::remember(const api::Call& call) {
     values[index] = given;
     planned.arguments[index] = &values[index];
   });
-  if (api::has_queries(planned.batch)) kind.stamp = stamp_of(planned, kind);
+  if (runtime::has_queries(planned.batch)) kind.stamp = stamp_of(planned, kind);
 }
 
 api::PlanKind PlanState::kind_for(const RunOptions& options) const {
@@ -234,7 +234,7 @@ api::PlanKind PlanState::kind_for(const RunOptions& options) const {
 
 void PlanState::fill(const RunOptions& options) const {
   const runtime::Queue queue = api::queue_of(options.stream, options.threads);
-  if (!api::has_queries(planned.batch)) return;
+  if (!runtime::has_queries(planned.batch)) return;
   planned.variant->kernels().plan(planned.problem(kind_for(options)), data, queue);
   note_use(options.stream);
 }

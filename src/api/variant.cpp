@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "api/arguments/layout.hpp"
 #include "api/backends.hpp"
 #include "compiler/ir/print.hpp"
 #include "core/fail.hpp"
+#include "runtime/arguments/layout.hpp"
 #include "runtime/cache/cache.hpp"
 
 namespace maskl::api {
@@ -64,26 +64,15 @@ ParamType type_of(const Param& param) {
   return type;
 }
 
-std::size_t differentiable_index(const std::vector<Parameter>& parameters, const std::string& name) {
-  const auto found = std::ranges::find_if(parameters, [&](const Parameter& known) { return known.type.name == name; });
-  if (found == parameters.end() || !found->in_score) {
-    fail(ErrorCode::binding, "'{}' has no gradient, because it is not a parameter of the score", name);
-  }
-  if (!is_real(ir::type_of(found->type.dtype))) {
-    fail(ErrorCode::binding, "'{}' has no gradient, because it holds {}, not floats", name, name_of(found->type.dtype));
-  }
-  return static_cast<std::size_t>(found - parameters.begin());
-}
-
-void check_trainable(const Signature& tensors) {
-  if (!tensors.paged && tensors.kv_dtype != DType::e4m3) return;
+void check_trainable(const runtime::KernelKey& key) {
+  if (!key.paged && key.kv_dtype != DType::e4m3) return;
   fail(ErrorCode::unsupported, "{} keys and values are for inference, and have no backward",
-       tensors.paged ? "paged" : "e4m3");
+       key.paged ? "paged" : "e4m3");
 }
 
-Variant::Variant(const lang::Parsed& parsed, Signature tensors, std::span<const ParamType> types, Need need,
+Variant::Variant(const lang::Parsed& parsed, runtime::KernelKey key, std::span<const ParamType> types, Need need,
                  const Bundled* bundled)
-    : tensors_(std::move(tensors)), bundled_(bundled) {
+    : key_(std::move(key)), bundled_(bundled) {
   if (need == Need::Mask) {
     parsed.lower(types, lang::Purpose::MaskOnly);  // For its errors.
     // The score stays in, because part of it may move into the mask.
@@ -111,15 +100,15 @@ bool Variant::bind(const Params& params, Need need, Arguments& arguments) const 
   return bound == params.size();
 }
 
-Signature Variant::signature() const {
-  Signature signature = tensors_;
-  for (const Parameter& parameter : parameters()) signature.params.push_back(parameter.type);
-  return signature;
+Signature Variant::signature(const runtime::KernelKey& key) const {
+  std::vector<ParamType> types;
+  for (const Parameter& parameter : parameters()) types.push_back(parameter.type);
+  return runtime::signature_for(key, std::move(types));
 }
 
-Signature Variant::backward_signature(const passes::ParameterSet& wanted) const {
-  check_trainable(tensors_);
-  Signature backward = signature();
+runtime::KernelKey Variant::backward_key(const passes::ParameterSet& wanted) const {
+  check_trainable(key_);
+  runtime::KernelKey backward = key_;
   backward.backward = true;
   for (std::size_t i = 0; i < parameters().size(); ++i) {
     if (wanted[i]) backward.d_params.push_back(parameters()[i].type.name);
@@ -133,16 +122,17 @@ ir::Program Variant::without_score() const {
   return mask;
 }
 
-std::unique_ptr<runtime::Kernels> Variant::make_kernels(passes::Optimised optimised, const Signature& signature) const {
-  if (bundled_ != nullptr) bundled_->check_kernels(optimised, signature);
-  return backend_of(signature.device).make_kernels(std::move(optimised), signature);
+std::unique_ptr<runtime::Kernels> Variant::make_kernels(passes::Optimised optimised,
+                                                        const runtime::KernelKey& key) const {
+  if (bundled_ != nullptr) bundled_->check_kernels(optimised, key, signature(key));
+  return backend_of(key.device).make_kernels(std::move(optimised), key);
 }
 
 const Variant::Compiled& Variant::compiled() const {
   return compiled_.get([&] {
     passes::Optimised optimised = passes::optimise(program());
     auto compiled = std::make_unique<Compiled>(Compiled{digest_of_mask(optimised), nullptr});
-    compiled->kernels = make_kernels(std::move(optimised), signature());
+    compiled->kernels = make_kernels(std::move(optimised), key_);
     return compiled;
   });
 }
@@ -151,30 +141,31 @@ const runtime::Kernels& Variant::backward_kernels(const passes::ParameterSet& wa
   const std::lock_guard lock(finding_backward_);
   std::unique_ptr<runtime::Kernels>& kernels = backward_kernels_[wanted];
   if (kernels) return *kernels;
-  const Signature signature = backward_signature(wanted);
-  kernels = make_kernels(passes::optimise(program(), {.backward = wanted}), signature);
+  const runtime::KernelKey key = backward_key(wanted);
+  kernels = make_kernels(passes::optimise(program(), {.backward = wanted}), key);
   return *kernels;
 }
 
 void Variant::check_plans_backward() const {
-  check_trainable(tensors_);
+  check_trainable(key_);
   if (bundled_ == nullptr || plans_backward_) return;
-  bundled_->check_kernels(passes::optimise(program()), backward_signature({}));
+  const runtime::KernelKey key = backward_key({});
+  bundled_->check_kernels(passes::optimise(program()), key, signature(key));
   plans_backward_ = true;
 }
 
 const runtime::BlockMasker& Variant::block_masker() const {
   return block_masker_.get([&] {
     const ir::Program mask = without_score();
-    if (bundled_ != nullptr) bundled_->check_block_masker(mask, signature());
-    return backend_of(tensors_.device).make_block_masker(mask, tensors_.device);
+    if (bundled_ != nullptr) bundled_->check_block_masker(mask, signature(key_));
+    return backend_of(key_.device).make_block_masker(mask, key_.device);
   });
 }
 
 const runtime::ReadCheck& Variant::mask_reads() const {
   return mask_reads_.get([&] {
-    return std::make_unique<runtime::ReadCheck>(program().graph, program().mask, std::nullopt,
-                                                backend_of(tensors_.device), tensors_.device);
+    return std::make_unique<runtime::ReadCheck>(program().graph, program().mask, std::nullopt, backend_of(key_.device),
+                                                key_.device);
   });
 }
 
@@ -185,24 +176,26 @@ const runtime::AlignmentCheck& Variant::alignment(Need need) const {
   });
 }
 
-const Variant* Variants::search(const Signature& tensors, const Params& params, Need need, Arguments& arguments) const {
+const Variant* Variants::search(const runtime::KernelKey& key, const Params& params, Need need,
+                                Arguments& arguments) const {
   for (const Link* link = first_.load(std::memory_order_acquire); link != nullptr; link = link->next) {
-    if (link->variant.tensors() == tensors && link->variant.bind(params, need, arguments)) return &link->variant;
+    if (link->variant.key() == key && link->variant.bind(params, need, arguments)) return &link->variant;
   }
   return nullptr;
 }
 
-const Variant& Variants::find(const Signature& tensors, const Params& params, Need need, Arguments& arguments) const {
-  if (const Variant* known = search(tensors, params, need, arguments)) return *known;
+const Variant& Variants::find(const runtime::KernelKey& key, const Params& params, Need need,
+                              Arguments& arguments) const {
+  if (const Variant* known = search(key, params, need, arguments)) return *known;
 
   // Only lowering happens under this lock. Each variant compiles under its own.
   const std::lock_guard lock(adding_);
-  if (const Variant* known = search(tensors, params, need, arguments)) return *known;
+  if (const Variant* known = search(key, params, need, arguments)) return *known;
   std::vector<ParamType> types;
   for (const Param& param : params) types.push_back(type_of(param));
-  if (bundled_ && need == Need::Mask) types = bundled_->completed(tensors, std::move(types));
+  if (bundled_ && need == Need::Mask) types = bundled_->completed(key, std::move(types));
   const Bundled* bundled = bundled_ ? &*bundled_ : nullptr;
-  std::unique_ptr<Link> link(new Link{Variant(parsed_, tensors, types, need, bundled), first_.load()});
+  std::unique_ptr<Link> link(new Link{Variant(parsed_, key, types, need, bundled), first_.load()});
   if (link->variant.parameters().size() > ir::max_parameters || !link->variant.bind(params, need, arguments)) {
     fail(ErrorCode::internal, "the lowered program's parameters are not those that were bound");
   }
@@ -215,7 +208,7 @@ const Variant& Variants::find(const Signature& signature) const {
   Params params;
   for (const ParamType& type : signature.params) params.push_back(placeholder_of(type));
   Arguments unused;
-  return find(tensor_signature(signature), params, Need::MaskAndScore, unused);
+  return find(runtime::key_of(signature), params, Need::MaskAndScore, unused);
 }
 
 }  // namespace maskl::api

@@ -1,4 +1,4 @@
-// An Attention is lowered and compiled once for each Signature that it meets.
+// An Attention is lowered and compiled once for each KernelKey and each set of parameter types that it meets.
 #pragma once
 
 #include <array>
@@ -17,6 +17,7 @@
 #include "compiler/passes/pipeline.hpp"
 #include "core/lazy.hpp"
 #include "runtime/alignment_check.hpp"
+#include "runtime/arguments/layout.hpp"
 #include "runtime/backend.hpp"
 #include "runtime/host_checks.hpp"
 
@@ -30,32 +31,29 @@ enum class Need : std::uint8_t { Mask, MaskAndScore };
 
 ParamType type_of(const Param& param);
 
-/// The index of a parameter whose gradient is wanted. It must be a float parameter of the score.
-std::size_t differentiable_index(const std::vector<Parameter>& parameters, const std::string& name);
-
-/// The same for a list of names, or of things that have one.
+/// The parameters whose gradients are wanted, from a list of names or of things that have one.
 template <class Wanted, class NameOf = std::identity>
 passes::ParameterSet differentiable_set(const std::vector<Parameter>& parameters, const std::vector<Wanted>& wanted,
                                         NameOf name_of = {}) {
   passes::ParameterSet set;
-  for (const Wanted& one : wanted) set.set(differentiable_index(parameters, std::invoke(name_of, one)));
+  for (const Wanted& one : wanted) set.set(runtime::differentiable_index(parameters, std::invoke(name_of, one)));
   return set;
 }
 
 /// Fails for tensors that have no backward.
-void check_trainable(const Signature& tensors);
+void check_trainable(const runtime::KernelKey& key);
 
 class Variant {
  public:
-  /// `tensors` has no parameters, and its defaults are filled in. `bundled` is null unless a bundle was loaded.
-  Variant(const lang::Parsed& parsed, Signature tensors, std::span<const ParamType> types, Need need,
+  /// `key` is for forward. `bundled` is null unless a bundle was loaded.
+  Variant(const lang::Parsed& parsed, runtime::KernelKey key, std::span<const ParamType> types, Need need,
           const Bundled* bundled);
 
-  const Signature& tensors() const { return tensors_; }
-  /// With the parameters' types.
-  Signature signature() const;
+  const runtime::KernelKey& key() const { return key_; }
   /// The same with backward, for the gradients of those parameters. Fails for tensors that have no backward.
-  Signature backward_signature(const passes::ParameterSet& wanted) const;
+  runtime::KernelKey backward_key(const passes::ParameterSet& wanted) const;
+  /// One of those keys with the parameters' types, as a bundle lists it.
+  Signature signature(const runtime::KernelKey& key) const;
   const ir::Program& program() const { return lowered_.program; }
   /// What a block mask is made from.
   ir::Program without_score() const;
@@ -83,9 +81,9 @@ class Variant {
     std::unique_ptr<runtime::Kernels> kernels;
   };
   const Compiled& compiled() const;
-  std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised optimised, const Signature& signature) const;
+  std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised optimised, const runtime::KernelKey& key) const;
 
-  Signature tensors_;
+  runtime::KernelKey key_;
   const Bundled* bundled_;
   lang::Lowered lowered_;
   /// False when the types of some of the score's parameters are guesses.
@@ -106,7 +104,7 @@ class Variants {
 
   const lang::Parsed& parsed() const { return parsed_; }
   /// The variant for those bindings, made if need be. It fills `arguments`.
-  const Variant& find(const Signature& tensors, const Params& params, Need need, Arguments& arguments) const;
+  const Variant& find(const runtime::KernelKey& key, const Params& params, Need need, Arguments& arguments) const;
   /// The same before there is a call.
   const Variant& find(const Signature& signature) const;
 
@@ -115,7 +113,7 @@ class Variants {
     Variant variant;
     const Link* next;
   };
-  const Variant* search(const Signature& tensors, const Params& params, Need need, Arguments& arguments) const;
+  const Variant* search(const runtime::KernelKey& key, const Params& params, Need need, Arguments& arguments) const;
 
   lang::Parsed parsed_;
   std::optional<Bundled> bundled_;

@@ -6,6 +6,7 @@
 
 #include "maskl/maskl.hpp"
 #include "runtime/call.hpp"
+#include "runtime/kernel_key.hpp"
 
 namespace maskl::abi {
 struct MergeArguments;
@@ -36,14 +37,14 @@ class Scratch {
   ~Scratch() = default;
 };
 
-/// The machine code for one program and signature. Sizes follow from shapes alone, and compile nothing.
+/// The machine code for one program and key. Sizes follow from shapes alone, and compile nothing.
 class Kernels {
  public:
   virtual ~Kernels() = default;
 
   /// Compiles and loads everything that plan() and forward() can need. They do so themselves if this was not called.
   virtual void prepare() const = 0;
-  /// Whether that has been done; for a signature with `backward`, whether prepare_backward() has.
+  /// Whether that has been done; for a key with `backward`, whether prepare_backward() has.
   virtual bool is_prepared() const = 0;
 
   virtual std::size_t plan_bytes(const Problem& problem) const = 0;
@@ -54,7 +55,7 @@ class Kernels {
   virtual void forward(const Problem& problem, const void* plan, const Operands& operands, Scratch& scratch,
                        const Queue& queue) const = 0;
 
-  // The rest is called only on Kernels whose signature has `backward`, and so whose program has derivatives. Their
+  // The rest is called only on Kernels whose key has `backward`, and so whose program has derivatives. Their
   // plans come from Kernels with the same mask, dtype and dims, but perhaps another score, dropout or d_params.
 
   /// Compiles and loads what backward() needs, and no more. It does so itself if this was not called.
@@ -86,8 +87,8 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  /// The signature's defaults are filled in. One that no kernel serves is an `unsupported` error.
-  virtual std::unique_ptr<Kernels> make_kernels(passes::Optimised program, const Signature& signature) const = 0;
+  /// A KernelKey that no kernel serves is an `unsupported` error.
+  virtual std::unique_ptr<Kernels> make_kernels(passes::Optimised program, const KernelKey& key) const = 0;
   /// For a lowered program without a score.
   virtual std::unique_ptr<BlockMasker> make_block_masker(const ir::Program& mask, Device device) const = 0;
   /// There must be a row.

@@ -13,7 +13,7 @@ passes::Optimised program_of(const char* mask, const char* score = "") {
   return passes::optimise(lang::Parsed({mask, score}).lower({}, lang::Purpose::Inspect).program);
 }
 
-Signature signature_of(DType dtype, int head_dim, int value_dim) {
+runtime::KernelKey key_for(DType dtype, int head_dim, int value_dim) {
   return {.dtype = dtype, .head_dim = head_dim, .value_dim = value_dim};
 }
 
@@ -45,9 +45,9 @@ TEST_CASE("every narrow dim has kernels on every GPU, and a score keeps the plan
   const passes::Optimised scored = program_of("causal", "softcap(score, 30)");
   for (int head_dim = 8; head_dim <= 512; head_dim += 8) {
     for (const int value_dim : {8, head_dim, 256, 512}) {
-      const Signature signature = signature_of(head_dim % 16 == 0 ? DType::bf16 : DType::f16, head_dim, value_dim);
-      const Catalogue without(plain, signature, target);
-      const Catalogue with(scored, signature, target);
+      const runtime::KernelKey key = key_for(head_dim % 16 == 0 ? DType::bf16 : DType::f16, head_dim, value_dim);
+      const Catalogue without(plain, key, target);
+      const Catalogue with(scored, key, target);
       for (const int queries : {1, 12, 50, 200, 4000}) {
         runtime::Problem problem = problem_of(3, 16, 2, queries, queries < 100 ? 9000 : queries);
         problem.for_backward = std::max(head_dim, value_dim) <= 256;
@@ -62,12 +62,12 @@ TEST_CASE("Hopper's own kernels run long sequences on sm_90a alone, for narrow f
   const passes::Optimised program = program_of("causal");
   const runtime::Problem problem = problem_of(2, 32, 8, 8192, 8192);
   const auto forward = [&](const char* arch, DType dtype, int head_dim, int value_dim) {
-    const Catalogue catalogue(program, signature_of(dtype, head_dim, value_dim), Target::named(arch));
+    const Catalogue catalogue(program, key_for(dtype, head_dim, value_dim), Target::named(arch));
     return catalogue.forward()[catalogue.choose(problem).forward()[0].kernel]->name();
   };
   for (int dim = 1; dim <= 256; ++dim) {
     CHECK(forward("sm_90a", DType::bf16, dim, dim).starts_with("Hopper"));
-    const Catalogue catalogue(program, signature_of(DType::bf16, dim, 64), Target::named("sm_90a"));
+    const Catalogue catalogue(program, key_for(DType::bf16, dim, 64), Target::named("sm_90a"));
     CHECK(catalogue.backward()[catalogue.choose_backward(problem).kernel]->name().starts_with("Hopper"));
   }
   CHECK(forward("sm_90a", DType::f16, 192, 128).starts_with("Hopper"));
@@ -78,7 +78,7 @@ TEST_CASE("Hopper's own kernels run long sequences on sm_90a alone, for narrow f
 TEST_CASE("what no kernel serves is refused with its cause") {
   const passes::Optimised program = program_of("causal");
   const auto refusal = [&](const char* arch, DType dtype, int dim) {
-    return test::error_of([&] { Catalogue(program, signature_of(dtype, dim, dim), Target::named(arch)).backward(); });
+    return test::error_of([&] { Catalogue(program, key_for(dtype, dim, dim), Target::named(arch)).backward(); });
   };
   CHECK(test::mentions(refusal("sm_70", DType::f16, 64), "sm_75 (Turing) or newer, not sm_70"));
   CHECK(test::mentions(refusal("h100", DType::f16, 64), "named like sm_86"));

@@ -36,9 +36,8 @@ std::string source_of(const Variant& variant) {
   const ir::Program program = lang::Parsed({variant.mask, variant.score}).lower({}, lang::Purpose::Inspect).program;
   passes::PipelineOptions options;
   if (variant.kernel == "backward" || variant.kernel == "statistics") options.backward.emplace();
-  Signature signature = variant.signature;
-  if (signature.value_dim == 0) signature.value_dim = signature.head_dim;
-  for (const std::string& source : module_sources(passes::optimise(program, options), signature, variant.arch)) {
+  const runtime::KernelKey key = runtime::key_of(variant.signature);
+  for (const std::string& source : module_sources(passes::optimise(program, options), key, variant.arch)) {
     if (source.find("maskl_" + variant.kernel + "(") != std::string::npos) return source;
   }
   throw std::invalid_argument("no module has the kernel " + variant.kernel);

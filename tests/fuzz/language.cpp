@@ -65,8 +65,7 @@ void check_bounds(const Compiled& compiled, std::mt19937_64& random) {
 }
 
 void check_source(const passes::Optimised& program, const char* kernel) {
-  const std::string source =
-      cuda::emit(program, {.signature = {.dtype = DType::bf16, .head_dim = 64, .value_dim = 64}, .kernel = kernel});
+  const std::string source = cuda::emit(program, {.dtype = DType::bf16, .head_dim = 64}, {.kernel = kernel});
   const std::string_view body = std::string_view(source).substr(source.find("namespace"));
   require(body.find_first_of("#\\'") == std::string_view::npos, "no directive or escape reaches the source");
   std::string open;

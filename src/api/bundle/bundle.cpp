@@ -1,24 +1,25 @@
 #include <algorithm>
 #include <set>
 
-#include "api/arguments/layout.hpp"
 #include "api/bundle/format.hpp"
 #include "api/state.hpp"
 #include "backends/cuda/auxiliary/merge.hpp"
 #include "backends/cuda/backend.hpp"
 #include "backends/cuda/driver/images.hpp"
 #include "core/fail.hpp"
+#include "runtime/arguments/layout.hpp"
 
 namespace maskl {
 namespace {
 
-/// Of every module that calls with this signature can load.
-std::vector<std::string> sources_for(const api::Variant& variant, const Signature& signature, const std::string& arch) {
-  std::vector<std::string> sources = cuda::module_sources(passes::optimise(variant.program()), signature, arch);
-  if (signature.backward) {
-    const passes::ParameterSet wanted = api::differentiable_set(variant.parameters(), signature.d_params);
+/// Of every module that calls with this key can load.
+std::vector<std::string> sources_for(const api::Variant& variant, const runtime::KernelKey& key,
+                                     const std::string& arch) {
+  std::vector<std::string> sources = cuda::module_sources(passes::optimise(variant.program()), key, arch);
+  if (key.backward) {
+    const passes::ParameterSet wanted = api::differentiable_set(variant.parameters(), key.d_params);
     const passes::Optimised derived = passes::optimise(variant.program(), {.backward = wanted});
-    std::ranges::move(cuda::module_sources(derived, signature, arch), std::back_inserter(sources));
+    std::ranges::move(cuda::module_sources(derived, key, arch), std::back_inserter(sources));
   }
   sources.push_back(cuda::block_masker_source(passes::optimise(variant.without_score())));
   sources.emplace_back(cuda::merge_source);
@@ -38,9 +39,10 @@ std::string export_bundle(const Attention& attention, const std::vector<Signatur
   for (Signature given : signatures) {
     given.device = Device::cuda();
     const api::Variant& variant = detail::Access::state_of(attention).variants.find(given);
-    const Signature signature =
-        given.backward ? variant.backward_signature(api::differentiable_set(variant.parameters(), given.d_params))
-                       : variant.signature();
+    const runtime::KernelKey key =
+        given.backward ? variant.backward_key(api::differentiable_set(variant.parameters(), given.d_params))
+                       : variant.key();
+    const Signature signature = variant.signature(key);
     const auto is_same = [&](const Signature& known) {
       return known == signature &&
              std::ranges::equal(known.params, signature.params, {}, &ParamType::row_length, &ParamType::row_length);
@@ -48,7 +50,7 @@ std::string export_bundle(const Attention& attention, const std::vector<Signatur
     if (std::ranges::any_of(contents.signatures, is_same)) continue;
     contents.signatures.push_back(signature);
     for (const std::string& arch : archs) {
-      contents.images_by_tag.merge(cuda::images_of(sources_for(variant, signature, arch), arch));
+      contents.images_by_tag.merge(cuda::images_of(sources_for(variant, key, arch), arch));
     }
   }
   return api::write_bundle(contents);
@@ -56,7 +58,7 @@ std::string export_bundle(const Attention& attention, const std::vector<Signatur
 
 Bundle load_bundle(std::string_view bytes, const LoadOptions& options) {
   const api::BundleContents contents = api::read_bundle(bytes);
-  for (const Signature& signature : contents.signatures) api::tensor_signature(signature);  // For its errors.
+  for (const Signature& signature : contents.signatures) runtime::key_of(signature);  // For its errors.
   const api::Bundled bundled{contents.signatures, compile(contents.source).parameters(), options, contents.origin};
   cuda::add_bundled_images(contents.images_by_tag);
   return {detail::Access::attention(std::make_shared<detail::AttentionState>(contents.source, bundled)),

@@ -42,9 +42,9 @@ bool has_types(const Signature& exported, const std::vector<ParamType>& types) {
                              [&](const ParamType& type) { return std::ranges::count(exported.params, type) > 0; });
 }
 
-const Signature* exported_for(const Bundled& bundled, const Signature& tensors, const std::vector<ParamType>& types) {
+const Signature* exported_for(const Bundled& bundled, const Signature& wanted, const std::vector<ParamType>& types) {
   for (const Signature& exported : bundled.signatures) {
-    if (has_tensors(exported, tensors) && has_types(exported, types)) return &exported;
+    if (has_tensors(exported, wanted) && has_types(exported, types)) return &exported;
   }
   return nullptr;
 }
@@ -79,8 +79,8 @@ void check(const Bundled& bundled, const Signature& signature, Sources sources) 
 
 }  // namespace
 
-std::vector<ParamType> Bundled::completed(const Signature& tensors, std::vector<ParamType> types) const {
-  const Signature* exported = exported_for(*this, tensors, types);
+std::vector<ParamType> Bundled::completed(const runtime::KernelKey& key, std::vector<ParamType> types) const {
+  const Signature* exported = exported_for(*this, runtime::signature_for(key, {}), types);
   if (exported == nullptr) return types;
   for (const Parameter& parameter : parameters) {
     const std::string& name = parameter.type.name;
@@ -91,8 +91,9 @@ std::vector<ParamType> Bundled::completed(const Signature& tensors, std::vector<
   return types;
 }
 
-void Bundled::check_kernels(const passes::Optimised& program, const Signature& signature) const {
-  check(*this, signature, [&] { return cuda::module_sources(program, signature); });
+void Bundled::check_kernels(const passes::Optimised& program, const runtime::KernelKey& key,
+                            const Signature& signature) const {
+  check(*this, signature, [&] { return cuda::module_sources(program, key); });
 }
 
 void Bundled::check_block_masker(const ir::Program& mask, const Signature& signature) const {

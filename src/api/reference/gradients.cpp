@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <numeric>
 
-#include "api/arguments/layout.hpp"
 #include "api/reference/reference.hpp"
 #include "api/state.hpp"
 #include "compiler/passes/derivative.hpp"
+#include "runtime/arguments/layout.hpp"
 
 namespace maskl::experimental {
 namespace {
@@ -23,9 +23,9 @@ void add_to(Doubles& gradient, const Tensor& input, const api::Place& place, dou
 void check_arguments(const Attention& attention, const Inputs& inputs, const Outputs& outputs,
                      const Gradients& gradients) {
   const api::Call call(detail::Access::state_of(attention).variants, inputs, api::Need::MaskAndScore);
-  api::check_trainable(call.variant->tensors());
-  api::operands_of(inputs, call.batch, &outputs);
-  api::gradients_of(inputs, outputs, gradients, call.variant->parameters(), {});
+  api::check_trainable(call.variant->key());
+  runtime::operands_of(inputs, call.batch, &outputs);
+  runtime::gradients_of(inputs, outputs, gradients, call.variant->parameters(), {});
 }
 
 /// The slopes of the score at a pair, and the sums that they lead to.
@@ -51,7 +51,7 @@ class ScoreChain {
     return d_score * interpreter_[derivatives_.by_score].real;
   }
 
-  Doubles& sums_of(const std::string& name) { return sums_[api::differentiable_index(graph_.parameters(), name)]; }
+  Doubles& sums_of(const std::string& name) { return sums_[runtime::differentiable_index(graph_.parameters(), name)]; }
 
  private:
   passes::Derivatives differentiate(const passes::ParameterSet& wanted) {

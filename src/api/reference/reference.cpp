@@ -5,10 +5,10 @@
 #include <limits>
 #include <numeric>
 
-#include "api/arguments/checks.hpp"
-#include "api/arguments/layout.hpp"
 #include "api/state.hpp"
 #include "core/fail.hpp"
+#include "runtime/arguments/checks.hpp"
+#include "runtime/arguments/layout.hpp"
 
 namespace maskl::api {
 namespace {
@@ -17,10 +17,10 @@ constexpr double minus_infinity = -std::numeric_limits<double>::infinity();
 
 const ir::Program& checked_program(const Attention& attention, const Inputs& inputs) {
   if (inputs.q.device != Device::cpu()) {
-    fail(ErrorCode::argument, "the reference reads host tensors; q is on {}", text_of(inputs.q.device));
+    fail(ErrorCode::argument, "the reference reads host tensors; q is on {}", runtime::text_of(inputs.q.device));
   }
   const Call call(detail::Access::state_of(attention).variants, inputs, Need::MaskAndScore);
-  operands_of(inputs, call.batch, nullptr);
+  runtime::operands_of(inputs, call.batch, nullptr);
   runtime::check_lengths(call.problem());
   return call.variant->program();
 }

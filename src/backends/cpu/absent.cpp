@@ -43,7 +43,8 @@ class InterpretedMasker final : public runtime::BlockMasker {
 
 }  // namespace
 
-std::unique_ptr<runtime::Kernels> make_kernels(const passes::Optimised& /*program*/, const Signature& /*signature*/) {
+std::unique_ptr<runtime::Kernels> make_kernels(const passes::Optimised& /*program*/,
+                                               const runtime::KernelKey& /*kernel_key*/) {
   fail(ErrorCode::unavailable, "cannot run on host tensors: {}", absence);
 }
 

@@ -31,12 +31,12 @@ void* past_seal(const Problem& problem, const void* plan) {
 
 class AuditedKernels final : public runtime::Kernels {
  public:
-  AuditedKernels(std::unique_ptr<Kernels> kernels, passes::Optimised program, const Signature& signature)
+  AuditedKernels(std::unique_ptr<Kernels> kernels, passes::Optimised program, const runtime::KernelKey& kernel_key)
       : kernels_(std::move(kernels)),
         graph_(std::move(program.graph)),
-        dtype_(signature.dtype),
-        value_dim_(signature.value_dim),
-        is_backward_(signature.backward),
+        dtype_(kernel_key.dtype),
+        value_dim_(kernel_key.value_dim),
+        is_backward_(kernel_key.backward),
         mask_reads_(graph_, program.written_mask, {}, backend(), Device::cpu()),
         score_reads_(graph_, program.written_mask, program.written_score, backend(), Device::cpu()),
         pages_(graph_, program.written_mask) {}
@@ -126,8 +126,8 @@ class AuditedKernels final : public runtime::Kernels {
 }  // namespace
 
 std::unique_ptr<runtime::Kernels> audited(std::unique_ptr<runtime::Kernels> kernels, passes::Optimised program,
-                                          const Signature& signature) {
-  return std::make_unique<AuditedKernels>(std::move(kernels), std::move(program), signature);
+                                          const runtime::KernelKey& kernel_key) {
+  return std::make_unique<AuditedKernels>(std::move(kernels), std::move(program), kernel_key);
 }
 
 }  // namespace maskl::cpu

@@ -9,6 +9,6 @@ namespace maskl::cpu {
 
 /// The same kernels, which first refuse bad lengths, pages and reads, and plans whose tensors have changed.
 std::unique_ptr<runtime::Kernels> audited(std::unique_ptr<runtime::Kernels> kernels, passes::Optimised program,
-                                          const Signature& signature);
+                                          const runtime::KernelKey& kernel_key);
 
 }  // namespace maskl::cpu

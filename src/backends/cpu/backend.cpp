@@ -41,8 +41,8 @@ struct Planned {
 
 class Kernels final : public runtime::Kernels {
  public:
-  Kernels(passes::Optimised program, Signature signature)
-      : parts_(std::move(program)), signature_(std::move(signature)) {}
+  Kernels(passes::Optimised program, runtime::KernelKey kernel_key)
+      : parts_(std::move(program)), kernel_key_(std::move(kernel_key)) {}
 
   void prepare() const override { code(); }
   bool is_prepared() const override { return code_.is_made(); }
@@ -65,14 +65,14 @@ class Kernels final : public runtime::Kernels {
   void prepare_backward() const override { code(); }
 
   std::size_t backward_workspace_bytes(const Problem& problem, bool /*deterministic*/) const override {
-    return workspace_bytes(problem) + ParameterSums(parts_.scored, signature_, problem).bytes();
+    return workspace_bytes(problem) + ParameterSums(parts_.scored, kernel_key_, problem).bytes();
   }
 
   void backward(const Problem& problem, const void* plan, const runtime::Operands& operands,
                 const runtime::GradientOperands& gradients, runtime::Scratch& scratch,
                 const Queue& queue) const override {
     auto* memory = static_cast<std::byte*>(scratch.take(backward_workspace_bytes(problem, gradients.deterministic)));
-    ParameterSums sums(parts_.scored, signature_, problem);
+    ParameterSums sums(parts_.scored, kernel_key_, problem);
     sums.start(memory);
     run(problem, plan, memory + sums.bytes(), operands, queue,
         [&](const Pass& call) { run_backward(call, gradients, sums, queue.threads); });
@@ -95,7 +95,7 @@ class Kernels final : public runtime::Kernels {
     }
     const Pass call{.code = compiled.scored,
                     .math = *usable_maths().front(),
-                    .signature = signature_,
+                    .kernel_key = kernel_key_,
                     .batch = problem.batch,
                     .plan = plan.tiles,
                     .lists = lists ? &*lists : nullptr,
@@ -111,7 +111,7 @@ class Kernels final : public runtime::Kernels {
   Tables score_tables(const Problem& problem) const { return {parts_.scored.graph, parts_.scored.score, problem}; }
 
   Parts parts_;
-  Signature signature_;
+  runtime::KernelKey kernel_key_;
   Lazy<CompiledParts> code_;
 };
 
@@ -144,8 +144,8 @@ class BlockMasker final : public runtime::BlockMasker {
 
 }  // namespace
 
-std::unique_ptr<runtime::Kernels> make_kernels(const passes::Optimised& program, const Signature& signature) {
-  return std::make_unique<Kernels>(program, signature);
+std::unique_ptr<runtime::Kernels> make_kernels(const passes::Optimised& program, const runtime::KernelKey& kernel_key) {
+  return std::make_unique<Kernels>(program, kernel_key);
 }
 
 std::unique_ptr<runtime::BlockMasker> make_block_masker(const ir::Program& mask) {

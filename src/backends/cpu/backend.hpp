@@ -12,8 +12,7 @@ namespace maskl::cpu {
 
 const runtime::Backend& backend();
 
-/// The signature's value_dim and kv_dtype are filled in.
-std::unique_ptr<runtime::Kernels> make_kernels(const passes::Optimised& program, const Signature& signature);
+std::unique_ptr<runtime::Kernels> make_kernels(const passes::Optimised& program, const runtime::KernelKey& kernel_key);
 /// For a lowered program without a score.
 std::unique_ptr<runtime::BlockMasker> make_block_masker(const ir::Program& mask);
 

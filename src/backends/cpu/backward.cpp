@@ -51,7 +51,8 @@ class Sum {
       const std::int64_t index = runtime::index_of(target_, b, head, first_token + token);
       const float* sums = panels_.get() + start_in_panels(token, dim_);
       for (int d = 0; d < dim_; ++d) {
-        store_float(target_.data, call_.signature.dtype, index + d * target_.dim_stride, sums[d * panel_rows] * scale_);
+        store_float(target_.data, call_.kernel_key.dtype, index + d * target_.dim_stride,
+                    sums[d * panel_rows] * scale_);
       }
     }
   }
@@ -161,9 +162,9 @@ class Sweeper {
   std::unique_ptr<ListedSweeper> listed_;
   ir::Point at_;
 
-  Sum dq_{call_, gradients_.dq, call_.signature.head_dim, call_.operands.scale};
-  Sum dk_{call_, gradients_.dk, call_.signature.head_dim, call_.operands.scale};
-  Sum dv_{call_, gradients_.dv, call_.signature.value_dim, 1};
+  Sum dq_{call_, gradients_.dq, call_.kernel_key.head_dim, call_.operands.scale};
+  Sum dk_{call_, gradients_.dk, call_.kernel_key.head_dim, call_.operands.scale};
+  Sum dv_{call_, gradients_.dv, call_.kernel_key.value_dim, 1};
 };
 
 void fill_with_zeros(const Rows& rows, std::int64_t heads, int dim, DType dtype, int threads) {
@@ -237,14 +238,14 @@ void run_sweeps(const Pass& call, const GradientOperands& gradients, const Param
 
 void run_backward(const Pass& call, const GradientOperands& gradients, const ParameterSums& sums, int threads) {
   const abi::Batch& batch = call.batch;
-  const Signature& signature = call.signature;
+  const runtime::KernelKey& kernel_key = call.kernel_key;
   const bool has_queries = runtime::has_queries(batch);
   if (!has_queries || !uses_every_row(batch.q, gradients.dq)) {
-    fill_with_zeros(gradients.dq, batch.heads, signature.head_dim, signature.dtype, threads);
+    fill_with_zeros(gradients.dq, batch.heads, kernel_key.head_dim, kernel_key.dtype, threads);
   }
   if (!has_queries || !uses_every_row(batch.kv, gradients.dk)) {
-    fill_with_zeros(gradients.dk, batch.kv_heads, signature.head_dim, signature.dtype, threads);
-    fill_with_zeros(gradients.dv, batch.kv_heads, signature.value_dim, signature.dtype, threads);
+    fill_with_zeros(gradients.dk, batch.kv_heads, kernel_key.head_dim, kernel_key.dtype, threads);
+    fill_with_zeros(gradients.dv, batch.kv_heads, kernel_key.value_dim, kernel_key.dtype, threads);
   }
   if (gradients.d_sinks != nullptr) std::fill_n(gradients.d_sinks, batch.heads, 0);
   if (has_queries) run_sweeps(call, gradients, sums, threads);

@@ -39,9 +39,10 @@ class HostRow {
 
 class HostBackend final : public runtime::Backend {
  public:
-  std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const Signature& signature) const override {
-    std::unique_ptr<runtime::Kernels> kernels = cpu::make_kernels(program, signature);
-    return audited(std::move(kernels), std::move(program), signature);
+  std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program,
+                                                 const runtime::KernelKey& kernel_key) const override {
+    std::unique_ptr<runtime::Kernels> kernels = cpu::make_kernels(program, kernel_key);
+    return audited(std::move(kernels), std::move(program), kernel_key);
   }
 
   std::unique_ptr<runtime::BlockMasker> make_block_masker(const ir::Program& mask, Device /*device*/) const override {

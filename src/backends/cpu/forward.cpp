@@ -46,8 +46,8 @@ void write_rows(const Pass& call, const Item& item, PartialRows& result) {
     const float total = result.total(row);
     const float factor = value_scale / total;
     const float* sums = result.sums(row);
-    for (int d = 0; d < call.signature.value_dim; ++d) {
-      store_float(operands.out.data, call.signature.dtype, index + d * operands.out.dim_stride,
+    for (int d = 0; d < call.kernel_key.value_dim; ++d) {
+      store_float(operands.out.data, call.kernel_key.dtype, index + d * operands.out.dim_stride,
                   total == 0 ? 0 : sums[d] * factor);
     }
     if (operands.lse.data == nullptr) continue;
@@ -68,7 +68,7 @@ class Worker {
     item_ = item;
     at_ = softmax_.point_at(item.row.b, item.h);
     has_queries_ = false;
-    result.clear(tokens_in_tile(item.row.row, at_.q_len), call_.signature.value_dim);
+    result.clear(tokens_in_tile(item.row.row, at_.q_len), call_.kernel_key.value_dim);
   }
 
   void add_span(std::int64_t first, PartialRows& result) {

@@ -9,12 +9,12 @@ ListedKeySums::ListedKeySums(const Pass& call) : call_(call) {
     first_keys_.push_back(first_keys_.back() + abi::sequence_of(call.batch, b).kv.len);
   }
   const auto keys = static_cast<std::size_t>(first_keys_.back() * call.batch.kv_heads);
-  dk_.resize(keys * call.signature.head_dim);
-  dv_.resize(keys * call.signature.value_dim);
+  dk_.resize(keys * call.kernel_key.head_dim);
+  dv_.resize(keys * call.kernel_key.value_dim);
 }
 
 ListedSweeper::ListedSweeper(const Pass& call, TileGradient& tile)
-    : call_(call), tile_(tile), reader_(call), dq_(static_cast<std::size_t>(tile_rows) * call.signature.head_dim) {
+    : call_(call), tile_(tile), reader_(call), dq_(static_cast<std::size_t>(tile_rows) * call.kernel_key.head_dim) {
   ones_.fill(1);
 }
 
@@ -28,7 +28,7 @@ void ListedSweeper::add_weights(const Item& item, double* totals) {
 }
 
 const float* ListedSweeper::sweep_row(const Item& item, std::int64_t share) {
-  const int dim = call_.signature.head_dim;
+  const int dim = call_.kernel_key.head_dim;
   std::ranges::fill(dq_, 0);
   tile_.point_at(item.row.b, item.h);
   reader_.for_each_group(item, [&](const Queries& group) {

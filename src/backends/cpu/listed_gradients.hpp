@@ -16,10 +16,10 @@ class ListedKeySums {
 
   /// Each is followed by those of the sequence's later keys.
   float* dk(std::int64_t b, std::int64_t kv_head, std::int64_t key) {
-    return dk_.data() + index_of(b, kv_head, key) * call_.signature.head_dim;
+    return dk_.data() + index_of(b, kv_head, key) * call_.kernel_key.head_dim;
   }
   float* dv(std::int64_t b, std::int64_t kv_head, std::int64_t key) {
-    return dv_.data() + index_of(b, kv_head, key) * call_.signature.value_dim;
+    return dv_.data() + index_of(b, kv_head, key) * call_.kernel_key.value_dim;
   }
 
  private:

@@ -9,8 +9,6 @@ namespace {
 
 constexpr float no_score = -std::numeric_limits<float>::infinity();
 
-DType kv_dtype_of(const Pass& call) { return call.signature.kv_dtype.value_or(call.signature.dtype); }
-
 }  // namespace
 
 void PartialRows::clear(int rows, int dim) {
@@ -44,10 +42,10 @@ void PartialRows::merge(const PartialRows& other) {
 
 OnlineSoftmax::OnlineSoftmax(const Pass& call)
     : call_(call),
-      head_dim_(call.signature.head_dim),
-      value_dim_(call.signature.value_dim),
-      keys_(call.math, call.operands.k, kv_dtype_of(call), head_dim_, call.operands.pages),
-      values_(call.math, call.operands.v, kv_dtype_of(call), value_dim_, call.operands.pages),
+      head_dim_(call.kernel_key.head_dim),
+      value_dim_(call.kernel_key.value_dim),
+      keys_(call.math, call.operands.k, call.kernel_key.kv_dtype, head_dim_, call.operands.pages),
+      values_(call.math, call.operands.v, call.kernel_key.kv_dtype, value_dim_, call.operands.pages),
       query_(static_cast<std::size_t>(head_dim_)),
       queries_(static_cast<std::size_t>(tile_rows) * head_dim_),
       scores_(std::size_t{tile_panels} * panel_scores),
@@ -70,7 +68,7 @@ void OnlineSoftmax::load_queries(const Queries& queries) {
   const int step = element_step();
   for (int row = 0; row < rows_; ++row) {
     const std::int64_t index = runtime::index_of(operands.q, at_.b, at_.h, at_.q_start + first_row_ + row);
-    call_.math.widen(operands.q.data, call_.signature.dtype, index, operands.q.dim_stride, head_dim_, query_.data());
+    call_.math.widen(operands.q.data, call_.kernel_key.dtype, index, operands.q.dim_stride, head_dim_, query_.data());
     float* scaled = queries_.get() + start_of(row, head_dim_);
     for (int d = 0; d < head_dim_; ++d) scaled[d * step] = query_[d] * scale;
   }
@@ -121,7 +119,7 @@ void OnlineSoftmax::step(const Tokens& keys, int first_panel, int panels, int fi
   const Math& math = call_.math;
   const int count = end - first;
   // Alone and without a score, a row is given no value that it masks, so it needs no care.
-  if (by_row_ && rows_ == 1 && call_.code.score == nullptr && !call_.signature.dropout) {
+  if (by_row_ && rows_ == 1 && call_.code.score == nullptr && !call_.kernel_key.dropout) {
     return math.attend_row(keys_.vectors(first, count), values_.vectors(first, count), queries_.get(), keep,
                            top_.data(), total_.data(), out_.get());
   }

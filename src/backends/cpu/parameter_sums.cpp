@@ -13,13 +13,13 @@ constexpr std::int64_t most_sums = 1 << 22;
 
 }  // namespace
 
-ParameterSums::ParameterSums(const passes::Optimised& program, const Signature& signature,
+ParameterSums::ParameterSums(const passes::Optimised& program, const runtime::KernelKey& kernel_key,
                              const runtime::Problem& problem) {
   std::vector<std::int64_t> first_of_parameter;
   for (const Parameter& parameter : program.graph.parameters()) {
     const std::size_t index = first_of_parameter.size();
     first_of_parameter.push_back(elements_);
-    if (std::ranges::count(signature.d_params, parameter.type.name) == 0) continue;
+    if (std::ranges::count(kernel_key.d_params, parameter.type.name) == 0) continue;
     const auto* tensor = std::get_if<Tensor>(&problem.arguments[index]->held);
     wanted_.push_back({index, elements_, tensor != nullptr ? tensor->elements() : 1});
     elements_ =

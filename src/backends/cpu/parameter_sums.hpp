@@ -8,12 +8,14 @@
 
 #include "backends/cpu/codegen/module.hpp"
 #include "runtime/call.hpp"
+#include "runtime/kernel_key.hpp"
 
 namespace maskl::cpu {
 
 class ParameterSums {
  public:
-  ParameterSums(const passes::Optimised& program, const Signature& signature, const runtime::Problem& problem);
+  ParameterSums(const passes::Optimised& program, const runtime::KernelKey& kernel_key,
+                const runtime::Problem& problem);
 
   std::size_t bytes() const { return static_cast<std::size_t>(shares_ * elements_) * sizeof(double); }
   /// Takes that much memory, and zeroes it.

@@ -62,7 +62,7 @@ bool KeptPairs::find(TileMask mask, const Queries& queries, const Tokens& keys) 
 
 void apply_dropout(const Pass& call, const ir::Point& sequence, std::int64_t row, const Tokens& keys, int first,
                    int end, float* panel) {
-  if (!call.signature.dropout) return;
+  if (!call.kernel_key.dropout) return;
   const abi::Dropout& dropout = call.operands.dropout;
   const abi::DropoutKeys head = abi::dropout_keys(dropout, static_cast<int>(sequence.b), static_cast<int>(sequence.h));
   keys.for_each_run(first, end, [&](std::int64_t key, int place, int length) {

@@ -8,6 +8,7 @@
 
 #include "backends/cpu/math/math.hpp"
 #include "backends/cpu/plan.hpp"
+#include "runtime/kernel_key.hpp"
 
 namespace maskl::cpu {
 
@@ -17,7 +18,7 @@ struct Lists;
 struct Pass {
   const Code& code;  ///< The score's.
   const Math& math;
-  const Signature& signature;
+  const runtime::KernelKey& kernel_key;
   const abi::Batch& batch;
   const TilePlan& plan;
   const Lists* lists;  ///< Null unless the mask selects keys, which the plan then leaves out.

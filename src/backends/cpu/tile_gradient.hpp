@@ -57,9 +57,9 @@ class TileGradient {
   const runtime::GradientOperands& gradients_;
   const ParameterSums& sums_;
   const Corrections& corrections_;
-  const DType dtype_ = call_.signature.dtype;
-  const int head_dim_ = call_.signature.head_dim;
-  const int value_dim_ = call_.signature.value_dim;
+  const DType dtype_ = call_.kernel_key.dtype;
+  const int head_dim_ = call_.kernel_key.head_dim;
+  const int value_dim_ = call_.kernel_key.value_dim;
 
   ir::Point at_;
   Frame mask_frame_;

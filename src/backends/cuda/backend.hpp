@@ -15,14 +15,14 @@ namespace maskl::cuda {
 
 const runtime::Backend& backend();
 
-/// The signature's value_dim and kv_dtype are filled in. One that no kernel serves is an `unsupported` error.
-std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const Signature& signature);
+/// A KernelKey that no kernel serves is an `unsupported` error.
+std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const runtime::KernelKey& key);
 std::unique_ptr<runtime::BlockMasker> make_block_masker(passes::Optimised program, Device device);
 
 /// The source of every module that the result of make_kernels() can load, which is what a bundle holds: with
-/// derivatives in the program, for backward(); else for forward() and plan(), and if the signature has `backward`, for
-/// a plan that serves it. An empty `arch` is that of the signature's device.
-std::vector<std::string> module_sources(const passes::Optimised& program, const Signature& signature,
+/// derivatives in the program, for backward(); else for forward() and plan(), and if the key has `backward`, for
+/// a plan that serves it. An empty `arch` is that of the key's device.
+std::vector<std::string> module_sources(const passes::Optimised& program, const runtime::KernelKey& key,
                                         const std::string& arch = {});
 
 /// The same for make_block_masker().
@@ -32,7 +32,8 @@ std::string block_masker_source(const passes::Optimised& program);
 std::string arch_of_gpus(const std::string& name);
 
 /// For the formats cuda, ptx and cubin.
-std::string emit(const passes::Optimised& program, const experimental::EmitOptions& options);
+std::string emit(const passes::Optimised& program, const runtime::KernelKey& key,
+                 const experimental::EmitOptions& options);
 
 /// The driver's stream-ordered pool.
 std::shared_ptr<Allocator> default_allocator();

@@ -44,12 +44,12 @@ std::optional<schedule::Part> cheapest(const Kernels& kernels, const runtime::Pr
 
 }  // namespace
 
-Catalogue::Catalogue(const passes::Optimised& optimised, const Signature& signature, Target target)
+Catalogue::Catalogue(const passes::Optimised& optimised, const runtime::KernelKey& key, Target target)
     : score_tables([this] { return TableKernels::source(program_.score); },
                    [this](const Module& module, const Gpu&) { return TableKernels(module, program_.score); }),
       restride(Staging::source, Staging::kernel_in),
       round_sums(ParameterSums::source, ParameterSums::kernel_in),
-      program_(optimised, signature, std::move(target)) {
+      program_(optimised, key, std::move(target)) {
   for (const KernelFamily& family : kernel_families()) {
     if (family.add_forward != nullptr) family.add_forward(program_, forward_);
     if (family.add_backward != nullptr) family.add_backward(program_, backward_);

@@ -6,13 +6,14 @@
 
 #include "backends/cuda/audit/audit.hpp"
 #include "backends/cuda/families/family.hpp"
+#include "runtime/kernel_key.hpp"
 
 namespace maskl::cuda {
 
 class Catalogue {
  public:
-  /// It refers to `optimised`. Throws `unsupported` if no forward kernel serves the signature.
-  Catalogue(const passes::Optimised& optimised, const Signature& signature, Target target);
+  /// It refers to `optimised`. Throws `unsupported` if no forward kernel serves the key.
+  Catalogue(const passes::Optimised& optimised, const runtime::KernelKey& key, Target target);
 
   const DeviceProgram& program() const { return program_; }
   const Audit& audit() const { return audit_; }

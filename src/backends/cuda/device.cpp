@@ -8,8 +8,9 @@ namespace {
 
 class DeviceBackend final : public runtime::Backend {
  public:
-  std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const Signature& signature) const override {
-    return cuda::make_kernels(std::move(program), signature);
+  std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program,
+                                                 const runtime::KernelKey& key) const override {
+    return cuda::make_kernels(std::move(program), key);
   }
 
   std::unique_ptr<runtime::BlockMasker> make_block_masker(const ir::Program& mask, Device device) const override {

@@ -53,9 +53,9 @@ experimental::ExplainedPart explained(const Kernels& kernels, const runtime::Pro
 
 }  // namespace
 
-experimental::Explanation explain(const passes::Optimised& program, const Signature& signature, const std::string& arch,
-                                  const runtime::Problem& problem) {
-  const Catalogue catalogue(program, signature, Target::named(arch));
+experimental::Explanation explain(const passes::Optimised& program, const runtime::KernelKey& key,
+                                  const std::string& arch, const runtime::Problem& problem) {
+  const Catalogue catalogue(program, key, Target::named(arch));
   experimental::Explanation explanation{.reads = schedule::describe_reads(program.graph, program.score)};
   if (!runtime::has_queries(problem.batch)) return explanation;
   const schedule::Schedule chosen = catalogue.choose(problem);

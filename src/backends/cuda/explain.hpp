@@ -6,10 +6,11 @@
 #include "compiler/passes/pipeline.hpp"
 #include "maskl/experimental_schedules.hpp"
 #include "runtime/call.hpp"
+#include "runtime/kernel_key.hpp"
 
 namespace maskl::cuda {
 
-experimental::Explanation explain(const passes::Optimised& program, const Signature& signature, const std::string& arch,
-                                  const runtime::Problem& problem);
+experimental::Explanation explain(const passes::Optimised& program, const runtime::KernelKey& key,
+                                  const std::string& arch, const runtime::Problem& problem);
 
 }  // namespace maskl::cuda

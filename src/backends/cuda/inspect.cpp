@@ -8,9 +8,10 @@ namespace maskl::cuda {
 namespace {
 
 /// Of the first module that has the kernel, unless another is forced.
-std::string source_of(const passes::Optimised& program, const experimental::EmitOptions& options) {
+std::string source_of(const passes::Optimised& program, const runtime::KernelKey& key,
+                      const experimental::EmitOptions& options) {
   if (options.kernel == "plan") return Planner::source(ProgramData::of_mask(program));
-  const Catalogue catalogue(program, options.signature, Target::named(options.arch));
+  const Catalogue catalogue(program, key, Target::named(options.arch));
   std::string found;
   for (const DeferredModule* module : catalogue.all_modules(false)) {
     std::string source = module->source();
@@ -25,18 +26,19 @@ std::string source_of(const passes::Optimised& program, const experimental::Emit
 
 }  // namespace
 
-std::vector<std::string> module_sources(const passes::Optimised& program, const Signature& signature,
+std::vector<std::string> module_sources(const passes::Optimised& program, const runtime::KernelKey& key,
                                         const std::string& arch) {
-  const Catalogue catalogue(program, signature, Target::of(arch, signature.device));
+  const Catalogue catalogue(program, key, Target::of(arch, key.device));
   std::vector<std::string> sources;
-  for (const DeferredModule* module : catalogue.all_modules(signature.backward || program.derivatives)) {
+  for (const DeferredModule* module : catalogue.all_modules(key.backward || program.derivatives)) {
     sources.push_back(module->source());
   }
   return sources;
 }
 
-std::string emit(const passes::Optimised& program, const experimental::EmitOptions& options) {
-  std::string source = source_of(program, options);
+std::string emit(const passes::Optimised& program, const runtime::KernelKey& key,
+                 const experimental::EmitOptions& options) {
+  std::string source = source_of(program, key, options);
   if (options.format == experimental::Format::ptx) return compile(source, options.arch).ptx;
   if (options.format == experimental::Format::cubin) {
     const std::shared_ptr<const Image> image = cached_image(source, options.arch);

@@ -19,11 +19,11 @@ thread_local ModuleList needed;
 
 class DeviceKernels final : public runtime::Kernels {
  public:
-  DeviceKernels(passes::Optimised program, const Signature& signature)
+  DeviceKernels(passes::Optimised program, const runtime::KernelKey& key)
       : optimised_(std::move(program)),
-        signature_(signature),
-        gpu_(gpu_of(signature.device)),
-        catalogue_(optimised_, signature, Target::of(gpu_)),
+        key_(key),
+        gpu_(gpu_of(key.device)),
+        catalogue_(optimised_, key, Target::of(gpu_)),
         program_(catalogue_.program()) {}
 
   void prepare() const override {
@@ -79,7 +79,7 @@ class DeviceKernels final : public runtime::Kernels {
     CUstream stream = stream_of(queue.stream);
     const Schedule schedule = catalogue_.choose(problem);
     runtime::Operands operands = given;
-    Staging staging(signature_, program_.formats, problem.batch);
+    Staging staging(key_, program_.formats, problem.batch);
     staging.add_forward(operands);
     Audit::Call audit(catalogue_.audit(), gpu_, problem, plan, queue, operands);
     list_forward_modules(schedule);
@@ -115,7 +115,7 @@ class DeviceKernels final : public runtime::Kernels {
     const Part part = catalogue_.choose_backward(problem);
     runtime::Operands operands = given;
     runtime::GradientOperands gradients = given_gradients;
-    Staging staging(signature_, program_.formats, problem.batch);
+    Staging staging(key_, program_.formats, problem.batch);
     staging.add_backward(operands, gradients);
     Audit::Call audit(catalogue_.audit(), gpu_, problem, plan, queue, operands);
     needed.clear();
@@ -201,7 +201,7 @@ class DeviceKernels final : public runtime::Kernels {
   }
 
   passes::Optimised optimised_;
-  Signature signature_;
+  runtime::KernelKey key_;
   const Gpu& gpu_;
   Catalogue catalogue_;
   const DeviceProgram& program_;
@@ -209,8 +209,8 @@ class DeviceKernels final : public runtime::Kernels {
 
 }  // namespace
 
-std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const Signature& signature) {
-  return std::make_unique<DeviceKernels>(std::move(program), signature);
+std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const runtime::KernelKey& key) {
+  return std::make_unique<DeviceKernels>(std::move(program), key);
 }
 
 }  // namespace maskl::cuda

@@ -18,8 +18,8 @@ class Staging {
   static std::string source();
   static Kernel kernel_in(const Module& module, const Gpu& /*gpu*/) { return module.kernel("maskl_restride"); }
 
-  Staging(const Signature& signature, const Formats& formats, const abi::Batch& batch)
-      : signature_(signature), formats_(formats), batch_(batch) {}
+  Staging(const runtime::KernelKey& key, const Formats& formats, const abi::Batch& batch)
+      : key_(key), formats_(formats), batch_(batch) {}
 
   void add_forward(runtime::Operands& operands);
   void add_backward(runtime::Operands& operands, runtime::GradientOperands& gradients);
@@ -46,12 +46,12 @@ class Staging {
     Use use;
   };
 
-  Form keys(int heads, DType dtype) const { return {heads, signature_.head_dim, formats_.head_dim, dtype}; }
-  Form values(int heads, DType dtype) const { return {heads, signature_.value_dim, formats_.value_dim, dtype}; }
+  Form keys(int heads, DType dtype) const { return {heads, key_.head_dim, formats_.head_dim, dtype}; }
+  Form values(int heads, DType dtype) const { return {heads, key_.value_dim, formats_.value_dim, dtype}; }
   void add_inputs(runtime::Operands& operands);
   void add(runtime::Rows& tensor, const Form& form, Use use);
 
-  const Signature& signature_;
+  const runtime::KernelKey& key_;
   const Formats& formats_;
   const abi::Batch& batch_;
   std::array<Copy, 8> copies_;

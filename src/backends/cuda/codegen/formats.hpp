@@ -1,7 +1,8 @@
-// What of a signature is compiled into every attention kernel.
+// What of a KernelKey is compiled into every attention kernel.
 #pragma once
 
 #include "maskl/maskl.hpp"
+#include "runtime/kernel_key.hpp"
 
 namespace maskl::cuda {
 
@@ -13,8 +14,8 @@ struct Formats {
   bool paged;
   bool dropout;
 
-  /// A signature that no kernel serves is an `unsupported` error.
-  static Formats of(const Signature& signature);
+  /// A KernelKey that no kernel serves is an `unsupported` error.
+  static Formats of(const runtime::KernelKey& key);
 };
 
 }  // namespace maskl::cuda

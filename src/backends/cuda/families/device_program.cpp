@@ -12,11 +12,11 @@ Deferred<Planner> planner_of(const ProgramData& mask, bool transposed) {
 
 }  // namespace
 
-DeviceProgram::DeviceProgram(const passes::Optimised& program, const Signature& signature, Target chosen)
+DeviceProgram::DeviceProgram(const passes::Optimised& program, const runtime::KernelKey& key, Target chosen)
     : optimised(program),
-      device(signature.device),
+      device(key.device),
       target(std::move(chosen)),
-      formats(Formats::of(signature)),
+      formats(Formats::of(key)),
       mask(ProgramData::of_mask(program)),
       score(ProgramData::of_score(program)),
       traits(traits_of(mask)),

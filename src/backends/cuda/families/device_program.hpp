@@ -1,4 +1,4 @@
-// A program as the kernel families see it, for one signature and one GPU. Nothing here needs that GPU to be present.
+// A program as the kernel families see it, for one KernelKey and one GPU. Nothing here needs that GPU to be present.
 #pragma once
 
 #include <optional>
@@ -10,12 +10,13 @@
 #include "backends/cuda/plan/planner.hpp"
 #include "compiler/schedule/form.hpp"
 #include "compiler/schedule/tables.hpp"
+#include "runtime/kernel_key.hpp"
 
 namespace maskl::cuda {
 
 /// It refers to the optimised program, and its kernels refer to it.
 struct DeviceProgram {
-  DeviceProgram(const passes::Optimised& program, const Signature& signature, Target chosen);
+  DeviceProgram(const passes::Optimised& program, const runtime::KernelKey& key, Target chosen);
 
   const passes::Optimised& optimised;
   Device device;

@@ -3,40 +3,21 @@
 #include <limits>
 #include <random>
 
-#include "api/arguments/checks.hpp"
-#include "api/arguments/layout.hpp"
-#include "api/arguments/overlap.hpp"
-#include "api/variant.hpp"
+#include "compiler/ir/graph.hpp"
 #include "core/fail.hpp"
+#include "runtime/arguments/checks.hpp"
+#include "runtime/arguments/layout.hpp"
+#include "runtime/arguments/overlap.hpp"
 
-namespace maskl::api {
+namespace maskl::runtime {
 namespace {
-
-constexpr int largest_dim = 1 << 16;
-
-int checked_dim(std::string_view name, std::int64_t dim) {
-  if (dim < 1 || dim > largest_dim) fail(ErrorCode::argument, "{} must be 1 to {}; got {}", name, largest_dim, dim);
-  return static_cast<int>(dim);
-}
-
-void check_dtypes(DType dtype, DType kv_dtype) {
-  check_dtype("q", Tensor{.dtype = dtype}, {DType::bf16, DType::f16, DType::f32});
-  check_dtype("k", Tensor{.dtype = kv_dtype}, {dtype, DType::e4m3});
-}
-
-std::int64_t last_size(std::string_view name, const Tensor& tensor) {
-  if (tensor.rank != 3 && tensor.rank != 4) {
-    fail(ErrorCode::argument, "'{}' must have 4 axes, or 3 when packed; got {}", name, tensor.rank);
-  }
-  return tensor.shape[tensor.rank - 1];
-}
 
 float checked_finite(std::string_view name, float value) {
   if (!std::isfinite(value)) fail(ErrorCode::argument, "{} must be finite; got {}", name, value);
   return value;
 }
 
-runtime::PerHead cache_scale_of(std::string_view name, const std::optional<Value>& scale, const Inputs& inputs) {
+PerHead cache_scale_of(std::string_view name, const std::optional<Value>& scale, const Inputs& inputs) {
   if (!scale) return {.value = 1};
   if (inputs.k.dtype != DType::e4m3) {
     fail(ErrorCode::argument, "{} is for e4m3 keys and values; got {}", name, name_of(inputs.k.dtype));
@@ -54,7 +35,7 @@ runtime::PerHead cache_scale_of(std::string_view name, const std::optional<Value
   return {static_cast<const float*>(tensor->data), is_single ? 0 : tensor->strides[0]};
 }
 
-runtime::PerHead sinks_of(const std::optional<Tensor>& sinks, std::int64_t heads, Device device) {
+PerHead sinks_of(const std::optional<Tensor>& sinks, std::int64_t heads, Device device) {
   if (!sinks) return {.value = -std::numeric_limits<float>::infinity()};
   check_readable("sinks", *sinks, device);
   check_dtype("sinks", *sinks, {DType::f32});
@@ -105,12 +86,11 @@ Checked checked_output(std::string_view name, const Tensor& tensor, DType dtype,
   return output;
 }
 
-void add_outputs(runtime::Operands& operands, const Inputs& inputs, const Outputs& outputs,
-                 std::span<const Checked> read) {
+void add_outputs(Operands& operands, const Inputs& inputs, const Outputs& outputs, std::span<const Checked> read) {
   const bool packed = inputs.cu_seqlens_q.has_value();
   const auto rank = static_cast<std::size_t>(inputs.q.rank);
   auto shape = inputs.q.shape;
-  shape[rank - 1] = last_size("v", inputs.v);
+  shape[rank - 1] = shape_of(inputs.v).back();
   const Checked out = checked_output("out", outputs.out, inputs.q.dtype, {shape.data(), rank},
                                      packed ? "[tokens, heads, v's dim]" : "[batch, heads, length, v's dim]", read);
   check_apart_from_settings(out, inputs);
@@ -160,7 +140,7 @@ class GradientChecker {
 
 }  // namespace
 
-runtime::Rows rows_of(const Tensor& tensor, bool packed) {
+Rows rows_of(const Tensor& tensor, bool packed) {
   const auto& strides = tensor.strides;
   const int dim_axis = packed ? 2 : 3;
   const std::int64_t dim_stride = dim_axis < tensor.rank ? strides[dim_axis] : 0;
@@ -168,37 +148,10 @@ runtime::Rows rows_of(const Tensor& tensor, bool packed) {
   return {tensor.data, tensor.shape[0], tensor.shape[2], strides[0], strides[1], strides[2], dim_stride};
 }
 
-Signature tensor_signature(const Inputs& inputs) {
-  const int head_dim = checked_dim("q's dim", last_size("q", inputs.q));
-  if (last_size("k", inputs.k) != head_dim) {
-    fail(ErrorCode::argument, "k's dim must be {}, as q's is; q is {} and k is {}", head_dim,
-         text_of(shape_of(inputs.q)), text_of(shape_of(inputs.k)));
-  }
-  const int value_dim = checked_dim("v's dim", last_size("v", inputs.v));
-  if (!std::ranges::equal(shape_of(inputs.v).first(inputs.v.rank - 1), shape_of(inputs.k).first(inputs.k.rank - 1))) {
-    fail(ErrorCode::argument, "'v' must have k's shape {} but for its dim; got {}", text_of(shape_of(inputs.k)),
-         text_of(shape_of(inputs.v)));
-  }
-  check_device(inputs.q.device);
-  check_dtypes(inputs.q.dtype, inputs.k.dtype);
-  check_dtype("v", inputs.v, {inputs.k.dtype});
-  return {inputs.q.device,   inputs.q.dtype, head_dim, value_dim, inputs.k.dtype, inputs.page_table.has_value(), {},
-          inputs.dropout > 0};
-}
-
-Signature tensor_signature(const Signature& signature) {
-  const DType kv_dtype = signature.kv_dtype.value_or(signature.dtype);
-  check_device(signature.device);
-  check_dtypes(signature.dtype, kv_dtype);
-  const int head_dim = checked_dim("head_dim", signature.head_dim);
-  const int value_dim = signature.value_dim == 0 ? head_dim : checked_dim("value_dim", signature.value_dim);
-  return {signature.device, signature.dtype, head_dim, value_dim, kv_dtype, signature.paged, {}, signature.dropout};
-}
-
-runtime::Operands operands_of(const Inputs& inputs, const abi::Batch& batch, const Outputs* outputs) {
+Operands operands_of(const Inputs& inputs, const abi::Batch& batch, const Outputs* outputs) {
   const Device device = inputs.q.device;
   const std::array read{checked("q", inputs.q, device), checked("k", inputs.k, device), checked("v", inputs.v, device)};
-  runtime::Operands operands;
+  Operands operands;
   operands.q = rows_of(inputs.q, inputs.cu_seqlens_q.has_value());
   operands.k = rows_of(inputs.k, inputs.cu_seqlens_kv.has_value());
   operands.v = rows_of(inputs.v, inputs.cu_seqlens_kv.has_value());
@@ -208,7 +161,7 @@ runtime::Operands operands_of(const Inputs& inputs, const abi::Batch& batch, con
     operands.pages = {static_cast<const std::int32_t*>(table.data), table.strides[0], table.strides[1]};
   }
   operands.scale = inputs.scale ? checked_finite("scale", *inputs.scale)
-                                : static_cast<float>(1 / std::sqrt(static_cast<double>(last_size("q", inputs.q))));
+                                : static_cast<float>(1 / std::sqrt(static_cast<double>(shape_of(inputs.q).back())));
   operands.k_scale = cache_scale_of("k_scale", inputs.k_scale, inputs);
   operands.v_scale = cache_scale_of("v_scale", inputs.v_scale, inputs);
   operands.sinks = sinks_of(inputs.sinks, batch.heads, device);
@@ -217,8 +170,19 @@ runtime::Operands operands_of(const Inputs& inputs, const abi::Batch& batch, con
   return operands;
 }
 
-runtime::GradientOperands gradients_of(const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,
-                                       const std::vector<Parameter>& parameters, const RunOptions& options) {
+std::size_t differentiable_index(const std::vector<Parameter>& parameters, const std::string& name) {
+  const auto found = std::ranges::find_if(parameters, [&](const Parameter& known) { return known.type.name == name; });
+  if (found == parameters.end() || !found->in_score) {
+    fail(ErrorCode::binding, "'{}' has no gradient, because it is not a parameter of the score", name);
+  }
+  if (!is_real(ir::type_of(found->type.dtype))) {
+    fail(ErrorCode::binding, "'{}' has no gradient, because it holds {}, not floats", name, name_of(found->type.dtype));
+  }
+  return static_cast<std::size_t>(found - parameters.begin());
+}
+
+GradientOperands gradients_of(const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,
+                              const std::vector<Parameter>& parameters, const RunOptions& options) {
   if (!outputs.lse) fail(ErrorCode::argument, "backward needs the lse that forward wrote, but the outputs have none");
   if (inputs.dropout > 0 && !inputs.seed) {
     fail(ErrorCode::argument, "backward must drop what forward did, so give both calls the same seed; it has none");
@@ -238,12 +202,12 @@ runtime::GradientOperands gradients_of(const Inputs& inputs, const Outputs& outp
 
   const bool packed_q = inputs.cu_seqlens_q.has_value();
   const bool packed_kv = inputs.cu_seqlens_kv.has_value();
-  runtime::GradientOperands result{.d_out = rows_of(gradients.d_out, packed_q),
-                                   .d_lse = gradients.d_lse ? rows_of(*gradients.d_lse, packed_q) : runtime::Rows{},
-                                   .dq = rows_of(gradients.dq, packed_q),
-                                   .dk = rows_of(gradients.dk, packed_kv),
-                                   .dv = rows_of(gradients.dv, packed_kv),
-                                   .deterministic = options.deterministic};
+  GradientOperands result{.d_out = rows_of(gradients.d_out, packed_q),
+                          .d_lse = gradients.d_lse ? rows_of(*gradients.d_lse, packed_q) : Rows{},
+                          .dq = rows_of(gradients.dq, packed_q),
+                          .dk = rows_of(gradients.dk, packed_kv),
+                          .dv = rows_of(gradients.dv, packed_kv),
+                          .deterministic = options.deterministic};
   if (gradients.d_sinks) {
     if (!inputs.sinks) fail(ErrorCode::argument, "d_sinks is given, but the inputs have no sinks");
     result.d_sinks = checker.write_floats("d_sinks", *gradients.d_sinks, *inputs.sinks);
@@ -263,4 +227,4 @@ runtime::GradientOperands gradients_of(const Inputs& inputs, const Outputs& outp
   return result;
 }
 
-}  // namespace maskl::api
+}  // namespace maskl::runtime

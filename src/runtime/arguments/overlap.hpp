@@ -3,9 +3,9 @@
 
 #include <cstddef>
 
-#include "api/arguments/checks.hpp"
+#include "runtime/arguments/checks.hpp"
 
-namespace maskl::api {
+namespace maskl::runtime {
 
 /// Against the tensors of `inputs` other than q, k and v.
 void check_apart_from_settings(const Checked& written, const Inputs& inputs);
@@ -21,4 +21,4 @@ struct Region {
 void check_apart(const Region& region, const Inputs& inputs, const Outputs* outputs = nullptr,
                  const Gradients* gradients = nullptr);
 
-}  // namespace maskl::api
+}  // namespace maskl::runtime

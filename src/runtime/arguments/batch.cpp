@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <limits>
 
-#include "api/arguments/checks.hpp"
-#include "api/arguments/layout.hpp"
 #include "core/fail.hpp"
+#include "runtime/arguments/checks.hpp"
+#include "runtime/arguments/layout.hpp"
 
-namespace maskl::api {
+namespace maskl::runtime {
 namespace {
 
 /// The fields of Inputs that lay out the queries or the keys, and their names.
@@ -178,4 +178,4 @@ abi::Batch batch_of(const Inputs& inputs) {
   return batch;
 }
 
-}  // namespace maskl::api
+}  // namespace maskl::runtime

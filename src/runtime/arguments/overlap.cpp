@@ -1,8 +1,8 @@
-#include "api/arguments/overlap.hpp"
+#include "runtime/arguments/overlap.hpp"
 
 #include "maskl/experimental_options.hpp"
 
-namespace maskl::api {
+namespace maskl::runtime {
 namespace {
 
 /// Checks one written tensor against anything that may hold another.
@@ -44,4 +44,4 @@ void check_apart(const Region& region, const Inputs& inputs, const Outputs* outp
   apart.from("d_sinks", gradients->d_sinks);
 }
 
-}  // namespace maskl::api
+}  // namespace maskl::runtime

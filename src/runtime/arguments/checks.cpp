@@ -1,4 +1,4 @@
-#include "api/arguments/checks.hpp"
+#include "runtime/arguments/checks.hpp"
 
 #include <algorithm>
 #include <array>
@@ -9,7 +9,7 @@
 
 #include "core/fail.hpp"
 
-namespace maskl::api {
+namespace maskl::runtime {
 namespace {
 
 constexpr std::int64_t longest_axis = std::numeric_limits<std::int32_t>::max();
@@ -190,4 +190,4 @@ void check_apart(const Checked& output, const Checked& other) {
   }
 }
 
-}  // namespace maskl::api
+}  // namespace maskl::runtime

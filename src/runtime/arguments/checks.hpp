@@ -9,7 +9,7 @@
 
 #include "maskl/maskl.hpp"
 
-namespace maskl::api {
+namespace maskl::runtime {
 
 /// Such as "[2, 8, 128]".
 std::string text_of(std::span<const std::int64_t> numbers);
@@ -57,4 +57,4 @@ void check_writable(const Checked& output);
 /// Fails when an output shares a byte with another tensor. Interleaved views pass.
 void check_apart(const Checked& output, const Checked& other);
 
-}  // namespace maskl::api
+}  // namespace maskl::runtime
