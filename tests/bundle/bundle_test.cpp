@@ -79,9 +79,11 @@ TEST_CASE("kernels from an NVRTC that is too new for the driver count as stale",
 TEST_CASE("stale kernels are compiled again where NVRTC is", "[.with_nvrtc]") {
   std::string body = contents_of(fresh_path);
   body.erase(0, body.find('\n') + 1);
-  for (std::size_t at = 0; (at = body.find("\nkernel ", at)) != std::string::npos;) {
-    at = body.find('\n', at + 1);
-    body.replace(at + 1, 4, "0000");
+  for (const char* record : {"\nkernel ", "\ncompiler "}) {
+    for (std::size_t at = 0; (at = body.find(record, at)) != std::string::npos;) {
+      at = body.find('\n', at + 1);
+      body.replace(at + 1, 4, "0000");
+    }
   }
   const Bundle forbidden = load_bundle(with_checksum(body), {.allow_compiling = false});
   unsetenv("MASKL_NVRTC_DIR");
