@@ -124,7 +124,7 @@ def test_a_mask_by_layer_joins_windows_and_caps_and_frees_pages(tmp_path):
         "params": {"first": 4, "reach": [5, 9, 30, 60]},
         "layers": {"0": {"mask": None}, "3": {"mask": "window(w)", "params": {"w": 18}}},
     }
-    with engine(tmp_path, additional_config={"maskl": text}) as llm:
+    with engine(tmp_path, dtype="float32", additional_config={"maskl": text}) as llm:  # Gemma refuses float16
         assert [layer.sliding_window for layer in layers_of(llm)] == [24, None, 24, 18]
         results = generate(llm)
 
@@ -157,6 +157,7 @@ def test_a_mask_that_looks_ahead_and_a_score_take_each_requests_parameters(tmp_p
         )
 
 
+@pytest.mark.skipif(ON_GPU, reason="there, loading a draft needs vLLM's compiled operators")
 def test_a_draft_model_keeps_its_own_mask(tmp_path):
     model = saved(tmp_path, transformers.LlamaConfig(**SIZES))
     speculation = {"method": "draft_model", "model": str(tmp_path), "num_speculative_tokens": 2}

@@ -165,9 +165,8 @@ def test_requests_that_are_not_causal(configure, flags):
 
 
 @pytest.mark.parametrize("keeps_to_window", [False, True])
-def test_the_tokens_of_an_image_see_each_other(configure, monkeypatch, keeps_to_window):
-    with configure() as config:
-        monkeypatch.setattr(type(config.model_config), "is_mm_prefix_lm", True)
+def test_the_tokens_of_an_image_see_each_other(configure, keeps_to_window):
+    with configure('--hf-overrides {"is_mm_prefix_lm":true}') as config:
         ranges = {0: [(3, 9)], 2: [(60, 80), (84, 88)], 3: [(2, 20)]}
         layer = new_layer(config, per_layer_sliding_window=7, mm_prefix_clamp_sliding_window=keeps_to_window)
         out, qkv = run(config, layer, Requests(mm_req_doc_ranges=ranges))

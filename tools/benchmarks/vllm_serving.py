@@ -48,7 +48,7 @@ def give_flex_the_streaming_mask() -> None:
     Attention.block_sparsity_hint = BlockSparsityHint(may_keep)
 
 
-def new_engine(backend: str, mask: str, layers: int) -> Any:
+def new_engine(backend: str, mask: str, layers: int, mlp: int) -> Any:
     import transformers
     from vllm import LLM
     from vllm.platforms import current_platform
@@ -64,7 +64,7 @@ def new_engine(backend: str, mask: str, layers: int) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         transformers.LlamaConfig(
             architectures=["LlamaForCausalLM"],
-            intermediate_size=14336,
+            intermediate_size=mlp,
             num_hidden_layers=layers,
             num_key_value_heads=8,
             max_position_embeddings=longest,
@@ -97,10 +97,10 @@ def seconds_for(engine: Any, load: Load) -> float:
     return time.perf_counter() - start
 
 
-def serve(pipe: Any, backend: str, mask: str, layers: int) -> None:
+def serve(pipe: Any, backend: str, mask: str, layers: int, mlp: int) -> None:
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "WARNING"}
-    engine = new_engine(backend, mask, layers)
+    engine = new_engine(backend, mask, layers, mlp)
     for load in LOADS:
         if load.mask == mask:
             seconds_for(engine, load._replace(requests=2, generated=4))
@@ -109,12 +109,12 @@ def serve(pipe: Any, backend: str, mask: str, layers: int) -> None:
         pipe.send(seconds_for(engine, pipe.recv()))
 
 
-def start(loads: Sequence[Load], layers: int) -> dict[tuple[str, str], Any]:
+def start(loads: Sequence[Load], layers: int, mlp: int) -> dict[tuple[str, str], Any]:
     """A pipe to each engine, which says when it is ready."""
     context, pipes = multiprocessing.get_context("spawn"), {}
     for key in dict.fromkeys((backend, load.mask) for load in loads for backend in ("MASKL", load.rival)):
         pipes[key], theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, *key, layers), daemon=True).start()
+        context.Process(target=serve, args=(theirs, *key, layers, mlp), daemon=True).start()
         theirs.close()
     return pipes
 
@@ -135,10 +135,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=[load.name for load in LOADS])
     parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--mlp", type=int, default=14336, help="its width; with a small one, attention counts for more")
     parser.add_argument("--repeats", type=int, default=3, help="the best one counts")
     args = parser.parse_args()
     loads = [load for load in LOADS if args.only in (None, load.name)]
-    pipes = start(loads, args.layers)
+    pipes = start(loads, args.layers, args.mlp)
     for pipe in pipes.values():
         pipe.recv()
     for load in loads:

@@ -28,7 +28,7 @@ cat >"$site/maskl_stand_ins-0.dist-info/entry_points.txt" <<END
 [vllm.platform_plugins]
 stand_ins = maskl_stand_ins:platform
 [vllm.general_plugins]
-stand_ins = maskl_stand_ins:inspect_models_in_process
+stand_ins = maskl_stand_ins:start_quickly
 $(sed -n '/^\[project.entry-points."vllm.general_plugins"\]/{n;s/"//g;p}' pyproject.toml)
 END
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 sys.modules["vllm._C_stable_libtorch"] = ModuleType("vllm._C_stable_libtorch")
+vars(torch.accelerator).setdefault("empty_host_cache", lambda: None)  # a newer torch has it
 
 from vllm.platforms.cuda import CudaPlatform  # noqa: E402
 

@@ -8,8 +8,10 @@ def platform() -> str:
     return "maskl_stand_in_cpu.Platform" if interprets else "maskl_stand_in_gpu.Platform"
 
 
-def inspect_models_in_process() -> None:
-    """vLLM starts a process to read each model's class, which takes as long as the rest of a small test."""
+def start_quickly() -> None:
+    """vLLM would start a process to read each model's class, and compile samplers that greedy decoding never uses."""
+    from vllm import SamplingParams
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda function: function()
+    SamplingParams.for_sampler_warmup = staticmethod(lambda: SamplingParams(temperature=0))
