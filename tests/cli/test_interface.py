@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-COMMANDS = ["check", "emit", "show", "eval", "blocks", "run", "bench", "export", "cache", "doctor"]
+COMMANDS = ["check", "emit", "explain", "show", "eval", "blocks", "run", "bench", "export", "cache", "doctor"]
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -48,6 +48,8 @@ def test_the_version_is_the_librarys(masklc):
         ("show causal --len 4 --heads 2 --head 2", "less than"),
         ("emit sass causal", "ir|cuda|ptx|cubin|llvm"),
         ("emit cuda causal --trace", "emit ir"),
+        ("explain causal --layout packed --page-size 16", "--layout paged"),
+        ("explain causal --q-lens 1,2", "one side"),
         ("cache purge", "info|clear"),
     ],
 )

@@ -1,5 +1,6 @@
 #include "array.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <numbers>
@@ -15,6 +16,14 @@ using maskl::DType;
 using maskl::experimental::convert;
 
 constexpr std::int64_t elements_per_task = 1 << 16;
+
+/// For magnitudes up to 448.
+std::uint8_t nearest_e4m3(float value) {
+  constexpr int least_exponent = -6, mantissa_bits = 3;
+  const int exponent = std::max(std::ilogb(value), least_exponent);
+  const long steps = std::lrint(std::ldexp(std::abs(value), mantissa_bits - exponent));
+  return static_cast<std::uint8_t>((value < 0 ? 0x80 : 0) + ((exponent - least_exponent) << mantissa_bits) + steps);
+}
 
 }  // namespace
 
@@ -67,7 +76,11 @@ Array Array::normal(DType dtype, Shape shape, std::uint64_t seed) {
       values[index - begin] = radius * std::cos(angle);
       values[index - begin + 1] = radius * std::sin(angle);
     }
-    convert(values.data(), DType::f32, array.address_of(begin), dtype, end - begin);
+    if (dtype == DType::e4m3) {
+      std::transform(values.begin(), values.end() - 1, array.data<std::uint8_t>() + begin, nearest_e4m3);
+    } else {
+      convert(values.data(), DType::f32, array.address_of(begin), dtype, end - begin);
+    }
   });
   return array;
 }

@@ -39,6 +39,10 @@ class Array {
     return static_cast<T*>(data_.get());
   }
 
+  /// For arrays of i32 and i64.
+  std::int64_t integer(std::int64_t index) const {
+    return dtype_ == maskl::DType::i32 ? data<std::int32_t>()[index] : data<std::int64_t>()[index];
+  }
   /// For arrays of floats. Narrowing rounds to nearest, ties to even.
   double get(std::int64_t index) const;
   Array converted(maskl::DType dtype) const;

@@ -39,20 +39,20 @@ class Workload {
   explicit Workload(Call& call)
       : call_(call),
         sizes_(call.problem.sizes),
-        q_(normal(sizes_.q(), 0), call.device),
-        k_(normal(sizes_.k(), 1), call.device),
-        v_(normal(sizes_.v(), 2), call.device),
+        q_(normal(call.dtype, sizes_.q(), 0), call.device),
+        k_(normal(call.kv_dtype, sizes_.k(), 1), call.device),
+        v_(normal(call.kv_dtype, sizes_.v(), 2), call.device),
         out_({call.dtype, tokens_first(sizes_.out())}, call.device) {
-    call.inputs.q = q_.view().transposed(1, 2);
-    call.inputs.k = k_.view().transposed(1, 2);
-    call.inputs.v = v_.view().transposed(1, 2);
+    call.inputs.q = heads_first(q_.view());
+    call.inputs.k = heads_first(k_.view());
+    call.inputs.v = heads_first(v_.view());
     if (!call.problem.options.backward) return;
     lse_.emplace(Array(maskl::DType::f32, sizes_.lse()), call.device);
-    gradients_.emplace(call, normal(sizes_.out(), 3), true);
+    gradients_.emplace(call, normal(call.dtype, sizes_.out(), 3), true);
   }
 
   maskl::Outputs outputs() const {
-    return {.out = out_.view().transposed(1, 2), .lse = lse_ ? std::optional(lse_->view()) : std::nullopt};
+    return {.out = heads_first(out_.view()), .lse = lse_ ? std::optional(lse_->view()) : std::nullopt};
   }
   maskl::Gradients gradients() const { return gradients_ ? gradients_->on_device() : maskl::Gradients{}; }
 
@@ -71,8 +71,11 @@ class Workload {
     const Resident zeros({call_.dtype, tokens_first(sizes_.q())}, call_.device);
     const Resident lse({maskl::DType::f32, sizes_.lse()}, call_.device);
     inputs.dropout = 0;
-    inputs.q = zeros.view().transposed(1, 2);
-    maskl::compile(source).forward(inputs, {.out = outputs().out, .lse = lse.view()}, call_.run_options);
+    inputs.sinks.reset();
+    maskl::RunOptions options = call_.run_options;
+    options.clear_unused = true;
+    inputs.q = heads_first(zeros.view());
+    maskl::compile(source).forward(inputs, {.out = outputs().out, .lse = lse.view()}, options);
     call_.synchronize();
     const Array& logs = lse.fetch();
     std::int64_t pairs = 0;
@@ -81,9 +84,9 @@ class Workload {
   }
 
  private:
-  Array normal(const Shape& shape, std::uint64_t stream) const {
+  Array normal(maskl::DType dtype, const Shape& shape, std::uint64_t stream) const {
     const std::uint64_t seed = random_bits(call_.problem.options.seed, stream);
-    return Array::normal(call_.dtype, tokens_first(shape), seed);
+    return Array::normal(dtype, tokens_first(shape), seed);
   }
 
   const Call& call_;

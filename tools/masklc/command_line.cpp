@@ -138,8 +138,33 @@ class Flags {
            "The type of q, k and v (that of the files, else bf16; fp32 when running on the CPU)");
   }
 
+  /// How the tensors lie, and the options that a schedule may depend on.
+  void layout() {
+    group_ = "Layout";
+    choice("--layout", "contiguous|packed|paged", options_.layout,
+           {{"contiguous", Layout::contiguous}, {"packed", Layout::packed}, {"paged", Layout::paged}},
+           "How keys and values lie (contiguous; paged with --page-size)");
+    choice("--q-layout", "contiguous|packed", options_.q_layout,
+           {{"contiguous", Layout::contiguous}, {"packed", Layout::packed}},
+           "How queries lie (packed if keys are, or if keys are paged and queries' lengths are listed)");
+    count("--page-size", options_.page_size, 1, most_positions, "Keys in a page (16)");
+    text("--lens", "LIST", options_.lens, "Each sequence's queries and keys: a list or a file");
+    text("--q-lens", "LIST", options_.q_lens, "Each sequence's queries (--lens)");
+    text("--kv-lens", "LIST", options_.kv_lens, "Each sequence's keys (--lens)");
+    flag("--e4m3", options_.e4m3, "Keys and values are 8-bit floats");
+    flag("--sinks", options_.sinks, "Give each head a sink logit of 0");
+    flag("--batch-invariant", options_.batch_invariant, "Make each sequence's result independent of its batch");
+  }
+
   /// The program, its shapes and where it runs.
   void problem() {
+    problem_on_the_host();
+    choice("--device", "auto|cpu|cuda", options_.device,
+           {{"auto", std::nullopt}, {"cpu", maskl::Device::cpu()}, {"cuda", maskl::Device::cuda()}},
+           "Where to run (auto: the GPU if there is one)");
+  }
+
+  void problem_on_the_host() {
     program();
     group_ = "Shapes";
     count("--len", options_.len, 0, most_positions, "Queries and keys in a sequence; 4k is 4096");
@@ -153,9 +178,6 @@ class Flags {
     text("--kv-offset", "N|LIST", options_.kv_offset, "The first key's position (0)");
     real("--scale", options_.scale, "Multiplies each logit (1 / sqrt(head dim))");
     group_ = "Running";
-    choice("--device", "auto|cpu|cuda", options_.device,
-           {{"auto", std::nullopt}, {"cpu", maskl::Device::cpu()}, {"cuda", maskl::Device::cuda()}},
-           "Where to run (auto: the GPU if there is one)");
     count("--threads", options_.threads, 0, 4096, "CPU threads (0: OMP_NUM_THREADS, or every usable core)");
     flag("--check-reads", options_.check_reads, "Also fail on an index that counts from the end; slow");
     flag("--trust-reads", options_.trust_reads, "Let a read that is out of range give 0");
@@ -240,6 +262,14 @@ class CommandLine {
     flags.training();
     flags.program();
     flags.signature();
+    flags.layout();
+
+    Flags chosen = add("explain", explain, "Print the schedule that a GPU would run, and why",
+                       "'window(1024)' --q-len 1 --kv-len 32k --q-offset end --heads 32 --kv-heads 8 --page-size 16");
+    chosen.text("--arch", "NAME", options_.emit.arch, "The GPU to choose for (sm_90a)");
+    chosen.backward("Also explain backward");
+    chosen.problem_on_the_host();
+    chosen.layout();
   }
 
   void add_mask_commands() {
@@ -281,6 +311,7 @@ class CommandLine {
     timed.backward("Also time backward");
     timed.seed();
     timed.problem();
+    timed.layout();
   }
 
   void add_export_command() {

@@ -7,6 +7,7 @@ namespace masklc {
 
 Report check(const Options& options);
 Report emit(const Options& options);
+Report explain(const Options& options);
 Report show(const Options& options);
 Report eval(const Options& options);
 Report blocks(const Options& options);

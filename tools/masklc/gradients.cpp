@@ -20,7 +20,7 @@ Gradients::Gradients(const Call& call, const Array& d_out, bool token_major)
 
 maskl::Gradients Gradients::views(const std::function<maskl::Tensor(const Resident&)>& view_of) const {
   const auto rows = [&](const Resident& resident) {
-    return token_major_ ? view_of(resident).transposed(1, 2) : view_of(resident);
+    return token_major_ ? heads_first(view_of(resident)) : view_of(resident);
   };
   maskl::Gradients result{.d_out = rows(d_out_)};
   auto next = written_.begin();

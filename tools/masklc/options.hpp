@@ -18,6 +18,8 @@ struct Extent {
   bool operator==(const Extent&) const = default;
 };
 
+enum class Layout : std::uint8_t { contiguous, packed, paged };
+
 struct Options {
   std::string mask, score;
   std::vector<std::string> bindings, constants;
@@ -57,10 +59,15 @@ struct Options {
   std::vector<std::string> d_params;
   std::optional<float> dropout;
 
+  // emit, explain and bench
+  std::optional<Layout> layout, q_layout;
+  std::optional<std::int64_t> page_size;
+  std::string lens, q_lens, kv_lens;
+  bool e4m3 = false, sinks = false, batch_invariant = false;
+
   // export
   std::vector<std::string> types, archs;
   std::optional<bool> paged;
-  bool e4m3 = false;
 
   // cache
   bool clear = false;

@@ -9,27 +9,12 @@
 
 #include "program.hpp"
 #include "report.hpp"
+#include "sizes.hpp"
 
 namespace masklc {
 
-struct Sizes {
-  std::int64_t batch = 1, heads = 1, kv_heads = 1, q_len = 0, kv_len = 0, head_dim = 128, value_dim = 128;
-
-  Shape q() const { return {batch, heads, q_len, head_dim}; }
-  Shape k() const { return {batch, kv_heads, kv_len, head_dim}; }
-  Shape v() const { return {batch, kv_heads, kv_len, value_dim}; }
-  Shape out() const { return {batch, heads, q_len, value_dim}; }
-  Shape lse() const { return {batch, heads, q_len}; }
-};
-
-/// Models hold their tensors as [batch, length, heads, dim].
-inline Shape tokens_first(const Shape& shape) { return {shape[0], shape[2], shape[1], shape[3]}; }
-
-/// From the flags. Without a default, the lengths must be given.
-Sizes sizes_of(const Options& options, std::optional<std::int64_t> default_length = {});
-
 struct Problem {
-  Problem(const Options& given, const Sizes& chosen);
+  Problem(const Options& given, Sizes chosen);
 
   /// The position of a sequence's first query, and of its first key.
   Extent origin(std::int64_t sequence) const;
@@ -48,16 +33,19 @@ class Call {
   bool on_gpu() const { return device != maskl::Device::cpu(); }
   void synchronize() const;
   maskl::BlockMask block_mask(Extent block) const;
-  /// Adds the device, the dtype and the shapes.
-  void describe(Report& report) const;
+  /// Empties the sequences with other numbers of queries, if the inputs give each its own.
+  void keep_sequences(std::int64_t fewest_queries, std::int64_t most_queries);
+  /// Adds the device, or else the architecture, with the dtype, the shapes and the layout.
+  void describe(Report& report, const std::string& arch = {}) const;
 
   const Problem& problem;
   maskl::Device device;
-  maskl::DType dtype;
+  maskl::DType dtype, kv_dtype;
   maskl::Inputs inputs;  ///< q, k and v have their shapes, and no data.
   maskl::RunOptions run_options;
 
  private:
+  void lay_out();
   maskl::Tensor place(const Array& array);
   maskl::Offset place(const Offset& offset);
 

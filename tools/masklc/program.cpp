@@ -54,6 +54,14 @@ Array array_from(const std::string& value, Expected expected, const std::string&
   return parse_array(plain_text(bytes, path, options.encoding), expected, path);
 }
 
+Array integers_from(const std::string& value, const std::string& flag, const Options& options) {
+  Array array = array_from(value, {flag.substr(2), 1}, flag, options);
+  if (array.dtype() != DType::i32 && array.dtype() != DType::i64) {
+    fail("{} takes int32 or int64 values, not {}", flag, maskl::name_of(array.dtype()));
+  }
+  return array;
+}
+
 Expected expected_of(const maskl::Attention& attention, const std::string& name) {
   const auto type = type_by_use(attention, name);
   return type ? Expected{name, type->rank, is_float(type->dtype)} : Expected{name, 1};
@@ -139,11 +147,21 @@ Offset parse_offset(const std::string& text, const std::string& flag, const Opti
     fail<UsageError>("{} takes a number, a list or a file{}, not '{}'", flag, flag == "--q-offset" ? ", or end" : "",
                      text);
   }
-  Array positions = array_from(text, {flag.substr(2), 1}, flag, options);
-  if (positions.dtype() != DType::i32 && positions.dtype() != DType::i64) {
-    fail("{} takes int32 or int64 values, not {}", flag, maskl::name_of(positions.dtype()));
+  return integers_from(text, flag, options);
+}
+
+std::vector<std::int64_t> parse_lengths(const std::string& text, const std::string& flag, const Options& options) {
+  if (text.empty()) return {};
+  const Array list = integers_from(text, flag, options);
+  if (list.shape().size() > 1 || list.elements() == 0) {
+    fail("{} takes one length for each sequence, not the shape {}", flag, to_text(list.shape()));
   }
-  return positions;
+  std::vector<std::int64_t> lengths(list.elements());
+  for (std::int64_t i = 0; i < list.elements(); ++i) {
+    lengths[i] = list.integer(i);
+    if (lengths[i] < 0 || lengths[i] > 1 << 30) fail("{} takes lengths from 0 to 2^30, not {}", flag, lengths[i]);
+  }
+  return lengths;
 }
 
 std::string renamed(std::string_view text, std::string_view name, std::string_view replacement) {

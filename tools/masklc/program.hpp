@@ -36,6 +36,9 @@ std::optional<maskl::ParamType> type_by_use(const maskl::Attention& attention, s
 using Offset = std::variant<std::monostate, std::int64_t, maskl::AlignEnd, Array>;
 Offset parse_offset(const std::string& text, const std::string& flag, const Options& options);
 
+/// A list or a file, with one length for each sequence. Empty if the text is.
+std::vector<std::int64_t> parse_lengths(const std::string& text, const std::string& flag, const Options& options);
+
 /// MaskL text with each use of one name changed to another.
 std::string renamed(std::string_view text, std::string_view name, std::string_view replacement);
 bool mentions(std::string_view text, std::string_view name);

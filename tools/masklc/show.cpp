@@ -5,12 +5,12 @@
 
 #include "commands.hpp"
 #include "console.hpp"
+#include "density.hpp"
 #include "failure.hpp"
 #include "files.hpp"
 #include "numbers.hpp"
 #include "parallel.hpp"
 #include "picture.hpp"
-#include "problem.hpp"
 
 namespace masklc {
 namespace {
@@ -18,72 +18,11 @@ namespace {
 using maskl::Block;
 using maskl::BlockMask;
 
-/// The blocks of the sequence and head that are shown.
-std::span<const Block> plane_of(const BlockMask& mask, const Options& options) {
-  const std::int64_t plane = options.sequence % mask.batch * mask.heads + options.head % mask.heads;
-  return std::span(mask.blocks).subspan(plane * mask.rows * mask.columns, mask.rows * mask.columns);
-}
-
-/// Counts kept pairs in a rectangle of the mask, by posing it as a small problem whose offsets lie there. The names
-/// that would notice become parameters, which hold the whole problem's values.
-class Magnifier {
- public:
-  explicit Magnifier(const Call& call)
-      : call_(call), origin_(call.problem.origin(call.problem.options.sequence)), inputs_(call.inputs) {
-    const Sizes& sizes = call.problem.sizes;
-    maskl::Source source = call.problem.program.attention.source();
-    const maskl::Params wholes{
-        {"q_len", sizes.q_len}, {"kv_len", sizes.kv_len}, {"q_offset", origin_.rows}, {"kv_offset", origin_.columns}};
-    for (const auto& [name, value] : wholes) {
-      source.mask = renamed(source.mask, name, stand_in(name));
-      source.score = renamed(source.score, name, stand_in(name));
-    }
-    attention_ = maskl::compile(source);
-    for (const auto& [name, value] : wholes) {
-      if (type_by_use(*attention_, stand_in(name))) inputs_.params.push_back({stand_in(name), value});
-    }
-  }
-
-  std::int64_t kept(Extent corner, Extent size) {
-    inputs_.q_offset = origin_.rows + corner.rows;
-    inputs_.kv_offset = origin_.columns + corner.columns;
-    inputs_.q.shape[2] = size.rows;
-    inputs_.k.shape[2] = inputs_.v.shape[2] = size.columns;
-    const BlockMask pairs =
-        attention_->block_mask(inputs_, {.block_rows = 1, .block_columns = 1, .threads = 1, .trust_reads = true});
-    return std::ranges::count(plane_of(pairs, call_.problem.options), Block::full);
-  }
-
- private:
-  static std::string stand_in(const std::string& name) { return name + "_of_the_whole"; }
-
-  const Call& call_;
-  Extent origin_;
-  maskl::Inputs inputs_;
-  std::optional<maskl::Attention> attention_;
-};
-
 /// One plane of a block mask, with an estimate of how much its partial cells keep.
 class Cells {
  public:
-  Cells(const Call& call, const BlockMask& mask, Extent cell)
-      : blocks_(plane_of(mask, call.problem.options)),
-        grid_{mask.rows, mask.columns},
-        cell_(cell),
-        lengths_{call.problem.sizes.q_len, call.problem.sizes.kv_len},
-        partial_count_(std::ranges::count(blocks_, Block::partial)) {
-    if (partial_count_ > 0) partial_share_ = sample_partial_cells(call);
-  }
-
-  bool is_exact() const { return partial_count_ <= samples; }
-
-  double density() const {
-    double kept = 0;
-    for (std::int64_t index = 0; index < std::ssize(blocks_); ++index) {
-      if (blocks_[index] != Block::empty) kept += share_of(blocks_[index]) * area_of(size_of(index));
-    }
-    return kept / area_of(lengths_);
-  }
+  Cells(const BlockMask& mask, Plane plane, double partial_share)
+      : blocks_(blocks_of(mask, plane)), grid_{mask.rows, mask.columns}, partial_share_(partial_share) {}
 
   Picture draw(Extent size) const {
     Picture picture{size, std::vector<float>(size.rows * size.columns)};
@@ -103,8 +42,6 @@ class Cells {
   }
 
  private:
-  static constexpr std::int64_t samples = 256;
-
   static double area_of(Extent size) { return static_cast<double>(size.rows * size.columns); }
 
   static std::pair<std::int64_t, std::int64_t> cells_under(std::int64_t pixel, std::int64_t pixels,
@@ -115,36 +52,9 @@ class Cells {
 
   double share_of(Block block) const { return block == Block::partial ? partial_share_ : block == Block::full ? 1 : 0; }
 
-  Extent corner_of(std::int64_t index) const {
-    return {index / grid_.columns * cell_.rows, index % grid_.columns * cell_.columns};
-  }
-
-  Extent size_of(std::int64_t index) const {
-    const Extent corner = corner_of(index);
-    return {std::min(cell_.rows, lengths_.rows - corner.rows),
-            std::min(cell_.columns, lengths_.columns - corner.columns)};
-  }
-
-  /// Takes one cell at random from each of `samples` equal runs of the partial ones.
-  double sample_partial_cells(const Call& call) const {
-    Magnifier magnifier(call);
-    const std::int64_t runs = std::min(samples, partial_count_);
-    double kept = 0, area = 0;
-    std::int64_t index = -1, seen = 0;
-    for (std::int64_t run = 0; run < runs; ++run) {
-      const auto [first, end] = cells_under(run, runs, partial_count_);
-      const auto chosen = first + static_cast<std::int64_t>(random_bits(0, run) % (end - first));
-      while (seen <= chosen) seen += blocks_[++index] == Block::partial ? 1 : 0;
-      kept += static_cast<double>(magnifier.kept(corner_of(index), size_of(index)));
-      area += area_of(size_of(index));
-    }
-    return kept / area;
-  }
-
   std::span<const Block> blocks_;
-  Extent grid_, cell_, lengths_;
-  std::int64_t partial_count_;
-  double partial_share_ = 0;
+  Extent grid_;
+  double partial_share_;
 };
 
 /// Single pairs for short sequences, then coarser, up to the tiles themselves.
@@ -188,8 +98,10 @@ Report show(const Options& options) {
     const Extent cell{cell_side(sizes.q_len, options.block.rows), cell_side(sizes.kv_len, options.block.columns)};
     const BlockMask finer = cell == options.block ? BlockMask{} : call.block_mask(cell);
     const Progress progress("drawing");
-    const Cells cells(call, cell == options.block ? tiles : finer, cell);
-    const Picture picture = cells.draw(picture_size(sizes, options));
+    const BlockMask& cells = cell == options.block ? tiles : finer;
+    const Plane shown{options.sequence, options.head};
+    const Density kept = density_of(call, cells, cell, shown);
+    const Picture picture = Cells(cells, shown, kept.partial_share).draw(picture_size(sizes, options));
 
     Report report;
     if (options.output.empty()) {
@@ -197,16 +109,16 @@ Report show(const Options& options) {
     } else {
       write_file(options.output, as_png(picture));
     }
-    const std::span<const Block> plane = plane_of(tiles, options);
-    const double density = cells.density();
+    const std::span<const Block> plane = blocks_of(tiles, shown);
+    const double density = kept.kept_pairs / static_cast<double>(sizes.q_len * sizes.kv_len);
     const double skipped =
         static_cast<double>(std::ranges::count(plane, Block::empty)) / static_cast<double>(plane.size());
     report.line("shown", "{} queries down, {} keys across, for b = {}, h = {}", sizes.q_len, sizes.kv_len,
                 options.sequence, options.head);
-    report.line("density", "{}{}", percent(density), cells.is_exact() ? "" : " (partial tiles sampled)");
+    report.line("density", "{}{}", percent(density), kept.is_exact ? "" : " (partial tiles sampled)");
     report.line("skipped", "{} of the {} x {} tiles", percent(skipped), options.block.rows, options.block.columns);
     report.set("density", density);
-    report.set("density_is_exact", cells.is_exact());
+    report.set("density_is_exact", kept.is_exact);
     report.set("tiles_skipped", skipped);
     return report;
   });
