@@ -22,6 +22,10 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
+  /// The current phase also waits for this thread's earlier cp.async copies.
+  MASKL_INLINE void include_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
   /// Until the phase of this parity is complete. On a new barrier, parity 1 counts as complete.
   MASKL_INLINE void wait(u32 parity) {
     asm volatile(
@@ -34,6 +38,16 @@ struct Barrier {
         : "memory");
   }
 };
+
+/// A named barrier, for which `threads` counts those who arrive and those who wait. Number 0 is __syncthreads()'s.
+template <i32 threads>
+MASKL_INLINE void arrive_at_barrier(u32 number) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(threads) : "memory");
+}
+template <i32 threads>
+MASKL_INLINE void wait_at_barrier(u32 number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(threads) : "memory");
+}
 
 /// True in one lane of a converged warp.
 MASKL_INLINE bool elected() {

@@ -103,6 +103,12 @@ MASKL_INLINE i32 sum_before_warp(i32 warp_total, i32& carried) {
   return before;
 }
 
+/// The same for the earlier threads' values.
+MASKL_INLINE i32 sum_before_thread(i32 mine, i32& carried) {
+  const i32 through_mine = warp_prefix_sum(mine);
+  return sum_before_warp(__shfl_sync(all_lanes, through_mine, warp_size - 1), carried) + through_mine - mine;
+}
+
 /// From sm_90, a kernel that is launched to overlap the previous one can start once that one allows it, and must wait
 /// before it touches what that one writes.
 MASKL_INLINE void let_next_kernel_start() {

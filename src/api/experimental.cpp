@@ -1,5 +1,6 @@
 #include "maskl/experimental.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "api/backends.hpp"
@@ -91,9 +92,10 @@ void check_inputs(const Attention& attention, const Inputs& inputs) {
 }
 
 std::string emit(const Attention& attention, const EmitOptions& options) {
-  if (options.kernel != "forward" && options.kernel != "decode" && options.kernel != "backward" &&
-      options.kernel != "plan") {
-    fail(ErrorCode::argument, "the kernel to emit must be 'forward', 'decode', 'backward' or 'plan'; got '{}'",
+  constexpr std::array kernels{"forward", "decode", "latent", "gather", "backward", "plan"};
+  if (std::ranges::find(kernels, options.kernel) == kernels.end()) {
+    fail(ErrorCode::argument,
+         "the kernel to emit must be 'forward', 'decode', 'latent', 'gather', 'backward' or 'plan'; got '{}'",
          options.kernel);
   }
   const ir::Program written = inspect(attention, options.signature.params);

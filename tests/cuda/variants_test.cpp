@@ -16,6 +16,7 @@ constexpr std::array portable_archs{"sm_75", "sm_80", "sm_86", "sm_89", "sm_100"
 constexpr std::array attention_kernels{"forward", "decode", "backward", "statistics"};
 
 constexpr const char* documents = "q >= kv && doc[q] == doc[kv]";
+constexpr const char* listed_blocks = "causal && (chunk(64) || kv // 64 in top[h // 16, q])";
 constexpr const char* softcap = "softcap(score, 50)";
 constexpr const char* alibi = "score - slope[h] * abs(q - kv)";
 constexpr const char* relative_bias = "score + bias[h, clamp(kv - q, -64, 64) + 64]";
@@ -35,7 +36,8 @@ struct Variant {
 std::string source_of(const Variant& variant) {
   const ir::Program program = lang::Parsed({variant.mask, variant.score}).lower({}, lang::Purpose::Inspect).program;
   passes::PipelineOptions options;
-  if (variant.kernel == "backward" || variant.kernel == "statistics") options.backward.emplace();
+  if (variant.kernel == "backward" || variant.kernel == "statistics" || variant.kernel.starts_with("scatter"))
+    options.backward.emplace();
   const runtime::KernelKey key = runtime::key_of(variant.signature);
   for (const std::string& source : module_sources(passes::optimise(program, options), key, variant.arch)) {
     if (source.find("maskl_" + variant.kernel + "(") != std::string::npos) return source;
@@ -95,6 +97,23 @@ TEST_CASE("the mask's form picks Hopper's forward tile for narrow heads") {
     CHECK(has_tile(mask, "256 queries x 64 keys"));
   for (const char* mask : {"causal && layout[q // 16, kv // 16]", "kv // 64 in top[q // 64]"})
     CHECK(has_tile(mask, "128 queries x 128 keys"));
+}
+
+TEST_CASE("the gathering kernels compile without spills", "[gather]") {
+  check({"sm_90a", "latent", {.head_dim = 576, .value_dim = 512, .paged = true}, "", "causal"});
+  for (const char* kernel : {"gather", "runs", "scatter_keys", "scatter_rows"})
+    check({"sm_90a", kernel, {}, "", listed_blocks});
+  check({"sm_75", "gather", {.dtype = DType::f16}, "", listed_blocks});
+}
+
+TEST_CASE("every common gathering kernel compiles without spills", "[.][every_variant]") {
+  for (const char* score : {"", alibi, softcap}) {
+    check({"sm_90a", "latent", {.head_dim = 576, .value_dim = 512, .paged = true}, score, "causal && kv in top[b, q]"});
+  }
+  const std::string arch = GENERATE("sm_90a", "sm_80", "sm_86", "sm_120");
+  for (const char* kernel : {"gather", "runs", "scatter_keys", "scatter_rows"}) {
+    for (const int dim : {64, 128}) check({arch, kernel, {.head_dim = dim}, dim == 64 ? alibi : "", listed_blocks});
+  }
 }
 
 TEST_CASE("the portable kernels compile without spills for every architecture") {

@@ -42,6 +42,7 @@ def looked_up(dense):
         ("windowed_decoding", "[300, 100]"),
         ("multimodal_decoding", "decoding: 250 tokens"),
         ("packed_inference", "171 of 251"),
+        ("selection", "DeepSeek: lists [1, 256, 16]"),
     ],
 )
 def test_an_example_runs(device, example, name, printed, monkeypatch, capsys):
@@ -146,3 +147,37 @@ def test_packed_sequences_fill_the_buffer_under_either_alignment(device, example
     for rows, keys, q_len, kv_len in zip(*spans, q_lens, kv_lens, strict=True):
         sequence = [each[None].transpose(1, 2) for each in (out[rows], q[rows], k[keys], v[keys])]
         assert_attention(*sequence, causal, q_offset=kv_len - q_len if bottom_right else 0)
+
+
+def among_best(affinity, allowed, count):
+    """By counting the allowed columns that beat each one."""
+    beaten_by = ((affinity[..., None, :] > affinity[..., None]) & allowed[..., None, :]).sum(-1)
+    return allowed & (beaten_by < count)
+
+
+@pytest.mark.parametrize("picker", ["nsa_blocks", "moba_blocks"])
+def test_each_query_keeps_its_own_block_and_its_best_earlier_ones(device, example, picker):
+    selection, (q, k, v) = example("selection"), learned(*qkv(device, 200, batch=1))
+    at = torch.arange(200, device=device)
+    means = torch.stack([k[:, :, first : first + 32].float().mean(2) for first in range(0, 192, 32)], 2)
+    affinity = q.float() @ means.repeat_interleave(2, 1).mT / 8
+    past = at[:6] < at[:, None] // 32
+    if picker == "nsa_blocks":
+        affinity = affinity.masked_fill(~past, -1e30).softmax(-1).view(1, 2, 2, 200, 6).sum(2).repeat_interleave(2, 1)
+    chosen = torch.nn.functional.pad(among_best(affinity, past, 2), (0, 1))
+
+    def keeps(b, h, q, kv):
+        return (q >= kv) & ((q // 32 == kv // 32) | chosen[b, h, q, kv // 32])
+
+    out = selection.attend_to_blocks(q, k, v, getattr(selection, picker)(q, k, 32, 2), 32)
+    assert_gradients(out, [q, k, v], lambda *exact: reference(*exact, keeps))
+
+
+def test_each_query_keeps_the_latent_tokens_that_the_indexer_ranks_first(device, example):
+    selection = example("selection")
+    q, latent = randn(device, 1, 4, 90, 576), randn(device, 1, 1, 90, 576)
+    index_q, index_k, weights = (randn(device, 1, *shape).float().abs() for shape in ((3, 90, 8), (1, 90, 8), (3, 90)))
+    affinity = torch.einsum("bhqd,bkd,bhq->bqk", index_q, index_k[:, 0], weights)
+    dense = among_best(affinity, torch.ones(90, 90, dtype=torch.bool, device=device).tril(), 10)
+    out = selection.attend_to_tokens(q, latent, selection.deepseek_tokens(index_q, index_k, weights, 10), 512)
+    assert_attention(out, q, latent, latent[..., :512], looked_up(dense))

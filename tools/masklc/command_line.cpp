@@ -255,7 +255,7 @@ class CommandLine {
                                   {"cubin", Format::cubin},
                                   {"llvm", Format::llvm}};
     flags.choice("FORMAT", "ir|cuda|ptx|cubin|llvm", options_.emit.format, formats, "What to print")->required();
-    flags.text("--kernel", "NAME", options_.emit.kernel, "forward, decode, backward or plan (forward)");
+    flags.text("--kernel", "NAME", options_.emit.kernel, "forward, decode, latent, gather, backward or plan (forward)");
     flags.text("--arch", "NAME", options_.emit.arch, "The GPU to compile for (sm_90a)");
     flags.flag("--trace", options_.trace, "With ir, also list the simplifier's rewrites");
     flags.output("FILE", "Write the code there");

@@ -30,7 +30,8 @@ template <class Kernels>
 std::optional<schedule::Part> cheapest(const Kernels& kernels, const runtime::Problem& problem,
                                        schedule::QueryCounts queries) {
   const auto rank = [&](const schedule::Part& part) {
-    return std::tuple(!schedule::is_forced(kernels[part.kernel]->name()), part.estimate.microseconds);
+    return std::tuple(!schedule::is_forced(kernels[part.kernel]->name()),
+                      part.estimate.microseconds - part.estimate.spared_microseconds);
   };
   std::optional<schedule::Part> best;
   for (std::size_t i = 0; i < kernels.size(); ++i) {

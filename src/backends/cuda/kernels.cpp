@@ -65,7 +65,7 @@ class DeviceKernels final : public runtime::Kernels {
     catalogue_.audit().add_plan_modules(problem, needed);
     load_missing(needed, gpu_);
 
-    Carver memory = past_mask_tables(problem, plan);
+    Carver memory = past_mask_tables(problem, schedule, plan);
     const Bindings bindings{mask_words.data(), nullptr, stream_of(queue.stream)};
     for (const Part& part : schedule.forward()) forward_of(part).plan({problem, part}, memory, bindings);
     if (const std::optional<Part>& part = schedule.backward)
@@ -98,7 +98,7 @@ class DeviceKernels final : public runtime::Kernels {
     audit.search_score(workspace);
     if (audit.reads_plan_tail()) audit.find_verdicts(past_parts(problem, schedule, plan));
 
-    Carver parts = past_mask_tables(problem, plan);
+    Carver parts = past_mask_tables(problem, schedule, plan);
     const Bindings bindings{mask_words.data(), score_words.data(), stream, counter};
     if (program_.score.has_tables()) catalogue_.score_tables->launch(problem.batch, bindings.score, stream);
     for (const Part& part : schedule.forward())
@@ -168,14 +168,17 @@ class DeviceKernels final : public runtime::Kernels {
   }
 
   /// A plan holds the mask's tables, each forward part, and then backward's. This writes the mask's Data to mask_words.
-  Carver past_mask_tables(const runtime::Problem& problem, const void* plan) const {
-    Carver memory = Audit::past_seal(problem, plan);
-    program_.mask.pack(problem, memory, mask_words);
-    return memory;
+  Carver past_mask_tables(const runtime::Problem& problem, const Schedule& schedule, const void* plan) const {
+    const Carver before = Audit::past_seal(problem, plan);
+    Carver after = before;
+    program_.mask.pack(problem, after, mask_words);
+    const bool are_read = !program_.mask.program().counts.empty() || schedule.backward ||
+                          std::ranges::any_of(schedule.forward(), &Part::reads_token_tables);
+    return are_read ? after : before;
   }
 
   Carver past_forward_parts(const runtime::Problem& problem, const Schedule& schedule, const void* plan) const {
-    Carver memory = past_mask_tables(problem, plan);
+    Carver memory = past_mask_tables(problem, schedule, plan);
     for (const Part& part : schedule.forward()) forward_of(part).reserve_plan({problem, part}, memory);
     return memory;
   }

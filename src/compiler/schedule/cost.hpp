@@ -48,7 +48,8 @@ struct Estimate {
   double microseconds = 0;
   double tiles = 0;
   double bytes = 0;
-  double fullness = 0;  ///< The share of the SMs' time in which they have work.
+  double fullness = 0;             ///< The share of the SMs' time in which they have work.
+  double spared_microseconds = 0;  ///< Planning that the other candidates need, and this one does not.
 };
 Estimate estimate(const Work& work, int multiprocessors);
 

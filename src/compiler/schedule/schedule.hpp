@@ -26,6 +26,7 @@ struct Part {
   Estimate estimate{};
   /// Whether the score's table of pairs comes as a tile, by TMA. It alone follows the score, and no plan depends on it.
   bool loads_table_tile = false;
+  bool reads_token_tables = true;  ///< The mask's. Those of a selection would hold a search for every key.
 };
 
 class Schedule {

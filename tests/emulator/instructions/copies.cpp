@@ -148,6 +148,20 @@ void emit_wait_for_loads(Statement& s, Reg kept) {
   });
 }
 
+/// The copies then end as bulk ones do.
+void emit_arrival_of_loads(Statement& s) {
+  s.take_one({"arrive"});
+  s.ignore({"shared", "shared::cta", "b64"});
+  s.emit([operand = s.operand(0)](Warp& warp, Lanes lanes) {
+    Mbarrier& barrier = warp.block.mbarrier(address_in(warp, operand, std::countr_zero(lanes)));
+    warp.loads.commit(lanes);
+    for (CopyGroups::Copy& copy : warp.loads.take(lanes, 0)) {
+      barrier.expect(copy.transfer.bytes);
+      warp.block.loads.push_back({std::move(copy.transfer), &barrier});
+    }
+  });
+}
+
 void emit_wait_for_stores(Statement& s) {
   s.ignore({"read"});
   s.emit([kept = s[0]](Warp& warp, Lanes lanes) {
@@ -170,6 +184,8 @@ bool decode_copy(Statement& s) {
   const bool is_bulk = s.take("bulk");
   if (s.take("commit_group")) {
     emit_commit(s, is_bulk);
+  } else if (s.take("mbarrier")) {
+    emit_arrival_of_loads(s);
   } else if (s.take("wait_all")) {
     emit_commit(s, false);
     emit_wait_for_loads(s, s.constant(0));

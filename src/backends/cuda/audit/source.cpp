@@ -8,7 +8,9 @@
 #include "backends/cuda/codegen/expression.hpp"
 #include "backends/cuda/codegen/program.hpp"
 #include "compiler/passes/bad_reads.hpp"
+#include "compiler/passes/expr.hpp"
 #include "compiler/passes/prover/corners.hpp"
+#include "compiler/schedule/selection.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -68,6 +70,21 @@ std::string row_checks(const ProgramData& program, std::size_t first_number) {
       rows.differ_by_sequence, rows.differ_by_head, statements);
 }
 
+/// A selection's schedule may leave the token tables out, so its mask computes their values itself.
+std::string mask_source(const DeviceProgram& program) {
+  const passes::Optimised& given = program.optimised;
+  if (given.mask.tokens.empty() || !schedule::selection_of(given.graph, given.mask)) {
+    return emit_program(program.mask, {.name = "Mask"});
+  }
+  passes::Optimised untabled = given;
+  passes::Builder builder(untabled.graph);
+  const auto compute_token = [&](passes::Expr, passes::Expr x) {
+    return x.op() == ir::Op::Token ? builder[given.mask.tokens[static_cast<std::size_t>(x.imm())].value] : x;
+  };
+  untabled.mask.value = passes::rewrite(builder[given.mask.value], compute_token).id();
+  return emit_program(ProgramData::of_mask(untabled), {.name = "Mask"});
+}
+
 std::string backward_source(const ProgramData& mask) {
   return emit_file(
       std::array<std::string_view, 1>{"audit/audit.cuh"},
@@ -110,7 +127,7 @@ std::string audit_source(const DeviceProgram& program) {
       "static constexpr bool paged = {};\nstatic constexpr bool dropout = {};\n}};\n\n",
       stored_type(formats.dtype), stored_type(formats.kv_dtype), formats.head_dim, formats.value_dim, formats.paged,
       formats.dropout);
-  text += emit_program(mask, {.name = "Mask"});
+  text += mask_source(program);
   text += emit_program(program.score, {.name = "Score", .coarse_tanh = formats.dtype == DType::bf16});
   text += fmt::format("struct MaskChecks {{\nusing Data = Mask::Data;\n{}{}{}}};\n", tensor_list(mask),
                       corner_bounds(mask), row_checks(mask, 0));

@@ -7,6 +7,7 @@ std::span<const KernelFamily> kernel_families() {
       {add_hopper_forward, add_hopper_backward},
       {add_portable_forward, add_portable_backward},
       {add_decoding, nullptr},
+      {add_gathering, add_gathering_backward},
   };
   return families;
 }

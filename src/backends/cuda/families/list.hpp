@@ -15,5 +15,7 @@ void add_hopper_backward(const DeviceProgram& program, BackwardKernels& kernels)
 void add_portable_forward(const DeviceProgram& program, ForwardKernels& kernels);
 void add_portable_backward(const DeviceProgram& program, BackwardKernels& kernels);
 void add_decoding(const DeviceProgram& program, ForwardKernels& kernels);
+void add_gathering(const DeviceProgram& program, ForwardKernels& kernels);
+void add_gathering_backward(const DeviceProgram& program, BackwardKernels& kernels);
 
 }  // namespace maskl::cuda

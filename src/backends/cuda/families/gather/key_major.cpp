@@ -1,0 +1,140 @@
+#include "backends/cuda/families/gather/key_major.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "backends/cuda/families/attention_module.hpp"
+#include "backends/cuda/families/gather/lists_code.hpp"
+#include "backends/cuda/families/operands.hpp"
+
+namespace maskl::cuda {
+namespace {
+
+constexpr int item_rows = 256;
+/// Each run of each row leaves a partial result. Rather than take more memory than this, other kernels run.
+constexpr double most_partial_bytes = 8.0 * (1 << 30);
+
+}  // namespace
+
+bool KeyMajor::suits(const DeviceProgram& program, const ListPlanner& planner, const Tiles& tiles) {
+  return run_keys_of(planner.selection().value()).value_or(0) >= tiles.columns / 2 && tiles.value_parts == 1 &&
+         program.formats.kv_dtype == program.formats.dtype && (planner.selection()->row_uses() & ir::uses_q) != 0;
+}
+
+KeyMajor::KeyMajor(const DeviceProgram& program, std::shared_ptr<const ListPlanner> planner, const Tiles& tiles,
+                   double step_microseconds)
+    : ForwardKernel(describe("portable key-major", tiles)),
+      program_(program),
+      planner_(std::move(planner)),
+      tiles_(tiles),
+      step_microseconds_(step_microseconds),
+      run_keys_(run_keys_of(planner_->selection().value()).value()),
+      inverter_(run_keys_),
+      kernels_([this] { return source(); },
+               [this](const Module& module, const Gpu&) {
+                 return Kernels{module.kernel("maskl_runs", tiles_.shared_bytes),
+                                module.kernel("maskl_remainders", tiles_.shared_bytes)};
+               }) {}
+
+std::string KeyMajor::source() const {
+  return attention_source(program_, program_.score,
+                          {.title = name(),
+                           .tiles = tiles_,
+                           .includes = {"gather/key_major.cuh"},
+                           .entries = planner_->declaration() + list_entry("runs", "KeyMajorArguments", tiles_) +
+                                      list_entry("remainders", "KeyMajorArguments", tiles_)});
+}
+
+Inverter::Shape KeyMajor::shape_of(const schedule::Part& part) const {
+  return {.chunk_queries = part.queries.most,
+          .item_queries = item_rows / part.packed_heads,
+          .item_keys = run_keys_,
+          .bins_others = false};
+}
+
+std::optional<schedule::Part> KeyMajor::propose(const runtime::Problem& problem, schedule::QueryCounts queries) const {
+  const abi::Batch& batch = problem.batch;
+  const int heads = planner_->heads_per_list(batch);
+  if (problem.batch_invariant || queries.most <= abi::max_decode_queries || heads >= abi::warp_rows)
+    return std::nullopt;
+  schedule::Part part{.queries = queries,
+                      .rows = schedule::RowOrder::list,
+                      .keys = program_.formats.paged ? schedule::KeyOrder::pages : schedule::KeyOrder::in_order,
+                      .packed_heads = heads,
+                      .tile = {1, tiles_.columns},
+                      .reads_token_tables = false};
+  if (!planner_->fits({problem, part})) return std::nullopt;
+  const abi::ListPlan slots = planner_->slots_of({problem, part});
+  const double partial_bytes = (program_.formats.value_dim + 2.0) * sizeof(float) * heads;
+  if (!inverter_.fits(slots, shape_of(part)) || partial_bytes * slots.count * slots.room > most_partial_bytes) {
+    return std::nullopt;
+  }
+
+  const schedule::Extents extents = schedule::extents_of(batch, queries);
+  const double planes = extents.sequences * batch.heads / heads;
+  const double pairs = planes * extents.queries * std::ceil(planner_->listed_keys(problem, extents) / run_keys_);
+  const double run_tiles = pairs * heads / tiles_.rows + std::min(pairs, planes * extents.keys / run_keys_) / 2;
+  const double groups = planes * std::ceil(extents.queries * heads / tiles_.rows);
+  const double all_steps =
+      run_tiles * std::ceil(1.0 * run_keys_ / tiles_.columns) + groups * planner_->other_keys() / tiles_.columns;
+  const double steps = all_steps / (run_tiles + groups);
+  part.estimate = schedule::estimate({.items = run_tiles + groups,
+                                      .steps = {steps, steps},
+                                      .step_microseconds = step_microseconds_,
+                                      .item_microseconds = step_microseconds_,
+                                      .resident_blocks = tiles_.resident_blocks,
+                                      .bytes = 2.5 * pairs * partial_bytes,
+                                      .fixed_microseconds = 20},
+                                     program_.target.multiprocessors);
+  part.estimate.spared_microseconds = planner_->search_microseconds(problem, extents);
+  return part;
+}
+
+void KeyMajor::add_plan_modules(const schedule::Part* /*part*/, ModuleList& modules) const {
+  planner_->add_modules(modules);
+  inverter_.add_modules(modules);
+}
+
+void KeyMajor::add_launch_modules(const schedule::Part* /*part*/, ModuleList& modules) const {
+  modules.push_back(&kernels_);
+}
+
+void KeyMajor::reserve_plan(const Assignment& work, Carver& plan) const {
+  inverter_.lay_out(planner_->lay_out(work, plan).lists, shape_of(work.part), plan);
+}
+
+void KeyMajor::plan(const Assignment& work, Carver& plan, const Bindings& bindings) const {
+  const ListPlanner::Layout layout = planner_->lay_out(work, plan);
+  planner_->fill_counts(work.problem.batch, bindings);
+  planner_->launch(layout, bindings);
+  inverter_.launch(layout.lists, inverter_.lay_out(layout.lists, shape_of(work.part), plan), bindings.stream);
+}
+
+abi::Partials KeyMajor::take_partials(const Assignment& work, Carver& workspace) const {
+  const abi::ListPlan slots = planner_->slots_of(work);
+  return {workspace.take<abi::PartialWeight>({slots.count, slots.room, slots.heads}),
+          workspace.take<float>({slots.count, slots.room, slots.heads, program_.formats.value_dim})};
+}
+
+void KeyMajor::reserve_workspace(const Assignment& work, Carver& workspace) const { take_partials(work, workspace); }
+
+void KeyMajor::launch(const Assignment& work, Carver& plan, Carver& workspace, const runtime::Operands& operands,
+                      const Bindings& bindings) const {
+  abi::KeyMajorArguments arguments{};
+  set_operands(arguments, operands);
+  arguments.partials = take_partials(work, workspace);
+  arguments.plan = planner_->lay_out(work, plan).lists;
+  arguments.stamp = operands.stamp;
+  arguments.inversion = inverter_.lay_out(arguments.plan, shape_of(work.part), plan);
+  schedule::Part grouped = work.part;
+  grouped.tile.queries = tiles_.rows / grouped.packed_heads;
+  arguments.groups = planner_->slots_of({work.problem, grouped});
+
+  const std::initializer_list<const void*> all{&arguments, bindings.mask, bindings.score};
+  kernels_->runs.launch({inverter_.most_items(arguments.plan, shape_of(work.part)), tiles_.threads()}, bindings.stream,
+                        all);
+  kernels_->remainders.launch({arguments.groups.count, tiles_.threads()}, bindings.stream, all);
+}
+
+}  // namespace maskl::cuda
