@@ -21,10 +21,17 @@ def window(q_len, kv_len, size=100):
 
 def assert_counts(part, planes):
     rows, columns = part["tile"]
-    visited = sum(len(np.unique(np.argwhere(plane) // (rows, columns), axis=0)) for plane in planes)
+    tiles = [
+        plane[top : top + rows, left : left + columns]
+        for plane in planes
+        for top in range(0, plane.shape[0], rows)
+        for left in range(0, plane.shape[1], columns)
+    ]
+    visited = [tile.size for tile in tiles if tile.any()]
     kept = sum(plane.sum() for plane in planes)
-    assert (part["visited_tiles"], part["kept_pairs"], part["kept_is_exact"]) == (visited, kept, True)
-    assert part["kept_share"] == pytest.approx(kept / (visited * rows * columns))
+    assert (part["visited_tiles"], part["kept_pairs"], part["kept_is_exact"]) == (len(visited), kept, True)
+    assert part["kept_share"] == pytest.approx(kept / sum(visited))
+    assert part["within_sequences"] == pytest.approx(np.mean(visited) / (rows * columns))
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])

@@ -99,7 +99,7 @@ Density density_of(const Call& call, const BlockMask& mask, Extent cell, std::op
     (blocks[index] == Block::full ? full_area : partial_area) += cell_at(index).area();
     partial_count += blocks[index] == Block::partial ? 1 : 0;
   }
-  if (partial_count == 0) return {.kept_pairs = full_area};
+  if (partial_count == 0) return {.visited_pairs = full_area, .kept_pairs = full_area};
 
   // One cell at random from each of so many equal runs of the partial ones.
   const std::int64_t runs = std::min(samples_for(mask), partial_count);
@@ -113,7 +113,7 @@ Density density_of(const Call& call, const BlockMask& mask, Extent cell, std::op
     kept += static_cast<double>(magnifier.kept(cell_at(index)));
     area += cell_at(index).area();
   }
-  return {full_area + partial_area * kept / area, kept / area, runs == partial_count};
+  return {full_area + partial_area, full_area + partial_area * kept / area, kept / area, runs == partial_count};
 }
 
 }  // namespace masklc

@@ -16,6 +16,7 @@ struct Plane {
 std::span<const maskl::Block> blocks_of(const maskl::BlockMask& mask, Plane plane);
 
 struct Density {
+  double visited_pairs = 0;  ///< Those in cells that are not empty.
   double kept_pairs = 0;
   double partial_share = 0;  ///< Of the pairs in partial cells.
   bool is_exact = true;      ///< False if only some of those cells were counted.

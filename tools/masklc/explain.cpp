@@ -38,7 +38,7 @@ void add_choice(Report& report, const std::string& path, const ExplainedPart& pa
   report.set(path + "rivals", part.rivals);
 }
 
-/// A tile counts whole, even where it hangs over a sequence's end.
+/// What the mask wastes is told apart from what hangs over the sequences' ends.
 void add_kept_share(Report& report, const std::string& path, const ExplainedPart& part, const Problem& problem) {
   report.set(path + "visits_tiles", part.visits_tiles);
   if (!part.visits_tiles) {
@@ -53,14 +53,18 @@ void add_kept_share(Report& report, const std::string& path, const ExplainedPart
   const std::int64_t copies = problem.sizes.batch * problem.sizes.heads / (mask.batch * mask.heads);
   report.set(path + "visited_tiles", stored * copies);
   if (stored == 0) {
-    report.line("  kept", "it visits no tile");
+    report.line("  visits", "no tile");
     return;
   }
   const Progress progress("counting kept pairs");
   const Density density = density_of(call, mask, tile);
-  const double share = density.kept_pairs / static_cast<double>(stored * tile.rows * tile.columns);
-  report.line("  kept", "{} of the area of {} visited tiles of {} x {}{}", percent(share), stored * copies, tile.rows,
-              tile.columns, density.is_exact ? "" : " (partial tiles sampled)");
+  const double share = density.kept_pairs / density.visited_pairs;
+  const double filled = density.visited_pairs / static_cast<double>(stored * tile.rows * tile.columns);
+  report.line("  visits", "{} tiles of {} x {}, whose area is {} within the sequences", stored * copies, tile.rows,
+              tile.columns, percent(filled));
+  report.line("  kept", "{} of the visited pairs{}", percent(share),
+              density.is_exact ? "" : " (partial tiles sampled)");
+  report.set(path + "within_sequences", filled);
   report.set(path + "kept_pairs", static_cast<std::int64_t>(std::llround(density.kept_pairs)) * copies);
   report.set(path + "kept_share", share);
   report.set(path + "kept_is_exact", density.is_exact);
