@@ -46,7 +46,7 @@ struct TileStream {
   MASKL_INLINE Item& item(u32 number) { return items[number % ring]; }
 };
 
-/// Whether a tile that overhangs its sequence can read other data, where the copy engine would otherwise give zeros.
+/// Whether a tile that overhangs its sequence can read other data, where TMA would otherwise give zeros.
 MASKL_INLINE bool has_neighbours(const Axis& axis) { return axis.starts != nullptr || axis.used != nullptr; }
 
 }  // namespace maskl::device

@@ -59,7 +59,7 @@ MASKL_INLINE void store_rows(const float (&values)[count], const float (&factors
   fence_for_async_units();
   __syncwarp();
   if (out.rows < warp_rows) {
-    // The copy engine clips only at the tensor's end, and the rows after these may be another sequence's.
+    // TMA clips only at the tensor's end, and the rows after these may be another sequence's.
     const i32 row_chunks = out.end * sizeof(Element) / chunk_bytes;
 #pragma unroll 1
     for (i32 i = lane_index(); i < out.rows * row_chunks; i += warp_size) {

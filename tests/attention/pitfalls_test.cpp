@@ -84,7 +84,7 @@ TEST_CASE("lengths are not baked into code", "[pitfalls]") {
   CHECK(kernels_made() == made);
 }
 
-TEST_CASE("a new length compiles nothing", "[pitfalls]") {
+TEST_CASE("nearby lengths share their kernels", "[pitfalls]") {
   const Attention band = compile({.mask = "abs(q - kv) <= 256"});
   std::int64_t made = 0;
   for (std::int64_t length = 1000; length <= 1020; length += 4) {

@@ -1,6 +1,6 @@
 """Causality, documents, left padding and two-way images, all read from the token ids by one mask.
 
-Prefills of any length and the decode step share the kernels that the first call compiles.
+The first call prepares every kernel, so later prefills of any length and the decode step compile nothing.
 """
 
 import maskl

@@ -1,4 +1,4 @@
-"""A packed batch with grouped heads and unequal query and key lengths, written into the caller's buffer."""
+"""A packed batch with GQA and unequal query and key lengths, written into the caller's buffer."""
 
 from collections.abc import Sequence
 from itertools import accumulate

@@ -14,6 +14,7 @@ class Cache:
         self.attention, self.params = maskl.compile(mask), params
         self.k, self.v = room
         self.offset = torch.zeros((), dtype=torch.int32, device=room.device)
+        self.is_prepared = False
 
     def next_positions(self, count: int) -> torch.Tensor:
         return torch.arange(count, device=self.offset.device) + self.offset
@@ -25,6 +26,9 @@ class Cache:
         self.k.index_copy_(2, positions, k)
         self.v.index_copy_(2, positions, v)
         filled = (self.offset + count).repeat(batch)
+        if not self.is_prepared:  # Otherwise a later length could pick a kernel that has yet to be compiled.
+            self.attention.prepare(q, self.k, self.v, params=self.params, q_offset=self.offset, kv_lens=filled)
+            self.is_prepared = True
         out = self.attention(q, self.k, self.v, params=self.params, q_offset=self.offset, kv_lens=filled)
         self.offset += count
         return out

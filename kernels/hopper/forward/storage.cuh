@@ -7,7 +7,7 @@
 
 namespace maskl::device {
 
-/// The slabs that the copy engine fills. An e4m3 tile has half as many, which land in the last of its buffer.
+/// The slabs that TMA fills. An e4m3 tile has half as many, which land in the last of its buffer.
 template <class Config>
 MASKL_INLINE constexpr i32 landing_slabs(i32 slabs) {
   return is_same<typename Config::Stored, E4M3> ? (slabs + 1) / 2 : slabs;

@@ -30,7 +30,7 @@ abi::TensorMap tensor_map_of(const runtime::Rows& tensor, const MapShape& shape)
           &encoded, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, extents.size(),
           tensor.data, extents.data(), byte_strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
           CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "describe a tensor to the copy engine");
+      "describe a tensor to TMA");
   abi::TensorMap map;
   static_assert(sizeof(map) == sizeof(encoded));
   std::memcpy(&map, &encoded, sizeof(map));
