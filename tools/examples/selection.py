@@ -16,8 +16,8 @@ def best(affinity: torch.Tensor, allowed: torch.Tensor, count: int) -> torch.Ten
 def block_logits(q: torch.Tensor, k: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor]:
     """[batch, key heads, group, queries, blocks], against each block's mean key; and which blocks lie in the past."""
     blocks = k.shape[2] // size
-    means = k[:, :, : blocks * size].float().unflatten(2, (blocks, size)).mean(3)
-    logits = q.float().unflatten(1, (k.shape[1], -1)) @ means[:, :, None].mT * q.shape[-1] ** -0.5
+    means = torch.unflatten(k[:, :, : blocks * size].float(), 2, (blocks, size)).mean(3)
+    logits = torch.unflatten(q.float(), 1, (k.shape[1], -1)) @ means[:, :, None].mT * q.shape[-1] ** -0.5
     return logits, torch.arange(blocks, device=q.device) < torch.arange(q.shape[2], device=q.device)[:, None] // size
 
 

@@ -45,6 +45,7 @@ template <class T> __device__ T __ldg(const T*);
 template <class T> __device__ T __ldcg(const T*);
 template <class T, class U> __device__ T atomicAdd(T*, U);
 template <class T, class U> __device__ T atomicAnd(T*, U);
+template <class T, class U, class V> __device__ T atomicCAS(T*, U, V);
 template <class T, class U> __device__ T atomicExch(T*, U);
 template <class T, class U> __device__ T atomicInc(T*, U);
 template <class T, class U> __device__ T atomicMax(T*, U);
@@ -54,6 +55,7 @@ template <class T> __device__ T __shfl_sync(unsigned, T, int, int = 32);
 template <class T> __device__ T __shfl_down_sync(unsigned, T, unsigned, int = 32);
 template <class T> __device__ T __shfl_up_sync(unsigned, T, unsigned, int = 32);
 template <class T> __device__ T __shfl_xor_sync(unsigned, T, int, int = 32);
+template <class T> __device__ unsigned __match_any_sync(unsigned, T);
 template <class T> __device__ T __reduce_add_sync(unsigned, T);
 template <class T> __device__ T __reduce_or_sync(unsigned, T);
 // clang-format on
