@@ -13,7 +13,7 @@ import math
 import operator
 from collections.abc import Hashable
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -112,7 +112,7 @@ class _Description:
         for place, paths in reads.cells:
             self.follow(function.__closure__[place].cell_contents, paths, depth)  # type: ignore[index]
         for name, paths in reads.globals:
-            scope = function.__globals__ if name in function.__globals__ else function.__builtins__
+            scope = function.__globals__ if name in function.__globals__ else cast("Any", function).__builtins__
             self.follow(scope[name], paths, depth)
         if args or keywords or function.__defaults__ or function.__kwdefaults__ or function.__dict__:
             defaults = zip(reversed(reads.positional), reversed(function.__defaults__ or ()), strict=False)
