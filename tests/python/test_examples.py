@@ -34,10 +34,19 @@ def looked_up(dense):
     return lambda b, h, q, kv: dense.to(q.device)[b, q, kv]
 
 
+def assert_layer(got, inputs, expected, exact_inputs):
+    d_out = torch.randn_like(got)
+    ours, theirs = gradients(got, inputs, d_out), gradients(expected, exact_inputs, d_out.double())
+    for one, other in zip((got, *ours), (expected, *theirs), strict=True):
+        assert (one - other).norm() <= 3 * BOUNDS[got.dtype] * other.norm()  # the two projections round too
+
+
 @pytest.mark.parametrize(
     ("name", "printed"),
     [
         ("block_sparse_layer", "step 4: loss 0."),
+        ("triangle_attention", "pairs [2, 48, 48, 32]"),
+        ("swin_layer", "step 4: loss 0."),
         ("next_scale", "tokens [0, 1, 2, 3, 4]"),
         ("windowed_decoding", "[300, 100]"),
         ("multimodal_decoding", "decoding: 250 tokens"),
@@ -68,11 +77,43 @@ def test_the_block_layout_applies_after_padding_is_removed(device, example, is_c
     exact, (exact_x,) = copy.deepcopy(layer).double(), learned(x.double())
     q, k, v = (part.view(2, 400, 2, 64).transpose(1, 2) for part in exact.to_qkv(exact_x).chunk(3, -1))
     expected = exact.to_output(reference(q, k, v, looked_up(dense), factors=factors)[0].transpose(1, 2).flatten(2))
-    d_out = torch.randn_like(got)
-    ours = (got, *gradients(got, [x, *layer.parameters()], d_out))
-    theirs = (expected, *gradients(expected, [exact_x, *exact.parameters()], d_out.double()))
-    for one, other in zip(ours, theirs, strict=True):
-        assert (one - other).norm() <= 3 * BOUNDS[x.dtype] * other.norm()  # the two projections round too
+    assert_layer(got, [x, *layer.parameters()], expected, [exact_x, *exact.parameters()])
+
+
+@pytest.mark.parametrize("around_end", [False, True])
+def test_a_pair_attends_over_its_triangles(device, example, around_end):
+    (x,), real = learned(randn(device, 2, 24, 24, 32)), torch.rand(2, 24, 24, device=device) < 0.8
+    layer = example("triangle_attention").TriangleAttention(32, 2, 32, around_end).to(x)
+    exact, (exact_x,) = copy.deepcopy(layer).double(), learned(x.double())
+    pairs = exact.norm(exact_x)
+    q, k, v = exact.to_qkv(pairs).view(2, 24, 24, 3, 2, 32).unbind(3)
+    # For pair ij and each third residue k: the pair that gives the key, and the one that gives the bias.
+    key, third = ("kj", "ki") if around_end else ("ik", "jk")
+    ones = torch.ones_like(q[0, :, :, 0, 0])
+    logits = torch.einsum(f"bijhd,b{key}hd->bijhk", q, k) / math.sqrt(32)
+    logits = logits + torch.einsum(f"b{third}h,ij->bijhk", exact.to_bias(pairs), ones)
+    kept = torch.einsum(f"b{key},ij->bijk", real.double(), ones)[:, :, :, None] > 0
+    out = torch.einsum(f"bijhk,b{key}hd->bijhd", logits.masked_fill(~kept, -math.inf).softmax(-1), v)
+    expected = exact.to_output(exact.to_gate(pairs).sigmoid() * out.flatten(3))
+    assert_layer(layer(x, real), [x, *layer.parameters()], expected, [exact_x, *exact.parameters()])
+
+
+@pytest.mark.parametrize("shift", [0, 3])
+def test_a_pixel_attends_to_its_shifted_window_of_the_whole_image(device, example, shift):
+    (x,) = learned(randn(device, 2, 14, 21, 64))
+    layer = example("swin_layer").WindowAttention(64, 2, 7, shift).to(x)
+    torch.nn.init.normal_(layer.bias)
+    exact, (exact_x,) = copy.deepcopy(layer).double(), learned(x.double())
+    q, k, v = exact.to_qkv(exact_x).view(2, 14 * 21, 3, 2, 32).permute(2, 0, 3, 1, 4)
+
+    def same_window(b, h, q, kv):
+        return ((q // 21 - shift) // 7 == (kv // 21 - shift) // 7) & ((q % 21 - shift) // 7 == (kv % 21 - shift) // 7)
+
+    def biased(score, b, h, q, kv):
+        return score + exact.bias[h, (q // 21 - kv // 21).clamp(-6, 6) + 6, (q % 21 - kv % 21).clamp(-6, 6) + 6]
+
+    expected = exact.to_output(reference(q, k, v, same_window, biased)[0].transpose(1, 2).reshape(x.shape))
+    assert_layer(layer(x), [x, *layer.parameters()], expected, [exact_x, *exact.parameters()])
 
 
 def test_a_scale_sees_itself_and_coarser_ones_in_training_and_in_generation(device, example):
