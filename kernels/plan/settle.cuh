@@ -1,6 +1,7 @@
 // Finishes a plan: tries the pairs of undecided tiles, keeps their bits while there is room, and orders the rows.
 #pragma once
 
+#include "plan/byte_bands.cuh"
 #include "plan/kept_tiles.cuh"
 #include "plan/summaries.cuh"
 #include "plan/tile_bits.cuh"
@@ -9,6 +10,38 @@ namespace maskl::device {
 
 MASKL_INLINE TileWord* word_of(const Plan& plan, TileIndex tile) {
   return words_of(plan, tile.row) + tile.column / span_tiles;
+}
+
+/// Stands for the ByteMask of a mask that has none.
+struct NoBytes {
+  static constexpr i32 tests = 0;
+};
+
+/// What a warp has seen of a tile so far.
+struct Findings {
+  bool kept = false;
+  bool dropped = false;
+
+  MASKL_INLINE bool is_partial() const { return kept && dropped; }
+  MASKL_INLINE void add(PairBits pairs, PairBits inside = {all_lanes, all_lanes}) {
+    kept |= __any_sync(all_lanes, (pairs.rows[0] | pairs.rows[1]) != 0) != 0;
+    dropped |= __any_sync(all_lanes, pairs.rows[0] != inside.rows[0] || pairs.rows[1] != inside.rows[1]) != 0;
+  }
+  MASKL_INLINE void record(const Plan& plan, TileIndex tile) const {
+    if (lane_index() != 0) return;
+    TileWord* word = word_of(plan, tile);
+    const u32 bit = 1U << (tile.column % span_tiles);
+    if (kept) atomicOr(&word->kept, bit);
+    if (dropped) atomicOr(&word->dropped, bit);
+  }
+};
+
+/// `bits` is the tile's, or null.
+MASKL_INLINE void store_strip(u32* bits, i32 strip, PairBits pairs) {
+  if (bits == nullptr) return;
+  u32* mine = bits + strip * warp_rows * words_per_query + lane_index();
+  mine[0] = pairs.rows[0];
+  mine[warp_size] = pairs.rows[1];
 }
 
 /// Like evaluate_pairs(), but it tries bounds first on each 8 columns, which are two bits in every lane. That pays when
@@ -28,7 +61,7 @@ MASKL_INLINE PairBits prove_or_evaluate_pairs(const typename Mask::Data& data, c
   return {full | tried.rows[0], full | tried.rows[1]};
 }
 
-/// A warp tries one strip of 16 queries across a tile. `bits` is the tile's, or null.
+/// A warp tries one strip of 16 queries across a tile.
 template <class Mask>
 MASKL_INLINE void settle_strip(const Plan& plan, const typename Mask::Data& data, TileIndex tile, i32 strip,
                                u32* bits) {
@@ -39,30 +72,48 @@ MASKL_INLINE void settle_strip(const Plan& plan, const typename Mask::Data& data
   // Strips past a ragged edge repeat the last query, so that every bit of a slot is written.
   queries.first += min(strip * warp_rows, queries.last - queries.first);
 
-  bool kept = false;
-  bool dropped = false;
+  Findings found;
   Interval keys = interval_of(c.sequence.kv, grid.tile_columns, tile.column);
-  for (; keys.first <= keys.last && !(kept && dropped); keys.first += tile_keys) {
+  for (; keys.first <= keys.last && !found.is_partial(); keys.first += tile_keys) {
     PairBits pairs;
     if constexpr (Mask::searches_lists && !Mask::is_large) {
       pairs = prove_or_evaluate_pairs<Mask>(data, c, {plan, c, row}, tile.column, queries, keys);
     } else {
       pairs = evaluate_pairs<Mask, (Mask::is_large ? 1 : 8)>(data, c, queries, keys);
     }
-    kept |= __any_sync(all_lanes, (pairs.rows[0] | pairs.rows[1]) != 0) != 0;
-    dropped |= __any_sync(all_lanes, (pairs.rows[0] & pairs.rows[1]) != all_lanes) != 0;
-    if (bits != nullptr) {
-      u32* mine = bits + strip * warp_rows * words_per_query + lane_index();
-      mine[0] = pairs.rows[0];
-      mine[warp_size] = pairs.rows[1];
+    found.add(pairs);
+    store_strip(bits, strip, pairs);
+  }
+  found.record(plan, tile);
+}
+
+/// The same for a band of strips, by wide loads. It does nothing, and returns false, if those cannot reach its bytes.
+template <class Bytes, class Data>
+MASKL_INLINE bool settle_band(const Plan& plan, const Data& data, TileIndex tile, i32 first_strip, i32 end_strip,
+                              u32* bits) {
+  const Grid& grid = plan.grid;
+  const TileRow row = plan.rows[tile.row];
+  const Context c = context_of(grid.batch, row.b, tile.row / grid.rows.slots, row.sequence);
+  const i32 skipped = first_strip * warp_rows;
+  const i32 rows = min(min(c.sequence.q.len - row.first_query, grid.rows.size) - skipped, band_rows);
+  if (rows > 0) {
+    const i32 first = c.sequence.q.offset + row.first_query + skipped;
+    const Interval keys = interval_of(c.sequence.kv, grid.tile_columns, tile.column);
+    const Bytes band(data, c, {first, first + rows - 1}, keys);
+    if (!band.can_be_read()) return false;
+    Findings found;
+    for (i32 column = 0; column <= keys.last - keys.first && !found.is_partial(); column += tile_keys) {
+      band.for_each_strip(column, [&](i32 strip, PairBits pairs, PairBits inside) {
+        found.add(pairs, inside);
+        store_strip(bits, first_strip + strip, pairs);
+      });
     }
+    found.record(plan, tile);
   }
-  if (lane_index() == 0) {
-    TileWord* word = word_of(plan, tile);
-    const u32 bit = 1U << (tile.column % span_tiles);
-    if (kept) atomicOr(&word->kept, bit);
-    if (dropped) atomicOr(&word->dropped, bit);
-  }
+#pragma unroll 1
+  for (i32 strip = first_strip + ceil_div(max(rows, 0), warp_rows); strip < end_strip; ++strip)
+    store_strip(bits, strip, {});
+  return true;
 }
 
 /// The tiles of one word that found no slot.
@@ -108,8 +159,9 @@ MASKL_INLINE void schedule_row(const Plan& plan, i32 id) {
   if (lane_index() == 0) plan.schedule[place + rank] = plan.rows[id];
 }
 
-/// Any number of blocks. Their warps share out the strips of the listed tiles, then those of the unlisted ones.
-template <class Mask>
+/// Any number of blocks. Their warps share out the strips or bands of the listed tiles, then those of the unlisted
+/// ones.
+template <class Mask, class Bytes>
 MASKL_INLINE void settle_kernel(const Plan& plan, const typename Mask::Data& data) {
   const i32 warps = static_cast<i32>(gridDim.x * (blockDim.x / warp_size));
   const i32 warp = warp_index() * static_cast<i32>(gridDim.x) + static_cast<i32>(blockIdx.x);
@@ -123,12 +175,18 @@ MASKL_INLINE void settle_kernel(const Plan& plan, const typename Mask::Data& dat
   }
 
   const i32 strips = ceil_div(plan.grid.rows.size, warp_rows);
+  bool takes_bands = false;
+  if constexpr (Bytes::tests > 0) takes_bands = Bytes::suits(data, plan.grid);
+  const i32 part_strips = takes_bands ? band_strips : 1;
+  const i32 parts = ceil_div(strips, part_strips);
   const i32 words = plan.grid.key_spans.per_sequence;
   const bool overflowed = tried > static_cast<u64>(plan.capacity);
   const i64 listed = overflowed ? plan.capacity : static_cast<i64>(tried);
   const i64 tasks = listed + (overflowed ? static_cast<i64>(rows) * words : 0);
-  for (i64 unit = warp; unit < tasks * strips; unit += warps) {
-    const i64 task = unit / strips;
+  for (i64 unit = warp; unit < tasks * parts; unit += warps) {
+    const i64 task = unit / parts;
+    const i32 first_strip = static_cast<i32>(unit - task * parts) * part_strips;
+    const i32 end_strip = takes_bands ? min(first_strip + band_strips, strips) : first_strip + 1;
     TileIndex first{};
     u32 tiles = 1;
     u32* bits = nullptr;
@@ -142,7 +200,11 @@ MASKL_INLINE void settle_kernel(const Plan& plan, const typename Mask::Data& dat
     }
     for (; tiles != 0; tiles &= tiles - 1) {
       const TileIndex tile{first.row, first.column + __ffs(static_cast<i32>(tiles)) - 1};
-      settle_strip<Mask>(plan, data, tile, static_cast<i32>(unit - task * strips), bits);
+      if constexpr (Bytes::tests > 0) {
+        if (takes_bands && settle_band<Bytes>(plan, data, tile, first_strip, end_strip, bits)) continue;
+      }
+#pragma unroll 1
+      for (i32 strip = first_strip; strip < end_strip; ++strip) settle_strip<Mask>(plan, data, tile, strip, bits);
     }
   }
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/cuda/codegen/byte_mask.hpp"
 #include "backends/cuda/codegen/program.hpp"
 
 namespace maskl::cuda {
@@ -13,9 +14,12 @@ constexpr int classify_warps = 4;
 constexpr int settle_warps = 8;
 constexpr int settle_blocks_per_multiprocessor = 4;
 
+std::array<std::string, 2> parameters_of(const char* program) {
+  return {"Plan plan", fmt::format("{}::Data data", program)};
+}
+
 std::string entry(const char* stage, const char* program, int threads, const char* argument = "plan") {
-  return emit_entry(fmt::format("maskl_{}", stage), threads,
-                    std::array<std::string, 2>{"Plan plan", fmt::format("{}::Data data", program)},
+  return emit_entry(fmt::format("maskl_{}", stage), threads, parameters_of(program),
                     fmt::format("{}_kernel<{}>({}, data)", stage, program, argument));
 }
 
@@ -74,10 +78,16 @@ std::string Planner::source(const ProgramData& mask, bool transposed) {
                                          "plan/tables.cuh"};
   if (transposed) includes.emplace_back("plan/transposed.cuh");
   const char* planned = transposed ? "TransposedForPlanning<Mask>" : "Mask";
-  return emit_file(includes, emit_program(mask, {.name = "Mask", .tables = true}) +
+  const std::string bytes = emit_byte_mask(mask, transposed);
+  if (!bytes.empty()) includes.emplace_back("plan/byte_mask.cuh");
+  // Unbounded, wide loads take so many registers that one block would fill a multiprocessor.
+  const std::string settle =
+      emit_entry("maskl_settle", settle_warps * abi::warp_size, parameters_of(planned),
+                 fmt::format("settle_kernel<{}, {}>(plan, data)", planned, bytes.empty() ? "NoBytes" : "Bytes"),
+                 bytes.empty() ? 1 : settle_blocks_per_multiprocessor);
+  return emit_file(includes, emit_program(mask, {.name = "Mask", .tables = true}) + bytes +
                                  TableKernels::entries(mask, planned) +
-                                 entry("classify", planned, classify_warps * abi::warp_size) +
-                                 entry("settle", planned, settle_warps * abi::warp_size));
+                                 entry("classify", planned, classify_warps * abi::warp_size) + settle);
 }
 
 Planner::Planner(const Module& module, const ProgramData& mask, const Gpu& gpu)
