@@ -10,6 +10,7 @@ namespace maskl::abi {
 constexpr i32 list_tile_keys = 64;
 /// Repeats in a list of up to half so many entries are found in shared memory.
 constexpr i32 shared_table_entries = 4096;
+constexpr i32 listing_threads = 256;
 constexpr i32 dealing_threads = 1024;
 constexpr i32 list_combining_threads = 256;
 
@@ -35,13 +36,19 @@ MASKL_SHARED i32 steps_in(const KeyList& list, i32 step_keys) {
   return places > 0 ? (places + step_keys - 1) / step_keys : 1;
 }
 
+/// An entry of the hash table that finds repeats.
+struct alignas(8) SeenRun {
+  u32 first_key;
+  u32 first_index;  ///< In the list.
+};
+
 struct ListPlan {
   Batch batch;
   KeyList* lists;  ///< [group of heads][slot]
   /// [list][room]: each run's first key, which is negative if the sequence starts within the run. Where runs are a
   /// plan's tiles, 1 is added if every row keeps the whole tile.
   i32* runs;
-  u32* tables;  ///< [list][table_entries], for lists too long for shared memory; else null.
+  SeenRun* tables;  ///< [list][table_entries], for lists too long for shared memory; else null.
   i32 count;
   i32 room;
   i32 table_entries;  ///< A power of two.

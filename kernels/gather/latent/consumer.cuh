@@ -17,6 +17,8 @@ class LatentConsumer {
   static constexpr i32 keys = Config::tile_columns;
   static constexpr i32 half_columns = Config::value_dim / 2;
   static constexpr i32 half_steps = half_columns / product_depth;
+  /// Keys without a tail tend to have values of their own, which land too late for the usual order. See own_step().
+  static constexpr bool takes_over_late = Config::head_dim == Config::value_dim;
 
  public:
   MASKL_INLINE LatentConsumer(const GatherArguments& args, const typename Score::Data& score, Shared& shared, i32 warp)
@@ -56,7 +58,7 @@ class LatentConsumer {
   MASKL_INLINE u32 barrier_from(u32 owner) const { return 1 + owner * warpgroup_warps + warp_; }
 
   /// The other consumer's weights come between the halves of the keys: they are ready by then, their buffer is needed
-  /// back, and the second half has only just been copied.
+  /// back, and the second half has only just been copied. Taken over late, they run beside the softmax.
   MASKL_INLINE void own_step(const Rows& rows, u32 step, bool follows_another, bool is_my_last) {
     const u32 parity = parity_of_keys(args_, step);
     const u32 leading = leading_half(args_, step);
@@ -64,16 +66,21 @@ class LatentConsumer {
     float scores[keys / 2];
     halves[0].filled.wait(parity);
     multiply_keys<half_steps, true>(scores, leading * Shared::half_slabs);
-    if (follows_another) take_over(rows, step - 1);
+    if (!takes_over_late && follows_another) take_over(rows, step - 1);
     multiply_keys<steps_for(Config::head_dim) - 2 * half_steps>(scores, 2 * Shared::half_slabs);
-    finish_values<1>(step - 1, follows_another);
+    if constexpr (!takes_over_late) finish_values<1>(step - 1, follows_another);
     halves[1].filled.wait(parity);
     multiply_keys<half_steps>(scores, (leading ^ 1) * Shared::half_slabs);
 
     const StepNotes<Config>& notes = shared_.notes[me_];
     const PairBits bits = rows.template kept_pairs<keys / chunk_keys>(notes, 0);
     const bool is_masked = uniform((bits.rows[0] & bits.rows[1]) != low_bits(keys / QuadLayout::row_lanes));
-    wait_for_products<0>();
+    if (takes_over_late && follows_another) {
+      take_over(rows, step - 1);
+      wait_for_products<1>();
+    } else {
+      wait_for_products<0>();
+    }
     pin(scores);
     if (is_my_last) release(shared_.q_freed);
     if (args_.values_apart) release(halves[1].freed);
@@ -85,6 +92,7 @@ class LatentConsumer {
     u32 weights[keys / 4];
     pack_weights<Element>(scores, weights);
     hand_over(weights);
+    if constexpr (takes_over_late) finish_values<0>(step - 1, follows_another);
     if (args_.values_apart) release(halves[0].freed);
     if (moved) scale_rows(out_, factors);
     multiply_values(step, weights);

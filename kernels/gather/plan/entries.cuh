@@ -6,80 +6,121 @@
 
 namespace maskl::device {
 
-/// The runs that a warp has met, in a hash table with linear probing.
-class SeenRuns {
+constexpr i32 listing_warps = listing_threads / warp_size;
+
+/// Writes the runs that a list's entries name, in their order. Of equal entries the first counts.
+template <class Lists>
+class Entries {
+  using Data = typename Lists::Data;
   static constexpr u32 vacant = ~0U;
 
  public:
-  /// A list of one round needs no table.
-  MASKL_INLINE SeenRuns(u32* table, i32 entries, bool is_one_round)
-      : table_(table), entries_(entries), is_one_round_(is_one_round) {
-    if (is_one_round) return;
-    for (i32 i = 4 * lane_index(); i < entries; i += 4 * warp_size) {
-      *reinterpret_cast<uint4*>(table + i) = {vacant, vacant, vacant, vacant};
-    }
-    __syncwarp();
+  MASKL_INLINE Entries(const ListPlan& plan, const Data& data, i32 id, KeyList& list)
+      : plan_(plan),
+        list_(list),
+        c_(context_of(plan.batch, list.b, list.first_head, list.sequence)),
+        entries_(Lists::list(data, c_, list.sequence.q.offset + list.first_query)),
+        count_(static_cast<i32>(entries_.len)),
+        shift_(Lists::shift(data, c_)),
+        size_(Lists::size(data, c_)),
+        runs_(plan.runs + static_cast<i64>(id) * plan.room) {
+    const i32 keys = list.sequence.kv.len;
+    const i32 width = abs(clamped(size_, -keys, keys));
+    list.run_keys = Lists::run_keys != 0 ? Lists::run_keys : max(width != 0 ? width : keys, 1);
   }
 
-  /// Whether this is the first time for a lane's run. Of equal ones in a round, that is always the lowest lane's.
-  MASKL_INLINE bool add(bool exists, u32 first_key) {
-    const bool is_added = exists && (is_one_round_ || insert(first_key));
-    if (!is_one_round_ && __all_sync(all_lanes, is_added == exists)) return exists;
-    const u32 alike = __match_any_sync(all_lanes, exists ? first_key : vacant);
-    return (alike & __ballot_sync(all_lanes, is_added)) != 0 && (alike & low_bits(lane_index())) == 0;
+  MASKL_INLINE void list_by_warp() {
+    if (count_ == 0) return;
+    const KeyRun run = run_at(lane_index());
+    const bool exists = run.first < run.end;
+    const bool is_new = exists & ((__match_any_sync(all_lanes, exists ? run.first : -1) & low_bits(lane_index())) == 0);
+    list_.runs = write(0, writers_of(lane_index(), is_new), run, is_new);
+  }
+
+  /// The table has linear probing. Each warp takes consecutive entries, so that its writes are consecutive too.
+  MASKL_INLINE void list_by_block(SeenRun* table) {
+    constexpr i32 rounds = shared_table_entries / 2 / listing_threads;
+    __shared__ i32 warp_totals[listing_warps];
+    for (i32 i = threadIdx.x; i < plan_.table_entries; i += listing_threads) table[i] = {vacant, vacant};
+    const i32 warp = warp_index();
+#pragma unroll 1
+    for (i32 base = 0; base < count_; base += rounds * listing_threads) {
+      const i32 used_rounds = min(ceil_div(count_ - base, listing_threads), rounds);
+      const auto index_in = [&](i32 round) {
+        return round < used_rounds ? base + (warp * used_rounds + round) * warp_size + lane_index() : count_;
+      };
+      KeyRun runs[rounds];
+      u32 places[rounds], writers[rounds];
+#pragma unroll
+      for (i32 round = 0; round < rounds; ++round) runs[round] = run_at(index_in(round));
+      __syncthreads();  // The table is clear, and the totals have been read.
+#pragma unroll
+      for (i32 round = 0; round < rounds; ++round) {
+        places[round] =
+            runs[round].first < runs[round].end ? insert(table, runs[round].first, index_in(round)) : vacant;
+      }
+      __syncthreads();
+      i32 total = 0;
+#pragma unroll
+      for (i32 round = 0; round < rounds; ++round) {
+        if (places[round] != vacant && table[places[round]].first_index != index_in(round)) places[round] = vacant;
+        writers[round] = writers_of(index_in(round), places[round] != vacant);
+        total += __popc(writers[round]);
+      }
+      if (lane_index() == 0) warp_totals[warp] = total;
+      __syncthreads();
+      i32 written = list_.runs;
+#pragma unroll
+      for (i32 other = 0; other < listing_warps; ++other) {
+        if (other < warp) written += warp_totals[other];
+        list_.runs += warp_totals[other];
+      }
+#pragma unroll
+      for (i32 round = 0; round < rounds; ++round) {
+        written = write(written, writers[round], runs[round], places[round] != vacant);
+      }
+    }
   }
 
  private:
-  MASKL_INLINE bool insert(u32 first_key) {
+  /// The load is unconditional, so that a thread's loads are all in flight at once.
+  MASKL_INLINE KeyRun run_at(i32 index) const {
+    const KeyRun run = keys_named(entries_[min(index, count_ - 1)], shift_, size_, list_.sequence.kv);
+    return index < count_ ? run : KeyRun{};
+  }
+
+  MASKL_INLINE u32 insert(SeenRun* table, u32 first_key, u32 index) const {
     constexpr u32 golden_ratio = 0x9E3779B9U;
-    for (u32 i = __umulhi(first_key * golden_ratio, entries_);; i = (i + 1) & (entries_ - 1)) {
-      const u32 found = atomicCAS(table_ + i, vacant, first_key);
-      if (found == vacant || found == first_key) return found == vacant;
+    u32 place = __umulhi(first_key * golden_ratio, plan_.table_entries);
+    for (;; place = (place + 1) & (plan_.table_entries - 1)) {
+      const u32 found = atomicCAS(&table[place].first_key, vacant, first_key);
+      if (found == vacant || found == first_key) break;
     }
+    atomicMin(&table[place].first_index, index);
+    return place;
   }
 
-  u32* table_;
-  u32 entries_;
-  bool is_one_round_;
+  MASKL_INLINE u32 writers_of(i32 index, bool is_new) const {
+    return __ballot_sync(all_lanes, plan_.keeps_places ? index < count_ : is_new);
+  }
+
+  /// Returns how many runs lie before the next warp's worth.
+  MASKL_INLINE i32 write(i32 written, u32 writers, KeyRun run, bool is_new) const {
+    constexpr i32 gap = -position_limit;
+    const i32 first_key = run.first > 0 ? run.first : run.end - list_.run_keys;
+    if ((writers >> lane_index() & 1) != 0) {
+      runs_[written + __popc(writers & low_bits(lane_index()))] = is_new ? first_key : gap;
+    }
+    return written + __popc(writers);
+  }
+
+  const ListPlan& plan_;
+  KeyList& list_;
+  const Context c_;
+  const typename Lists::List entries_;
+  const i32 count_;
+  const i64 shift_, size_;
+  i32* const runs_;
 };
-
-/// A warp writes the runs that the list's entries name, in their order.
-template <class Lists>
-MASKL_INLINE void list_entries(const ListPlan& plan, const typename Lists::Data& data, i32 id, u32* table,
-                               KeyList& list) {
-  constexpr i32 rounds_at_once = 8;
-  constexpr i32 gap = -position_limit;
-  const Extent& keys = list.sequence.kv;
-  const Context c = context_of(plan.batch, list.b, list.first_head, list.sequence);
-  const auto entries = Lists::list(data, c, list.sequence.q.offset + list.first_query);
-  const i64 shift = Lists::shift(data, c);
-  const i64 size = Lists::size(data, c);
-  const i32 width = abs(clamped(size, -keys.len, keys.len));
-  list.run_keys = Lists::run_keys != 0 ? Lists::run_keys : max(width != 0 ? width : keys.len, 1);
-
-  i32* runs = plan.runs + static_cast<i64>(id) * plan.room;
-  const i32 count = static_cast<i32>(entries.len);
-  SeenRuns seen(table, plan.table_entries, count <= warp_size);
-#pragma unroll 1
-  for (i32 base = 0; base < count; base += rounds_at_once * warp_size) {
-    decltype(entries[0]) loaded[rounds_at_once];
-#pragma unroll
-    for (i32 round = 0; round < rounds_at_once; ++round) {
-      loaded[round] = entries[min(base + round * warp_size + lane_index(), count - 1)];
-    }
-#pragma unroll
-    for (i32 round = 0; round < rounds_at_once; ++round) {
-      if (base + round * warp_size >= count) break;
-      const i32 index = base + round * warp_size + lane_index();
-      const KeyRun run = keys_named(loaded[round], shift, size, keys);
-      const bool is_new = seen.add(index < count && run.first < run.end, run.first);
-      const bool is_written = plan.keeps_places ? index < count : is_new;
-      const u32 writers = __ballot_sync(all_lanes, is_written);
-      const i32 first_key = run.first > 0 ? run.first : run.end - list.run_keys;
-      if (is_written) runs[list.runs + __popc(writers & low_bits(lane_index()))] = is_new ? first_key : gap;
-      list.runs += __popc(writers);
-    }
-  }
-}
 
 }  // namespace maskl::device

@@ -38,7 +38,8 @@ TEST_CASE("a few listed keys of a paged latent cache", "[gather][tiny]") {
   const Forced forced(GENERATE("latent,split", one_warp));
   Arena arena;
   const Inputs plain = padded(arena, {.q_len = 1, .kv_len = 160, .heads = 3, .kv_heads = 1, .dim = 272}, {150});
-  Inputs in = with_latent_values(paged(arena, plain, 1), 128);
+  Inputs in = paged(arena, plain, 1);
+  in.v = slice(GENERATE(false, true) ? in.k : in.v, 3, 0, 128);
   in.params = {{"top", random_lists(arena, {1}, 9, 15)}};
   CHECK(fault_of(arena, compile({.mask = "kv // 10 in top[b] || window(5)"}), in) == no_fault);
 }
@@ -96,7 +97,7 @@ TEST_CASE("lists are sets, whoever shares them and whatever else is kept", "[gat
       GENERATE(Case{"kv in top[q]", {300}, 40, 300},
                Case{"causal && (chunk(16) || kv // 16 in top[h // 4, q])", {2, 300}, 5, 19},
                Case{"kv < 2 || window(70) || (kv // n in top[b, q // 6] && (q + h) % 5 != 0)", {2, 50}, 4, 43},
-               Case{"count(top[0], 0, kv) < 3 && (kv - kv_offset + 3) // 100 in top[h] && causal", {8}, 3, 4});
+               Case{"count(top[1], 0, kv % 3) > 0 && (kv - kv_offset + 3) // 100 in top[h] && causal", {8}, 3, 4});
   const std::string kernel = GENERATE(one_warp, four_warps, "latent");
   const std::string split = GENERATE("", ",split");
   CAPTURE(given.mask, kernel, split);

@@ -35,9 +35,9 @@ ListPlanner::ListPlanner(const DeviceProgram& program)
       selection_(schedule::selection_of(program.optimised.graph, program.optimised.mask)),
       kernels_([this] { return source(); },
                [this](const Module& module, const Gpu&) {
-                 return Kernels{has_counts() ? module.kernel("maskl_count") : Kernel(), module.kernel("maskl_lists"),
-                                module.kernel("maskl_lists", 4 * abi::shared_table_entries),
-                                module.kernel("maskl_deal")};
+                 return Kernels{has_counts() ? module.kernel("maskl_count") : Kernel(),
+                                module.kernel("maskl_short_lists"),
+                                selection_ ? module.kernel("maskl_long_lists") : Kernel(), module.kernel("maskl_deal")};
                }) {
   if (!selection_) return;
   if (const std::optional<std::string> code = emit_lists(*selection_, program.optimised.mask)) {
@@ -52,16 +52,17 @@ std::string ListPlanner::source() const {
   constexpr std::array<std::string_view, 4> includes{"gather/plan/deal.cuh", "gather/plan/lists.cuh",
                                                      "language/boxes.cuh", "plan/tables.cuh"};
   const auto lists_entry = [](const char* name) {
-    return emit_entry(fmt::format("maskl_{}", name), abi::warp_size,
+    return emit_entry(fmt::format("maskl_{}", name), abi::listing_threads,
                       std::array<std::string, 3>{"ListPlan plan", "Plan tiles", "Mask::Data mask"},
-                      fmt::format("{}_kernel<Lists>(plan, tiles, mask)", name));
+                      fmt::format("{}_kernel<Lists>(plan, tiles, mask)", name), 4);
   };
   std::string text = emit_program(program_.mask, {.name = "Mask", .tables = has_counts()}) + "\n" + declaration_;
   if (has_counts()) {
     text += emit_entry("maskl_count", counting_threads, std::array<std::string, 2>{"Grid grid", "Mask::Data mask"},
                        "count_kernel<Mask>(grid, mask)");
   }
-  text += lists_entry("lists");
+  text += lists_entry("short_lists");
+  if (selection_) text += lists_entry("long_lists");
   text += emit_entry("maskl_deal", abi::dealing_threads, std::array<std::string, 2>{"ListPlan plan", "Deal deal"},
                      "deal_kernel(plan, deal)");
   return emit_file(includes, text);
@@ -171,7 +172,7 @@ ListPlanner::Layout ListPlanner::lay_out(const Assignment& work, Carver& memory)
   if (selection_) {
     lists.table_entries = static_cast<abi::i32>(std::bit_ceil(2 * static_cast<unsigned>(std::max(lists.room, 64))));
     if (lists.table_entries > abi::shared_table_entries) {
-      lists.tables = memory.take<abi::u32>({lists.count, lists.table_entries});
+      lists.tables = memory.take<abi::SeenRun>({lists.count, lists.table_entries});
     }
   }
   if (const int parts = work.part.split; parts > 1) {
@@ -210,9 +211,12 @@ void ListPlanner::launch(const Layout& layout, const Bindings& bindings) const {
   if (remainder_) remainder_->planner->launch(layout.tiles, remainder_words.data(), bindings.stream);
   if (!selection_) program_.planner->launch(layout.tiles, bindings.mask, bindings.stream);
   const std::initializer_list<const void*> arguments{&layout.lists, &layout.tiles, bindings.mask};
-  const bool needs_table = selection_ && layout.lists.room > abi::warp_size;
-  (needs_table ? kernels_->long_lists : kernels_->short_lists)
-      .launch({layout.lists.count, abi::warp_size}, bindings.stream, arguments);
+  if (selection_ && layout.lists.room > abi::warp_size) {
+    kernels_->long_lists.launch({layout.lists.count, abi::listing_threads}, bindings.stream, arguments);
+  } else {
+    const std::int64_t blocks = ceil_div(layout.lists.count, abi::listing_threads / abi::warp_size);
+    kernels_->short_lists.launch({blocks, abi::listing_threads}, bindings.stream, arguments);
+  }
   if (layout.deal.parts > 0) {
     kernels_->deal.launch({.threads = abi::dealing_threads, .overlaps_previous = true}, bindings.stream,
                           {&layout.lists, &layout.deal});
