@@ -5,11 +5,13 @@
 
 namespace maskl::abi {
 
-constexpr i32 most_backward_warps = 8;
 constexpr i32 backward_pass_threads = 256;
 
 /// The most that the statistics of a block of queries take.
 MASKL_SHARED constexpr i32 statistics_bytes(i32 queries) { return (3 * queries + 4) * 4; }
+
+/// The gradients of a score with more reads than this are all added pair by pair.
+constexpr i32 most_classified_reads = 4;
 
 /// See exact_sums.cuh. Null digits mean that sums are plain floats.
 constexpr i32 exact_digits = 9;
@@ -25,6 +27,13 @@ struct RoundingArguments {
   float* rounded;
 };
 
+/// For a block of queries. See backward/turns.cuh.
+struct DqTurns {
+  u32 drawn;
+  u32 done;
+  i32 first_keeper;  ///< If the key tiles that keep the block follow each other, else -1.
+};
+
 struct BackwardArguments {
   TensorMap q_map, k_map, v_map, d_out_map, dk_map, dv_map;  ///< For the Hopper kernel.
   Plan plan;                                                 ///< Of the transposed batch.
@@ -33,12 +42,18 @@ struct BackwardArguments {
   Tiling query_blocks;
   Results results;  ///< Of the forward pass.
   Strided q, k, v, d_out, d_lse, dq, dk, dv;
+  /// What items write: dk and dv themselves, or with `parts` heads for each of theirs, which a last pass sums.
+  Strided dk_parts, dv_parts;
+  i32 parts;                 ///< The items of a key tile: groups of its heads, times query_parts.
+  i32 query_parts;           ///< Ranges of its queries.
   i32 query_rows, key_rows;  ///< That the tensors have for each sequence, or when packed in all.
   float* d_sinks;
   ExactSums parameter_sums;
   float* statistics;  ///< [head][query block], as backward/statistics.cuh has them
   float* dq_sums;     ///< [head][query block][query][dim], in the order of backward/dq_sums.cuh
-  u32* progress;      ///< [item][warp], zero on entry, in the deterministic mode; else null.
+  DqTurns* dq_turns;  ///< [head][query block]
+  /// With more keepers, passes clear a block's sums and turn them into dQ, instead of its first and last key tile.
+  i32 most_keepers_by_turns;
   Dropout dropout;
   float scale;
 };

@@ -14,8 +14,16 @@ struct alignas(16) Item {
   i32 first_head;
   i32 kv_head;
   u32 ticket;
-  bool is_part;        ///< Of a split row. Its ticket then numbers its partial results.
-  bool follows_a_row;  ///< In an unsorted schedule: the rank before this one is the same sequence's previous row.
+  bool is_part;  ///< Of a split row. Its ticket then numbers its partial results.
+};
+
+/// The tiles of a row that an item takes. The row is null if the ticket is unused.
+struct Claim {
+  static constexpr i32 all_tiles = 0x7fffffff;
+
+  const TileRow* row = nullptr;
+  i32 first_tile = 0;
+  i32 end_tile = all_tiles;
 };
 
 /// One for each stream: its launches run one after another, and each leaves the counter at zero.
@@ -75,16 +83,13 @@ MASKL_INLINE const TileRow* claim_item(const Plan& plan, const Work& work, u32 t
   if (is_foreign(work.stamp) | (first_row < 0)) return nullptr;
   if (lane_index() == 0) {
     const u32 kv_head = head / (static_cast<u32>(grid.batch.heads) / grid.batch.kv_heads);
-    const bool follows_a_row =
-        is_backward && work.keeps_order && entry > 0 && row[-1].b == row->b && row[-1].first_query >= 0;
     item = Item{row->sequence,
                 static_cast<i32>(row->b + shared_b),
                 first_row,
                 static_cast<i32>(head),
                 static_cast<i32>(kv_head),
                 ticket,
-                is_part,
-                follows_a_row};
+                is_part};
   }
   return row;
 }

@@ -5,7 +5,8 @@
 
 #include "attention/backward/differentiate.cuh"
 #include "attention/backward/dq_sums.cuh"
-#include "attention/store.cuh"
+#include "attention/backward/items.cuh"
+#include "attention/backward/turns.cuh"
 #include "plan/transposed.cuh"
 #include "portable/products.cuh"
 #include "portable/tile_queue.cuh"
@@ -74,6 +75,7 @@ class PortableBackward {
     TileQueue queue;
     const Element *first_q, *first_d_out;  ///< Of the sequence, for the item's first head.
     i64 first_block;
+    u32* turn_to_pass;
   };
 
   MASKL_INLINE PortableBackward(const BackwardArguments& args, const typename Mask::Data& mask,
@@ -82,20 +84,23 @@ class PortableBackward {
 
   MASKL_INLINE void run() {
     if (uniform(tile_of(0).exists())) {
-      const i32 existing = item_.sequence.q.len - item_.first_row;
-      copy<keys>(shared_.k, Config::head_dim, args_.k, row_of<Element>(args_.k, corner_of_keys(0), 0), 0, existing);
-      copy<keys>(shared_.v, Config::value_dim, args_.v, row_of<Element>(args_.v, corner_of_keys(0), 0), 0, existing);
+      const i32 existing = item_.sequence.kv.len - item_.first_row;
+      copy<keys>(shared_.k, Config::head_dim, args_.k, row_of<Element>(args_.k, corner_of_keys(), 0), 0, existing);
+      copy<keys>(shared_.v, Config::value_dim, args_.v, row_of<Element>(args_.v, corner_of_keys(), 0), 0, existing);
       start_step(tile_of(0));
       for (u32 step = 0; take_step(step);) ++step;
     }
-    if (args_.work.keeps_order) Turn(args_, item_, warp_).finish();
-    store(dv_, ValueShare(warp_), args_.dv, Config::value_dim, 1);
-    store(dk_, KeyShare(warp_), args_.dk, Config::head_dim, args_.scale);
+    if (args_.work.keeps_order) {
+      __syncthreads();
+      pass_turn();
+    }
+    store(dv_, ValueShare(warp_), args_.dv_parts, Config::value_dim, 1);
+    store(dk_, KeyShare(warp_), args_.dk_parts, Config::head_dim, args_.scale);
   }
 
  private:
-  MASKL_INLINE Corner corner_of_keys(i32 row) const {
-    return corner_of(args_.batch.kv, item_.sequence.q, item_.b, item_.kv_head, item_.first_row + row);
+  MASKL_INLINE Corner corner_of_keys() const {
+    return corner_of(args_.batch.kv, item_.sequence.kv, item_.b, item_.kv_head, item_.first_row);
   }
   MASKL_INLINE const QueuedTile& tile_of(u32 step) const { return shared_.queue.tile(step); }
   MASKL_INLINE i64 block_of(const QueuedTile& tile) const {
@@ -107,14 +112,17 @@ class PortableBackward {
     wait_for_copies<0>();
     __syncthreads();  // The queries have landed, and everyone has left the last step's pairs.
     if (warp_ == 0) shared_.queue.prepare(args_.plan, step + 1);
+    if (args_.work.keeps_order) pass_turn();
     differentiate(tile_of(step));
     __syncthreads();  // All the pairs are there.
     const bool has_more = uniform(tile_of(step + 1).exists());
+    const i32 keepers = shared_.statistics.keepers;
     accumulate(dv_, ValueShare(warp_), shared_.weights, shared_.d_out);
     accumulate(dk_, KeyShare(warp_), shared_.d_scores, shared_.q);
+    if (args_.work.keeps_order) await_turn(tile_of(step));
     __syncthreads();  // Everyone has left the queries.
     if (has_more) start_step(tile_of(step + 1));
-    add_dq(tile_of(step));
+    add_dq(tile_of(step), uniform(keepers == 1));
     return has_more;
   }
 
@@ -127,7 +135,7 @@ class PortableBackward {
 
   MASKL_INLINE void start_step(const QueuedTile& tile) const {
     const u32 head = tile.head;
-    const i32 end = item_.sequence.kv.len;
+    const i32 end = item_.sequence.q.len;
     const float* statistics = statistics_of<Config>(args_, block_of(tile)).shift;
     copy<queries>(shared_.q, Config::head_dim, args_.q, shared_.first_q + head * args_.q.head_stride, tile.first_column,
                   end);
@@ -142,8 +150,8 @@ class PortableBackward {
   MASKL_INLINE void differentiate(const QueuedTile& tile) {
     const PairShare share(warp_);
     if (!share.exists()) return;
-    const bool keys_overhang = item_.first_row + keys > item_.sequence.q.len;
-    const bool queries_overhang = tile.first_column + queries > item_.sequence.kv.len;
+    const bool keys_overhang = item_.first_row + keys > item_.sequence.kv.len;
+    const bool queries_overhang = tile.first_column + queries > item_.sequence.q.len;
     const bool is_masked = uniform(tile.is_partial || keys_overhang || queries_overhang);
     // With no branch among them, the weights are worked out while products run. Only short code is worth repeating.
     if (is_plain && has_tensor_cores<Element> && !is_masked) {
@@ -167,8 +175,9 @@ class PortableBackward {
       const i32 row = first_row + block * warp_rows;
       bits[block] = {all_lanes, all_lanes};
       if (!is_masked) continue;
-      bits[block] = kept_pairs<Transposed<Mask>, round_queries>(args_.plan, mask_, c, item_, tile, {row, first});
-      bits[block].keep_rows(c.sequence.q.len - item_.first_row - row);
+      bits[block] =
+          kept_pairs<Transposed<Mask>, round_queries>(args_.plan, mask_, transposed(c), item_, tile, {row, first});
+      bits[block].keep_rows(c.sequence.kv.len - item_.first_row - row);
     }
 
     Round scores = {}, d_weights = {};
@@ -183,8 +192,7 @@ class PortableBackward {
                               shared_.statistics.has_residues(),
                               bits[block],
                               is_masked};
-      differentiate_pairs<Config, Score>(args_, score_,
-                                         {transposed(c), item_.first_row + row, tile.first_column + first}, pairs,
+      differentiate_pairs<Config, Score>(args_, score_, {c, item_.first_row + row, tile.first_column + first}, pairs,
                                          scores[block], d_weights[block], [&](i32 i, float2 weights, float2 d_scores) {
                                            scores[block][i] = weights.x, scores[block][i + 1] = weights.y;
                                            d_weights[block][i] = d_scores.x, d_weights[block][i + 1] = d_scores.y;
@@ -214,21 +222,44 @@ class PortableBackward {
     add_product<Element, queries>(sums, rows_of(pairs, share.first_row), columns_of(of_queries, share.first_column));
   }
 
-  MASKL_INLINE void add_dq(const QueuedTile& tile) const {
+  /// In the deterministic mode, the last warp waits and signals for all.
+  MASKL_INLINE void await_turn(const QueuedTile& tile) const {
+    if (warp_ != Config::warps - 1) return;
+    Turn turn(args_, item_, item_.first_head + tile.head, static_cast<u32>(tile.first_column) / queries, block_of(tile),
+              shared_.statistics.keepers);
+    while (!turn.has_come()) turn.look();
+    shared_.turn_to_pass = turn.counter();
+  }
+  MASKL_INLINE void pass_turn() const {
+    if (warp_ == Config::warps - 1) Turn::pass(lane_index() == 0 ? shared_.turn_to_pass : nullptr);
+  }
+
+  /// A block of queries that no other key tile keeps needs no sums.
+  MASKL_INLINE void add_dq(const QueuedTile& tile, bool is_alone) const {
+    constexpr i32 round_blocks = QueryShare::blocks * QueryShare::columns <= 128 ? QueryShare::blocks : 1;
     const QueryShare share(warp_);
     if (!share.exists()) return;
-    typename QueryShare::Accumulators dq = {};
-    add_product<Element, keys>(dq, columns_of(shared_.d_scores, share.first_row),
-                               columns_of(shared_.k, share.first_column));
-    const auto place = [&] { return Turn::place_of(args_, tile.first_column, tile.head, true); };
-    if (args_.work.keeps_order) Turn(args_, item_, warp_).wait(place());
     const i32 end = Keys::columns == Config::head_dim ? QueryShare::columns : Config::head_dim - share.first_column;
-    float* sums = sums_at<Config>(args_, block_of(tile), share.first_row, share.first_column);
+    const i32 rows = item_.sequence.q.len - tile.first_column;
+#pragma unroll 1
+    for (i32 round = 0; round < QueryShare::blocks / round_blocks; ++round) {
+      const i32 first_row = share.first_row + round * round_blocks * warp_rows;
+      float dq[round_blocks][QueryShare::columns / 2] = {};
+      add_product<Element, keys>(dq, columns_of(shared_.d_scores, first_row),
+                                 columns_of(shared_.k, share.first_column));
 #pragma unroll
-    for (i32 block = 0; block < QueryShare::blocks; ++block) {
-      add_to_sums(sums + block * warp_rows * Config::head_dim, dq[block], share.repeated, end);
+      for (i32 block = 0; block < round_blocks; ++block) {
+        const i32 row = first_row + block * warp_rows;
+        if (uniform(row >= rows)) break;
+        if (is_alone) {
+          store_directly<Element>(dq[block], {args_.scale, args_.scale},
+                                  query_rows_of(args_, item_.b, item_.first_head + tile.head, item_.sequence.q,
+                                                tile.first_column + row, share.first_column, share.repeated, end));
+        } else {
+          add_to_sums(sums_at<Config>(args_, block_of(tile), row, share.first_column), dq[block], share.repeated, end);
+        }
+      }
     }
-    if (args_.work.keeps_order) Turn(args_, item_, warp_).pass(place());
   }
 
   template <class Share>
@@ -236,12 +267,10 @@ class PortableBackward {
                           float factor) const {
 #pragma unroll
     for (i32 block = 0; block < Share::blocks; ++block) {
-      const i32 row = share.first_row + block * warp_rows;
-      Corner at = corner_of_keys(row);
-      at.column = share.first_column;
-      store_directly<Element>(
-          sums[block], {factor, factor},
-          {tensor, at, item_.sequence.q.len - item_.first_row - row, share.repeated, dim - at.column});
+      RowsOut out = key_rows_of(args_, item_, tensor, share.first_row + block * warp_rows, dim - share.first_column);
+      out.at.column = share.first_column;
+      out.begin = share.repeated;
+      store_directly<Element>(sums[block], {factor, factor}, out);
     }
   }
 
@@ -262,13 +291,20 @@ MASKL_INLINE void backward_kernel(const BackwardArguments& args, const typename 
   using Block = PortableBackward<Config, Mask, Score>;
   auto& shared = pinned_shared<typename Block::Shared, Config::shared_bytes>();
   const auto locate = [&](const Item& item) {
-    const Extent& queries = item.sequence.kv;
+    const Extent& queries = item.sequence.q;
     const Corner at = corner_of(args.batch.q, queries, item.b, item.first_head, 0);
     shared.first_q = row_of<typename Config::Element>(args.q, at, 0);
     shared.first_d_out = row_of<typename Config::Element>(args.d_out, at, 0);
     shared.first_block = query_block<Config::tile_columns>(args, item.b, item.first_head, queries, 0);
+    shared.turn_to_pass = nullptr;
   };
-  if (shared.queue.template open<true>(args.plan, args.work, locate)) Block(args, mask, score, shared).run();
+  const auto claim = [&](Item& item) {
+    // Items that wait for earlier ones must know that those have started.
+    return claim_keys(args, args.work.keeps_order ? draw_ticket(args.work, tickets_of(args)) : blockIdx.x, item);
+  };
+  if (args.parts > 1) let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (shared.queue.open(args.plan, args.work.heads_per_item, claim, locate)) Block(args, mask, score, shared).run();
 }
 
 }  // namespace maskl::device

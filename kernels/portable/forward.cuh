@@ -218,7 +218,12 @@ MASKL_INLINE void forward_kernel(const ForwardArguments& args, const typename Ma
     shared.first_k = row_of<typename Config::Stored>(args.k, at, 0);
     shared.first_v = row_of<typename Config::Stored>(args.v, at, 0);
   };
-  if (shared.queue.template open<false>(args.plan, args.work, locate)) Block(args, mask, score, shared).run();
+  const auto claim = [&](Item& item) {
+    const u32 part_tickets = part_tickets_of(args.plan, args.work);
+    if (uniform(blockIdx.x >= part_tickets + args.work.items)) return Claim{};
+    return Claim{claim_item<false>(args.plan, args.work, blockIdx.x, part_tickets, item)};
+  };
+  if (shared.queue.open(args.plan, 1, claim, locate)) Block(args, mask, score, shared).run();
 }
 
 }  // namespace maskl::device

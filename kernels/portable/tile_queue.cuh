@@ -21,27 +21,23 @@ class TileQueue {
  public:
   Item item;
 
-  /// Called by the whole block. Returns false if it has no item; otherwise the first tile is ready, and one thread
-  /// has called locate(item), to work out once what every step needs.
-  template <bool is_backward, class Locate>
-  MASKL_INLINE bool open(const Plan& plan, const Work& work, Locate locate) {
+  /// Called by the whole block. Its first warp calls claim(item), and then one thread locate(item), to work out once
+  /// what every step needs. Returns false if there is no item; otherwise the first tile is ready. Each of `heads` gets
+  /// its own.
+  template <class MakeClaim, class Locate>
+  MASKL_INLINE bool open(const Plan& plan, i32 heads, MakeClaim claim, Locate locate) {
     if (warp_index() == 0) {
-      // Items that wait for earlier ones must know that those have started.
-      const u32 ticket = is_backward && work.keeps_order ? draw_ticket(work, work.items) : blockIdx.x;
-      const u32 part_tickets = is_backward ? 0 : part_tickets_of(plan, work);
-      const TileRow* row = uniform(ticket < part_tickets + work.items)
-                               ? claim_item<is_backward>(plan, work, ticket, part_tickets, item)
-                               : nullptr;
+      const Claim claimed = claim(item);
       if (lane_index() == 0) {
-        row_ = row;
-        cursor_ = {0, 0, all_tiles, is_backward ? work.heads_per_item : 1};
-        if (row != nullptr) locate(item);
+        claim_ = claimed;
+        cursor_ = {0, 0, claimed.end_tile, heads};
+        if (claimed.row != nullptr) locate(item);
       }
       __syncwarp();
-      if (uniform(row != nullptr)) prepare(plan, 0);
+      if (uniform(claimed.row != nullptr)) prepare(plan, 0);
     }
     __syncthreads();
-    return uniform(row_ != nullptr);
+    return uniform(claim_.row != nullptr);
   }
 
   /// Called by the first warp, while no other is more than one tile behind. The others may read the tile after the next
@@ -60,7 +56,6 @@ class TileQueue {
 
  private:
   static constexpr u32 ring_size = 2 * span_tiles;
-  static constexpr i32 all_tiles = 0x7fffffff;
 
   struct alignas(16) Cursor {
     i32 queued;
@@ -79,8 +74,8 @@ class TileQueue {
     }
     const Grid& grid = plan.grid;
     const bool has_own_row = grid.heads > 1 && cursor.head > 0;
-    const TileRow& row = has_own_row ? plan.rows[row_->id + cursor.head * grid.rows.slots] : *row_;
-    const i32 first_tile = row.first_tile;
+    const TileRow& row = has_own_row ? plan.rows[claim_.row->id + cursor.head * grid.rows.slots] : *claim_.row;
+    const i32 first_tile = max(row.first_tile, claim_.first_tile);
     const KeptSpan span = last_kept_span(plan, row.id, first_tile, min(cursor.end_tile, row.end_tile));
     if ((span.word.kept >> lane & 1) != 0) {
       const KeptTile tile = span.tile(lane);
@@ -89,12 +84,12 @@ class TileQueue {
     }
     cursor.queued += __popc(span.word.kept);
     cursor.end_tile = span.first_tile;
-    if (cursor.end_tile <= first_tile) cursor = {cursor.queued, cursor.head + 1, all_tiles, cursor.heads};
+    if (cursor.end_tile <= first_tile) cursor = {cursor.queued, cursor.head + 1, claim_.end_tile, cursor.heads};
   }
 
   QueuedTile ring_[ring_size];
   Cursor cursor_;
-  const TileRow* row_;
+  Claim claim_;
 };
 
 /// Part of a tile: 16 rows, and `columns` columns, from a corner that counts from the tile's own.

@@ -37,6 +37,15 @@ struct Barrier {
         "r"(parity)
         : "memory");
   }
+  /// Whether wait() would return at once.
+  MASKL_INLINE bool test(u32 parity) {
+    u32 done;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return done != 0;
+  }
 };
 
 /// A named barrier, for which `threads` counts those who arrive and those who wait. Number 0 is __syncthreads()'s.
@@ -73,6 +82,8 @@ struct Pipeline {
     freed[use % stages].wait((use / stages + 1) % 2);
     return filled[use % stages];
   }
+  /// Whether acquire() would return at once.
+  MASKL_INLINE bool is_free(u32 use) { return freed[use % stages].test((use / stages + 1) % 2); }
   MASKL_INLINE void wait(u32 use) { filled[use % stages].wait(use / stages % 2); }
   MASKL_INLINE void release(u32 use) { release_if(true, use); }
   /// Without a branch.

@@ -197,14 +197,15 @@ TEST_CASE("partial tiles that outnumber a plan's room for bits give the same bit
   Inputs all = arena.inputs({.q_len = 2040, .batch = batch, .heads = 1, .dim = GENERATE(128, 136)});
   const Tensor shifts = arena.uniform(DType::i32, {batch}, 0, 2);
   all.params = {{"shift", shifts}};
+  const RunOptions options{.batch_invariant = true, .deterministic = true};
   const Gradients together = poisoned_gradients(arena, all);
-  const Outputs outputs = train(arena, sieve, all, together, {.deterministic = true});
+  const Outputs outputs = train(arena, sieve, all, together, options);
 
   const auto last = [](const Tensor& tensor) { return slice(tensor, 0, batch - 1, batch); };
   const Inputs one{.q = last(all.q), .k = last(all.k), .v = last(all.v), .params = {{"shift", last(shifts)}}};
   Gradients alone = poisoned_gradients(arena, one);
   alone.d_out = last(together.d_out);
-  const Outputs expected = train(arena, sieve, one, alone, {.deterministic = true});
+  const Outputs expected = train(arena, sieve, one, alone, options);
   CHECK(fault_in(expected, sieve, one) == no_fault);
   CHECK(same_bits(last(outputs.out), expected.out));
   CHECK(same_bits({.dq = last(together.dq), .dk = last(together.dk), .dv = last(together.dv)}, alone));

@@ -50,7 +50,7 @@ TEST_CASE("every narrow dim has kernels on every GPU, and a score keeps the plan
       const Catalogue with(scored, key, target);
       for (const int queries : {1, 12, 50, 200, 4000}) {
         runtime::Problem problem = problem_of(3, 16, 2, queries, queries < 100 ? 9000 : queries);
-        problem.for_backward = std::max(head_dim, value_dim) <= 256;
+        problem.for_backward = target.arch != "sm_75" || head_dim + value_dim <= 896;
         CAPTURE(target.arch, head_dim, value_dim, queries);
         REQUIRE(plan_of(with, problem) == plan_of(without, problem));
       }
@@ -84,7 +84,8 @@ TEST_CASE("what no kernel serves is refused with its cause") {
   CHECK(test::mentions(refusal("h100", DType::f16, 64), "named like sm_86"));
   CHECK(test::mentions(refusal("", DType::f16, 64), "named like sm_86"));
   CHECK(test::mentions(refusal("sm_80", DType::f16, 1024), "at most 576"));
-  CHECK(test::mentions(refusal("sm_80", DType::f16, 512), "dims up to 256"));
+  CHECK(test::mentions(refusal("sm_75", DType::f16, 512),
+                       "no backward kernel for f16 at dims 512 and 512 fits in 64 KiB"));
   CHECK(test::mentions(refusal("sm_75", DType::f32, 256), "64 KiB of shared memory; f16 would"));
 }
 

@@ -84,6 +84,7 @@ TEST_CASE("Hopper's kernels compile without spills") {
   check({"sm_90a", "forward", {.head_dim = 80}, "", "causal"});
   check({"sm_90a", "forward", {.head_dim = 256}, alibi});
   check({"sm_90a", "backward", {}, softcap});
+  check({"sm_90a", "backward", {.head_dim = 192, .value_dim = 128}});
   check({"sm_90a", "backward", {.head_dim = 256}, softcap});
 }
 

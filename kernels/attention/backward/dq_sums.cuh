@@ -3,8 +3,7 @@
 #pragma once
 
 #include "attention/backward/statistics.cuh"
-#include "attention/items.cuh"
-#include "plan/pair_bits.cuh"
+#include "attention/store.cuh"
 
 namespace maskl::device {
 
@@ -13,11 +12,25 @@ constexpr i32 unit_sums = warp_rows * unit_columns;
 /// A unit is [lane][accumulator] where one instruction adds four floats, and otherwise [accumulator][lane].
 constexpr bool adds_four_at_once = instruction_set >= 90;
 
-/// The unit that starts at this row and column of a block.
+/// Of the unit that starts at this row and column of a block.
+template <class Config>
+MASKL_INLINE i32 unit_offset(i32 row, i32 column) {
+  return row * Config::head_dim + column * warp_rows;
+}
+
 template <class Config>
 MASKL_INLINE float* sums_at(const BackwardArguments& args, i64 block, i32 row, i32 column) {
-  return args.dq_sums + block * (Config::tile_columns * Config::head_dim) +
-         (row * Config::head_dim + column * warp_rows);
+  return args.dq_sums + block * (Config::tile_columns * Config::head_dim) + unit_offset<Config>(row, column);
+}
+
+MASKL_INLINE void add_four(u64 address, const float* four) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]),
+               "f"(four[3])
+               : "memory");
+}
+
+MASKL_INLINE bool has_unit(i32 unit, i32 begin, i32 end) {
+  return unit * unit_columns >= begin && unit * unit_columns < end;
 }
 
 /// A warp adds those columns of its accumulators that lie in [begin, end).
@@ -26,13 +39,11 @@ MASKL_INLINE void add_to_sums(float* first_unit, const float (&values)[count], i
   float* const mine = first_unit + (adds_four_at_once ? 4 : 1) * lane_index();
 #pragma unroll
   for (i32 unit = 0; unit < count / 4; ++unit) {
-    if (unit * unit_columns < begin || unit * unit_columns >= end) continue;
+    if (!has_unit(unit, begin, end)) continue;
     float* sums = mine + unit * unit_sums;
     const float* four = &values[4 * unit];
     if constexpr (adds_four_at_once) {
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(four[0]), "f"(four[1]),
-                   "f"(four[2]), "f"(four[3])
-                   : "memory");
+      add_four(reinterpret_cast<u64>(sums), four);
     } else {
 #pragma unroll
       for (i32 i = 0; i < 4; ++i) {
@@ -40,6 +51,14 @@ MASKL_INLINE void add_to_sums(float* first_unit, const float (&values)[count], i
       }
     }
   }
+}
+
+/// Rows of dQ, from a corner that counts from the start of the sequence.
+MASKL_INLINE RowsOut query_rows_of(const BackwardArguments& args, i32 b, i32 head, const Extent& queries,
+                                   i32 first_query, i32 first_column, i32 begin, i32 end) {
+  Corner at = corner_of(args.batch.q, queries, b, head, first_query);
+  at.column = first_column;
+  return {args.dq, at, queries.len - first_query, begin, end};
 }
 
 /// Rows `row` and `row` + 8 of a unit.
@@ -57,48 +76,5 @@ MASKL_INLINE void read_sums(const float* unit, i32 row, float (&rows)[2][unit_co
     }
   }
 }
-
-/// In the deterministic mode, a sequence's key tiles add to each sum in order. All items take their steps in one order,
-/// and each warp publishes how far it has come; the same warp of the next key tile stays behind that. An item waits
-/// only for one with an earlier ticket, which is running or done.
-class Turn {
- public:
-  MASKL_INLINE Turn(const BackwardArguments& args, const Item& item, i32 warp)
-      : mine_(args.progress + static_cast<i64>(item.ticket) * most_backward_warps + warp),
-        ahead_(item.follows_a_row ? mine_ - static_cast<i64>(args.work.copies) * most_backward_warps : nullptr) {}
-
-  /// Counts from 1, over all the steps that an item could take.
-  static MASKL_INLINE u32 place_of(const BackwardArguments& args, i32 first_query, u32 head, bool goes_head_by_head) {
-    const Tiling& blocks = args.query_blocks;
-    const u32 from_last = blocks.per_sequence - 1 - first_query / blocks.size;
-    return 1 +
-           (goes_head_by_head ? head * blocks.per_sequence + from_last : from_last * args.work.heads_per_item + head);
-  }
-
-  MASKL_INLINE void wait(u32 place) const {
-    for (u32 reached = ahead_ == nullptr ? finished : 0; reached < place;) {
-      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(reached) : "l"(ahead_) : "memory");
-    }
-    __syncwarp();
-  }
-
-  MASKL_INLINE void pass(u32 place) const {
-    __threadfence();
-    __syncwarp();
-    if (lane_index() == 0) asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(mine_), "r"(place) : "memory");
-  }
-
-  /// The next item may need a place that this one skipped, so this one ends no sooner than the one ahead.
-  MASKL_INLINE void finish() const {
-    wait(finished);
-    pass(finished);
-  }
-
- private:
-  static constexpr u32 finished = 0xffffffffU;
-
-  u32* mine_;
-  const u32* ahead_;
-};
 
 }  // namespace maskl::device

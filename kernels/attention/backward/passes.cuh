@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/backward/dq_sums.cuh"
+#include "attention/backward/turns.cuh"
 #include "ptx/shared_memory.cuh"
 
 namespace maskl::device {
@@ -11,14 +12,43 @@ MASKL_INLINE QueryBlock my_query_block(const BackwardArguments& args) {
   return {args, static_cast<i32>(blockIdx.x) % args.batch.heads, static_cast<i32>(blockIdx.x) / args.batch.heads};
 }
 
-/// Writes a block's statistics, and clears its sums.
+/// Counts the key tiles that keep a block, and clears what none of them will write.
+template <class Config>
+MASKL_INLINE void prepare_dq(const BackwardArguments& args, const QueryBlock& block) {
+  using Element = typename Config::Element;
+  __shared__ i32 keepers;
+  if (warp_index() == 0) {
+    const i32 keys = block.sequence.kv.len;
+    const Keepers::Count count = Keepers(args.plan, block.b, block.head, block.index)
+                                     .count(keys > 0 ? ceil_div(keys, args.plan.grid.rows.size) : 0);
+    if (lane_index() == 0) {
+      statistics_of<Config>(args, block.number).keepers = keepers = count.keepers;
+      args.dq_turns[block.number] = {0, 0, count.first};
+    }
+  }
+  __syncthreads();
+  const i32 rows = min(block.rows, Config::tile_columns);
+  if (keepers == 0) {
+    constexpr i32 row_chunks = chunks_in<Element>(Config::head_dim);
+    for (i32 i = threadIdx.x; i < rows * row_chunks; i += backward_pass_threads) {
+      reinterpret_cast<uint4*>(row_of<Element>(args.dq, block.at, i / row_chunks))[i % row_chunks] = uint4{};
+    }
+  } else if (keepers > args.most_keepers_by_turns) {
+    float4* sums = reinterpret_cast<float4*>(sums_at<Config>(args, block.number, 0, 0));
+    for (i32 i = threadIdx.x; i < round_up(rows, warp_rows) * Config::head_dim / 4; i += backward_pass_threads)
+      sums[i] = float4{};
+  }
+}
+
+/// Writes a block's statistics, and prepares its dQ.
 template <class Config>
 MASKL_INLINE void statistics_kernel(const BackwardArguments& args) {
   using Element = typename Config::Element;
   constexpr i32 queries = Config::tile_columns;
-  constexpr i32 row_lanes = 8;
+  constexpr i32 row_lanes = chunks_in<Element>(Config::value_dim) > 4 ? 8 : 4;
   constexpr i32 rows_at_once = backward_pass_threads / row_lanes;
   constexpr i32 rounds = round_up(queries, rows_at_once) / rows_at_once;
+  let_next_kernel_start();
   const QueryBlock block = my_query_block(args);
   StatisticsFor<Config>& statistics = statistics_of<Config>(args, block.number);
   if (block.rows <= 0) {
@@ -28,6 +58,10 @@ MASKL_INLINE void statistics_kernel(const BackwardArguments& args) {
   const i32 lane = static_cast<i32>(threadIdx.x % row_lanes);
   const auto row_in = [](i32 round) { return round * rows_at_once + static_cast<i32>(threadIdx.x / row_lanes); };
 
+  // Lane i of those that share a row finishes the row of round i.
+  const i32 row = row_in(lane);
+  const bool exists = row < min(block.rows, queries);
+  const float lse = exists ? *row_of<float>(args.results.lse, block.at, row) : -infinity();
   float deltas[rounds] = {};
 #pragma unroll
   for (i32 round = 0; round < rounds; ++round) {
@@ -41,10 +75,8 @@ MASKL_INLINE void statistics_kernel(const BackwardArguments& args) {
       deltas[round] = add_dot<Element>(load(args.results.out), load(args.d_out), deltas[round]);
     }
   }
-  float4* sums = reinterpret_cast<float4*>(sums_at<Config>(args, block.number, 0, 0));
-  for (i32 i = threadIdx.x; i < queries * Config::head_dim / 4; i += backward_pass_threads) sums[i] = float4{};
+  prepare_dq<Config>(args, block);
 
-  // Lane i of those that share a row finishes the row of round i.
   float delta = 0;
 #pragma unroll
   for (i32 round = 0; round < rounds; ++round) {
@@ -52,9 +84,7 @@ MASKL_INLINE void statistics_kernel(const BackwardArguments& args) {
     for (i32 step = 1; step < row_lanes; step *= 2) deltas[round] += __shfl_xor_sync(all_lanes, deltas[round], step);
     if (lane == round) delta = deltas[round];
   }
-  const i32 row = row_in(lane);
   if (row >= queries) return;
-  const float lse = row < block.rows ? *row_of<float>(args.results.lse, block.at, row) : -infinity();
   const bool has_weight = lse != -infinity();
   if (has_weight && args.d_lse.data != nullptr) delta -= *row_of<float>(args.d_lse, block.at, row);
   statistics.shift[row] = has_weight ? -lse * (Config::has_score ? 1 : log2_e) : -infinity();
@@ -71,12 +101,13 @@ MASKL_INLINE void finish_dq_kernel(const BackwardArguments& args) {
   using Element = typename Config::Element;
   constexpr i32 row_units = Config::head_dim / unit_columns;
   const QueryBlock block = my_query_block(args);
-  if (block.rows <= 0) return;
+  if (block.rows <= 0 || statistics_of<Config>(args, block.number).keepers <= args.most_keepers_by_turns) return;
 #pragma unroll 2
   for (i32 task = threadIdx.x; task < Config::tile_columns / 2 * row_units; task += backward_pass_threads) {
     const i32 column = task % row_units * unit_columns;
     const i32 row_in_unit = task / row_units % 8;
     const i32 first_row = task / row_units / 8 * warp_rows;
+    if (first_row >= block.rows) break;
     float sums[2][unit_columns];
     read_sums(sums_at<Config>(args, block.number, first_row, column), row_in_unit, sums);
 #pragma unroll
@@ -93,6 +124,51 @@ MASKL_INLINE void finish_dq_kernel(const BackwardArguments& args) {
         *reinterpret_cast<decltype(eight)*>(row_of<Element>(args.dq, block.at, row) + column) = eight;
     }
   }
+}
+
+/// Sums the parts of dK, or in blocks with y = 1 of dV, always in the same order. A thread takes one chunk of a row.
+template <class Config>
+MASKL_INLINE void sum_parts_kernel(const BackwardArguments& args) {
+  using Element = typename Config::Element;
+  constexpr i32 chunk_columns = chunk_bytes / sizeof(Element);
+  const Batch& batch = args.batch;
+  const bool of_values = blockIdx.y == 1;
+  const bool is_packed = batch.kv.starts != nullptr;
+  const u32 row_chunks = chunks_in<Element>(of_values ? Config::value_dim : Config::head_dim);
+  const u32 rows = is_packed ? batch.kv.packed_tokens : batch.kv.max_len;
+  const u32 index = blockIdx.x * backward_pass_threads + threadIdx.x;
+  const u32 plane = index / row_chunks / rows;
+  Corner at{static_cast<i32>(index % row_chunks * chunk_columns), static_cast<i32>(index / row_chunks % rows),
+            static_cast<i32>(plane % batch.kv_heads), static_cast<i32>(plane / batch.kv_heads)};
+  if (at.outer >= (is_packed ? 1 : batch.sequences)) return;
+  struct alignas(chunk_bytes) Chunk {
+    Element at[chunk_columns];
+  };
+  Chunk* const to = reinterpret_cast<Chunk*>(row_of<Element>(of_values ? args.dv : args.dk, at, 0));
+  const Strided& parts = of_values ? args.dv_parts : args.dk_parts;
+  at.head *= args.parts;
+  const Element* from = row_of<Element>(parts, at, 0);
+
+  wait_for_previous_kernel();
+  float sums[chunk_columns] = {};
+#pragma unroll 8
+  for (i32 part = 0; part < args.parts; ++part) {
+    const uint4 bits = *reinterpret_cast<const uint4*>(from + part * parts.head_stride);
+    const u32 words[4] = {bits.x, bits.y, bits.z, bits.w};
+#pragma unroll
+    for (i32 i = 0; i < 4; ++i) {
+      if constexpr (is_same<Element, float>) {
+        sums[i] += __uint_as_float(words[i]);
+      } else {
+        sums[2 * i] += unpack<Element>(words[i]).x;
+        sums[2 * i + 1] += unpack<Element>(words[i]).y;
+      }
+    }
+  }
+  Chunk total;
+#pragma unroll
+  for (i32 i = 0; i < chunk_columns; i += 2) store_two(&total.at[i], {sums[i], sums[i + 1]});
+  *to = total;
 }
 
 /// One block for each head, which always sums in the same order.

@@ -3,8 +3,7 @@
 // correction.
 #pragma once
 
-#include "attention/backward/statistics.cuh"
-#include "plan/kept_tiles.cuh"
+#include "attention/backward/turns.cuh"
 #include "plan/tile_bits.cuh"
 #include "plan/transposed.cuh"
 #include "ptx/mma.cuh"
@@ -37,17 +36,13 @@ class WeightSums {
         statistics_(statistics_of<Config>(args, block.number)) {}
 
   MASKL_INLINE void run() {
-    const Grid& grid = args_.plan.grid;
-    const i32 first_row = first_slot(grid.batch.q, grid.rows, grid.sequences > 1 ? c_.b : 0) +
-                          (grid.heads > 1 ? c_.h : 0) * grid.rows.slots;
+    const Keepers keepers(args_.plan, c_.b, c_.h, block_.index);
 #pragma unroll 1
     for (i32 tile = 0; tile < ceil_div(c_.sequence.kv.len, Config::tile_rows); ++tile) {
-      const TileWord word = words_of(args_.plan, first_row + tile)[block_.index / span_tiles];
-      const u32 mine = 1U << block_.index % span_tiles;
-      if ((word.kept & mine) == 0) continue;
+      if (!keepers.keeps(tile)) continue;
       const i32 end = min((tile + 1) * Config::tile_rows, c_.sequence.kv.len);
 #pragma unroll 1
-      for (i32 key = tile * Config::tile_rows; key < end; key += warp_rows) add_keys(key, (word.dropped & mine) != 0);
+      for (i32 key = tile * Config::tile_rows; key < end; key += warp_rows) add_keys(key, keepers.drops(tile));
     }
 #pragma unroll
     for (i32 bit = 0; bit < bits; ++bit) finish(first_ + column_of_bit(bit), sums_[bit]);

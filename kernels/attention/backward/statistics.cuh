@@ -10,6 +10,9 @@ template <i32 queries, bool has_score>
 struct alignas(16) Statistics {
   float shift[queries];  ///< Minus the log-sum-exp: in bits without a score, else natural.
   float delta[queries];  ///< dO . O - dLSE
+  i32 keepers;           ///< The key tiles that keep the block.
+  u32 is_corrected;      ///< With a score: whether any residue is not 0.
+  u32 unused[2];
 
   MASKL_INLINE const float* residues(i32 /*first*/) const { return nullptr; }
   MASKL_INLINE bool has_residues() const { return false; }
@@ -18,10 +21,9 @@ struct alignas(16) Statistics {
 template <i32 queries>
 struct Statistics<queries, true> : Statistics<queries, false> {
   float residue[queries];  ///< What rounding took from the shift, in bits. See residues.cuh.
-  u32 is_corrected;        ///< Whether any is not 0.
 
   MASKL_INLINE const float* residues(i32 first) const { return residue + first; }
-  MASKL_INLINE bool has_residues() const { return is_corrected != 0; }
+  MASKL_INLINE bool has_residues() const { return this->is_corrected != 0; }
 };
 
 template <class Config>

@@ -1,10 +1,12 @@
-// The backward kernel for sm_90a, over the transposed plan. Its warps have the roles that the forward kernel's have.
+// The backward kernel for sm_90a, over the transposed plan. Besides the roles that the forward kernel's warps have, it
+// has a fencer and a passer.
 #pragma once
 
+#include "hopper/backward/deep_consumer.cuh"
 #include "hopper/backward/loader.cuh"
 #include "hopper/backward/narrow_consumer.cuh"
+#include "hopper/backward/scheduler.cuh"
 #include "hopper/backward/wide_consumer.cuh"
-#include "hopper/scheduler.cuh"
 
 namespace maskl::device {
 
@@ -27,19 +29,25 @@ MASKL_INLINE void backward_kernel(const BackwardArguments& args, const typename 
   using Shared = BackwardStorage<Config>;
   Shared& shared = initialised_storage<Shared, Config::shared_bytes>();
   const i32 warp = warp_index();
+  if (args.parts > 1) let_next_kernel_start();
+  wait_for_previous_kernel();
   if (warp < warpgroup_warps) {
     shrink_registers<40>();
     if (warp == 0) {
-      Scheduler<decltype(shared.stream), Shared::step_queries, true>(args.plan, args.work, shared.stream).run();
+      BackwardScheduler<decltype(shared.stream), Shared::step_queries>(args, shared.stream).run();
     } else if (warp == 1) {
-      BackwardLoader<Config>(args, shared).run();
-    } else if (warp == 2 && !Shared::is_wide) {
+      BackwardLoader<Config, Score>(args, score, shared).run();
+    } else if (warp == 2 && Shared::is_narrow) {
       run_fencer(shared);
+    } else if (warp == 3) {
+      run_passer(shared);
     }
   } else {
     grow_registers<232>();
     if constexpr (Shared::is_wide) {
       WideConsumer<Config, Mask, Score>(args, mask, score, shared, warp - warpgroup_warps).run();
+    } else if constexpr (Shared::is_deep) {
+      DeepConsumer<Config, Mask, Score>(args, mask, score, shared, warp - warpgroup_warps).run();
     } else {
       NarrowConsumer<Config, Mask, Score>(args, mask, score, shared, warp - warpgroup_warps).run();
     }

@@ -1,19 +1,20 @@
 // The warp that starts the backward kernel's copies: K and V for each item, then Q, dO and statistics for each step.
+// It also takes each step's turn at dQ.
 #pragma once
 
-#include "attention/backward/dq_sums.cuh"
-#include "hopper/backward/storage.cuh"
+#include "hopper/backward/turns.cuh"
 #include "hopper/tiles.cuh"
 #include "plan/tile_bits.cuh"
 
 namespace maskl::device {
 
-template <class Config>
+template <class Config, class Score>
 class BackwardLoader {
   using Shared = BackwardStorage<Config>;
 
  public:
-  MASKL_INLINE BackwardLoader(const BackwardArguments& args, Shared& shared) : args_(args), shared_(shared) {}
+  MASKL_INLINE BackwardLoader(const BackwardArguments& args, const typename Score::Data& score, Shared& shared)
+      : args_(args), score_(score), shared_(shared) {}
 
   MASKL_INLINE void run() {
     for (u32 number = 0;; ++number) {
@@ -22,21 +23,27 @@ class BackwardLoader {
       if (tile.is(Tile::stop)) {
         Barrier& filled = shared_.queries_loaded.acquire(number);
         if (elected()) filled.arrive();
-        return;
+      } else {
+        // A single buffer of keys is freed by the previous step, which queries need not wait for.
+        if (tile.is(Tile::first) && Shared::key_stages > 1) load_keys(tile.item);
+        load_queries(tile, number);
+        if (tile.is(Tile::first) && Shared::key_stages == 1) load_keys(tile.item);
+        if constexpr (Score::has_tile) prefetch_table(tile);
       }
-      // A single buffer of keys is freed by the previous step, which queries need not wait for.
-      if (tile.is(Tile::first) && Shared::key_stages > 1) load_keys(tile.item);
-      load_queries(tile, number);
-      if (tile.is(Tile::first) && Shared::key_stages == 1) load_keys(tile.item);
       __syncwarp();
       shared_.stream.described.release(number);
+      // A narrow step's dQ comes one step late.
+      const u32 end = Shared::is_narrow && !tile.is(Tile::stop) ? number : number + 1;
+#pragma unroll 1
+      for (; turns_ < end; ++turns_) give_turn<Config>(args_, shared_, turns_);
+      if (tile.is(Tile::stop)) return;
     }
   }
 
  private:
   MASKL_INLINE void load_keys(u32 number) {
     const Item& item = shared_.stream.item(number);
-    const Extent& keys = item.sequence.q;
+    const Extent& keys = item.sequence.kv;
     const Corner at = corner_of(args_.batch.kv, keys, item.b, item.kv_head, item.first_row);
     load_pair<Shared::keys>(shared_.k[number % Shared::key_stages], args_.k_map, shared_.v[number % Shared::key_stages],
                             args_.v_map, at, has_neighbours(args_.batch.kv) ? keys.len - item.first_row : Shared::keys,
@@ -45,19 +52,13 @@ class BackwardLoader {
 
   MASKL_INLINE void load_queries(const Tile& tile, u32 number) {
     const Item& item = shared_.stream.item(tile.item);
-    const Extent& queries = item.sequence.kv;
+    const Extent& queries = item.sequence.q;
     const i32 head = item.first_head + tile.head_in_item();
     const Corner at = corner_of(args_.batch.q, queries, item.b, head, tile.first_column);
     const i64 block = query_block<Shared::step_queries>(args_, item.b, head, queries, tile.first_column);
     constexpr u32 bytes = sizeof(StatisticsFor<Config>);
     const void* statistics = &statistics_of<Config>(args_, block);
     const i32 kept = has_neighbours(args_.batch.q) ? queries.len - tile.first_column : Shared::step_queries;
-    const i32 warp = lane_index();
-    if (warp < Config::warps) {
-      float* sums = sums_at<Config>(args_, block, Shared::first_dq_row(warp), Shared::first_dq_column(warp));
-      shared_.dq_sums[number % (2 * Config::stages)][warp] = tile.is(Tile::blank) ? nullptr : sums;
-    }
-    __syncwarp();
     // Consumers read these themselves. Fetching Q and dO early too was slower.
     constexpr u32 bit_words = Shared::keys * words_per_query;
     if (tile.is(Tile::has_bits) && elected())
@@ -77,26 +78,49 @@ class BackwardLoader {
                                     filled);
   }
 
+  /// Consumers read a table by query and key themselves, a few entries at a time. This brings a step's into L2 first.
+  MASKL_INLINE void prefetch_table(const Tile& tile) const {
+    const Item& item = shared_.stream.item(tile.item);
+    const Context c = context_of(args_.batch, item.b, item.first_head + tile.head_in_item(), item.sequence);
+    const auto table =
+        Score::tile_view(score_, c, c.sequence.q.offset + tile.first_column, c.sequence.kv.offset + item.first_row);
+    const i32 keys = min(Shared::keys, c.sequence.kv.len - item.first_row);
+    constexpr i32 line_keys = 128 / sizeof(*table.data);
+    if (table.key_stride != 1) return;
+#pragma unroll 1
+    for (i32 query = lane_index(); query < min(Shared::step_queries, c.sequence.q.len - tile.first_column);
+         query += warp_size) {
+#pragma unroll 1
+      for (i32 key = 0; key < keys + line_keys - 1; key += line_keys) {
+        const auto entries = table.entries(min(key, keys - 1));
+        if (table.row(query) < entries.len)
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(entries.address + table.row(query) * entries.stride_bytes));
+      }
+    }
+  }
+
   /// Loads the same rows of two tensors. Those from `kept` on become zeros.
   template <i32 rows>
   MASKL_INLINE void load_pair(char* first, const TensorMap& first_map, char* second, const TensorMap& second_map,
                               Corner at, i32 kept, Barrier& filled) {
     Barrier& landed = kept < rows ? shared_.landed : filled;
     if (elected()) {
-      landed.arrive_expecting(2 * rows * Shared::slabs * slab_row_bytes);
+      landed.arrive_expecting(rows * (Shared::slabs + Shared::value_slabs) * slab_row_bytes);
       load_slabs<rows, Shared::slabs>(shared_address(first), first_map, at, landed, Eviction::normal);
-      load_slabs<rows, Shared::slabs>(shared_address(second), second_map, at, landed, Eviction::normal);
+      load_slabs<rows, Shared::value_slabs>(shared_address(second), second_map, at, landed, Eviction::normal);
     }
     if (kept >= rows) return;
     landed.wait(tails_++ % 2);
     clear_tail<rows, Shared::slabs>(first, kept);
-    clear_tail<rows, Shared::slabs>(second, kept);
+    clear_tail<rows, Shared::value_slabs>(second, kept);
     if (elected()) filled.arrive();
   }
 
   const BackwardArguments& args_;
+  const typename Score::Data& score_;
   Shared& shared_;
   u32 tails_ = 0;
+  u32 turns_ = 0;
 };
 
 }  // namespace maskl::device

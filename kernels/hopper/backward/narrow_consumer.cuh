@@ -18,6 +18,9 @@ class NarrowConsumer {
   static constexpr i32 held_columns = queries == 64 && Score::is_identity && !Config::dropout ? queries : 0;
   /// With the larger step, writing first beats writing under the products, but dropout leaves it too few registers.
   static constexpr bool shares_first = queries > 64 && !Config::dropout;
+  static constexpr i32 dq_accumulators = accumulators_for(Shared::dq_columns);
+  /// The earlier sums that registers have room for while the products run.
+  static constexpr i32 sums_at_once = Shared::slabs > 1 ? 16 : dq_accumulators;
 
  public:
   MASKL_INLINE NarrowConsumer(const BackwardArguments& args, const typename Mask::Data& mask,
@@ -36,8 +39,6 @@ class NarrowConsumer {
       shared_.queries_loaded.wait(number);
       // Reading shared memory is slow here, so a plain step starts its products before its flags arrive.
       const u32 arriving = read_lazily(shared_.stream.tile(number).flags);
-      const bool is_first = (flags & Tile::last) != 0;
-      const u32 previous_item = item_;
       PairBits bits{all_lanes, all_lanes};
       if ((flags & (Tile::last | Tile::before_masked)) != 0)
         bits = open_step(number, __reduce_or_sync(all_lanes, arriving));
@@ -47,23 +48,28 @@ class NarrowConsumer {
       steps_.multiply_scores(item_, number, scores_, d_weights_);
       flags = __reduce_or_sync(all_lanes, arriving);
       const bool stops = (flags & Tile::stop) != 0;
+      const bool is_first = (flags & Tile::first) != 0;
       const bool is_masked = (flags & (Tile::masked | Tile::stop)) != 0;
 
       differentiate(number,
                     {shifts, statistics.delta, statistics.residues(0), statistics.has_residues(), bits, is_masked});
 
-      float* const sums = number > 0 ? shared_.dq_sums[(number - 1) % (2 * Config::stages)][warp_] : nullptr;
+      const u32 previous_item = item_ - (is_first && !stops ? 1 : 0);
       if (shares_first) share_score_gradients(number);
       multiply_gradients(number, previous_item, !is_first);
       if (!shares_first) share_score_gradients(number);
+      const DqShare share = number > 0 ? steps_.await_turn(number - 1) : DqShare{};
+      EarlierSums<sums_at_once> earlier;
+      earlier.load(share, Shared::own_dq_columns(warp_), 0);
       wait_for_products<1>();
       pin(dq_);
-      if (number > 0) finish_step(number - 1, sums, previous_item, is_first);
+      if (number > 0) finish_step(number - 1, share, earlier, previous_item, is_first);
       wait_for_products<0>();
       pin(dv_);
       pin(dk_);
-      if (stops) break;
       shared_.queries_loaded.release(number);
+      steps_.write_dq(number - 1, share, dq_, earlier);
+      if (stops) break;
       if ((flags & Tile::last) != 0) store_item((flags & Tile::blank) != 0);
     }
   }
@@ -110,7 +116,7 @@ class NarrowConsumer {
     const u32 my_slab = warpgroup() * tile_keys * slab_row_bytes;
     const SharedMatrix<tile_keys> d_scores(shared_address(shared_.d_scores[(number - 1) % 2]) +
                                            (queries > slab_columns ? my_slab : 0));
-    const SharedMatrix<tile_keys> k(shared_address(shared_.k[previous_item % 2]) + (Shared::slabs > 1 ? my_slab : 0));
+    const SharedMatrix<tile_keys> k = shared_.keys_from(previous_item, Shared::first_dq_column(warp_));
     const SharedMatrix<queries> q(shared_address(shared_.q[number % Config::stages]));
     const SharedMatrix<queries> d_out(shared_address(shared_.d_out[number % Config::stages]));
     pin(weights_);
@@ -118,8 +124,7 @@ class NarrowConsumer {
     begin_products();
 #pragma unroll
     for (i32 step = 0; step < tile_keys / product_depth; ++step) {
-      multiply<Element, Product::at_b, accumulators_for(slab_columns)>(dq_, d_scores.row_band(step), k.row_band(step),
-                                                                       step > 0);
+      multiply<Element, Product::at_b, dq_accumulators>(dq_, d_scores.row_band(step), k.row_band(step), step > 0);
     }
     commit_products();
     multiply_down<Element>(dv_, weights_, d_out, adds);
@@ -127,14 +132,11 @@ class NarrowConsumer {
     commit_products();
   }
 
-  MASKL_INLINE void add_dq(float* sums) const {
-    const bool is_whole = Config::head_dim == Shared::slabs * slab_columns;
-    add_to_sums(sums, dq_, 0, is_whole ? slab_columns : Config::head_dim - Shared::first_dq_column(warp_));
-  }
-
-  MASKL_INLINE void finish_step(u32 number, float* sums, u32 item, bool ended_item) {
+  MASKL_INLINE void finish_step(u32 number, DqShare share, EarlierSums<sums_at_once>& earlier, u32 item,
+                                bool ended_item) {
     shared_.scores_shared.release(number);
-    steps_.add_in_turn(item, number, sums, ended_item, [&] { add_dq(sums); });
+    steps_.send_dq(share, dq_, earlier);
+    steps_.end_turn(number);
     if (!ended_item) return;
     wait_for_store_sources();
     __syncwarp();
@@ -150,9 +152,9 @@ class NarrowConsumer {
     }
     const char* staging = shared_.v[item_ % 2] + warp_ * warp_rows * slab_row_bytes;
     store_rows<Element, tile_keys>(dv_, {1, 1}, staging, args_.dv_map,
-                                   steps_.rows_of(item_, args_.dv, Config::value_dim));
+                                   steps_.rows_of(item_, args_.dv_parts, Config::value_dim));
     store_rows<Element, tile_keys>(dk_, {args_.scale, args_.scale}, staging, args_.dk_map,
-                                   steps_.rows_of(item_, args_.dk, Config::head_dim));
+                                   steps_.rows_of(item_, args_.dk_parts, Config::head_dim));
   }
 
   const BackwardArguments& args_;
@@ -167,7 +169,7 @@ class NarrowConsumer {
   float d_weights_[thread_pairs]{};
   u32 weights_[thread_pairs / 2];
   u32 d_scores_[thread_pairs / 2];
-  float dq_[accumulators_for(slab_columns)]{};
+  float dq_[dq_accumulators]{};
   float dk_[accumulators_for(Config::head_dim)]{};
   float dv_[accumulators_for(Config::value_dim)]{};
 };

@@ -1,9 +1,9 @@
-// What both backward consumers do for a warp's part of a step: its place, its bits, its scores, and its turn at dQ.
+// What all backward consumers do for a warp's part of a step: its place, its bits, its scores, and its turn at dQ.
 #pragma once
 
-#include "attention/backward/dq_sums.cuh"
-#include "attention/store.cuh"
+#include "attention/backward/items.cuh"
 #include "hopper/backward/storage.cuh"
+#include "hopper/tiles.cuh"
 #include "plan/tile_bits.cuh"
 #include "plan/transposed.cuh"
 
@@ -19,13 +19,14 @@ class WarpSteps {
  public:
   static constexpr i32 queries = Shared::warp_queries;
 
-  MASKL_INLINE WarpSteps(const BackwardArguments& args, const typename Mask::Data& mask, Shared& shared, i32 warp)
-      : args_(args), mask_(mask), shared_(shared), warp_(warp) {}
+  MASKL_INLINE WarpSteps(const BackwardArguments& args, const typename Mask::Data& mask, Shared& shared, i32 warp,
+                         i32 further = 0)
+      : args_(args), mask_(mask), shared_(shared), warp_(warp), first_query_(Shared::first_query(warp) + further) {}
 
   MASKL_INLINE PlaceOfPairs place_of(u32 item_number, u32 number) const {
     const Item& item = shared_.stream.item(item_number);
     const Tile& tile = shared_.stream.tile(number);
-    return {transposed(context_for(item, tile)), first_key(item), first_query(tile)};
+    return {context_for(item, tile), first_key(item), first_query(tile)};
   }
 
   /// Stored bits are on their way when this returns.
@@ -40,7 +41,7 @@ class WarpSteps {
   MASKL_INLINE void multiply_scores(u32 item_number, u32 number, float (&scores)[queries / 2],
                                     float (&d_weights)[queries / 2]) const {
     const u32 my_keys = Shared::first_key(warp_) / warpgroup_rows * warpgroup_rows * slab_row_bytes;
-    const u32 my_queries = Shared::first_query(warp_) * slab_row_bytes;
+    const u32 my_queries = first_query_ * slab_row_bytes;
     const SharedMatrix<keys> k(shared_address(shared_.k[item_number % Shared::key_stages]) + my_keys);
     const SharedMatrix<keys> v(shared_address(shared_.v[item_number % Shared::key_stages]) + my_keys);
     const SharedMatrix<Shared::step_queries> q(shared_address(shared_.q[number % Config::stages]) + my_queries);
@@ -58,59 +59,107 @@ class WarpSteps {
     commit_products();
   }
 
-  /// Calls add(), in the deterministic mode when it is this warp's turn. Null sums are a blank step's.
-  template <class Add>
-  MASKL_INLINE void add_in_turn(u32 item_number, u32 number, const float* sums, bool ends_item, Add add) const {
-    const Tile& tile = shared_.stream.tile(number);
-    const auto turn = [&] { return Turn(args_, shared_.stream.item(item_number), warp_); };
-    const auto place = [&] {
-      return Turn::place_of(args_, tile.first_column, tile.head_in_item(), args_.plan.grid.heads > 1);
+  /// From the products to the weights and their scores' gradients, two in a register. Statistics for `held_columns` are
+  /// read before the products crowd shared memory. Earlier products have ended when it returns.
+  template <class Score, i32 held_columns>
+  MASKL_INLINE void differentiate(const typename Score::Data& score, u32 item_number, u32 number, u32 flags,
+                                  u32* weights, u32* d_scores) const {
+    const StatisticsFor<Config>& statistics = shared_.statistics[number % Config::stages];
+    const PairsOfWarpWith<held_columns> pairs{statistics.shift + first_query_,       statistics.delta + first_query_,
+                                              statistics.residues(first_query_),     statistics.has_residues(),
+                                              kept_bits(item_number, number, flags), (flags & Tile::masked) != 0};
+    float scores[queries / 2], d_weights[queries / 2];
+    multiply_scores(item_number, number, scores, d_weights);
+
+    const auto take = [&](i32 i, float2 two_weights, float2 two_d_scores) {
+      weights[i / 2] = pack<Element>(two_weights.x, two_weights.y);
+      d_scores[i / 2] = pack<Element>(two_d_scores.x, two_d_scores.y);
     };
-    if (args_.work.keeps_order && sums != nullptr) turn().wait(place());
-    if (sums != nullptr) add();
-    if (!args_.work.keeps_order) return;
-    if (ends_item) {
-      turn().finish();
+    const auto await_gradients = [&] {
+      pin(scores);
+      // This has long been passed. Its branch keeps ptxas from lifting the wait below above the exponentials.
+      shared_.queries_loaded.wait(number);
+      wait_for_products<0>();
+      pin(d_weights);
+    };
+    wait_for_products<1>();
+    pin(scores);
+    differentiate_pairs<Config, Score>(args_, score, place_of(item_number, number), pairs, scores, d_weights, take,
+                                       await_gradients);
+  }
+
+  /// Waits for the turn at a step's dQ.
+  MASKL_INLINE DqShare await_turn(u32 number) const {
+    shared_.turn_given.wait(number);
+    return shared_.turns[number % turn_slots].share.template part<Config>(Shared::first_dq_row(warp_),
+                                                                          Shared::first_dq_column(warp_));
+  }
+
+  /// Adds or stores this warp's share from column `first` on, which it can do under the products that still run.
+  /// `earlier` has been loaded for the first accumulators.
+  template <i32 count, i32 at_once>
+  MASKL_INLINE void send_dq(DqShare share, float (&dq)[count], EarlierSums<at_once>& earlier, i32 first = 0) const {
+    const DqColumns columns = Shared::own_dq_columns(warp_).from(first);
+    if (share.is(DqRole::adds)) {
+      send_sums<DqRole::adds>(share.from(first), columns, dq);
+    } else if (share.is(DqRole::starts)) {
+      send_sums<DqRole::starts>(share.from(first), columns, dq);
     } else {
-      turn().pass(place());
+      absorb_sums(share.from(first), columns, dq, earlier, 0);
     }
   }
 
+  MASKL_INLINE void end_turn(u32 number) const {
+    __syncwarp();
+    if (elected()) shared_.turn_ended[number % turn_slots].arrive();
+  }
+
+  /// What the last key tile has left to do, once those products have freed their registers. The turn's slot is not
+  /// used again until this warp has released the queries of a later step.
+  template <i32 count, i32 at_once>
+  MASKL_INLINE void write_dq(u32 number, DqShare share, float (&dq)[count], EarlierSums<at_once>& earlier,
+                             i32 first = 0) const {
+    if (!share.writes_dq()) return;
+    const GivenTurn& turn = shared_.turns[number % turn_slots];
+    const i32 first_row = Shared::first_dq_row(warp_);
+    Element* to = static_cast<Element*>(turn.first_dq_row) + first_row * args_.dq.row_stride +
+                  (Shared::first_dq_column(warp_) + first);
+    finish_sums(share.from(first), Shared::own_dq_columns(warp_).from(first), dq, earlier, args_.scale, to,
+                args_.dq.row_stride, turn.rows - first_row);
+  }
+
   /// This warp's rows of dK or dV.
-  MASKL_INLINE RowsOut rows_of(u32 item_number, const Strided& tensor, i32 dim) const {
-    const Item& item = shared_.stream.item(item_number);
-    return {tensor, corner_of(args_.batch.kv, item.sequence.q, item.b, item.kv_head, first_key(item)),
-            item.sequence.q.len - first_key(item), 0, dim};
+  MASKL_INLINE RowsOut rows_of(u32 item_number, const Strided& parts, i32 dim) const {
+    return key_rows_of(args_, shared_.stream.item(item_number), parts, Shared::first_key(warp_), dim);
   }
 
  private:
   MASKL_INLINE i32 first_key(const Item& item) const { return item.first_row + Shared::first_key(warp_); }
-  MASKL_INLINE i32 first_query(const Tile& tile) const { return tile.first_column + Shared::first_query(warp_); }
+  MASKL_INLINE i32 first_query(const Tile& tile) const { return tile.first_column + first_query_; }
 
-  /// In the plan's terms, where rows are keys.
   MASKL_INLINE Context context_for(const Item& item, const Tile& tile) const {
     return context_of(args_.batch, item.b, item.first_head + tile.head_in_item(), item.sequence);
   }
 
   MASKL_INLINE PairBits mask_bits(const Item& item, const Tile& tile, u32 flags) const {
     if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
-      return evaluate_strip<Transposed<Mask>, queries>(mask_, context_for(item, tile), first_key(item),
+      return evaluate_strip<Transposed<Mask>, queries>(mask_, transposed(context_for(item, tile)), first_key(item),
                                                        first_query(tile));
     }
     if ((flags & Tile::has_bits) == 0) return {all_lanes, all_lanes};
     const u32* strip = stored_bits_at(args_.plan, tile.slot, Shared::first_key(warp_));
-    if constexpr (Shared::is_wide) {
+    if constexpr (!Shared::is_narrow) {
       // Its 32 queries are one byte. A shift would wait for the load.
       return read_strip(strip, [&](const u32* word) -> u32 {
-        return __ldg(reinterpret_cast<const unsigned char*>(word) + Shared::first_query(warp_) / queries);
+        return __ldg(reinterpret_cast<const unsigned char*>(word) + first_query_ / queries);
       });
     }
     return read_strip(strip);
   }
 
   MASKL_INLINE PairBits existing_bits(const Item& item, const Tile& tile, PairBits bits) const {
-    bits = bits & pairs_below(item.sequence.kv.len - first_query(tile));
-    bits.keep_rows(item.sequence.q.len - first_key(item));
+    bits = bits & pairs_below(item.sequence.q.len - first_query(tile));
+    bits.keep_rows(item.sequence.kv.len - first_key(item));
     return bits;
   }
 
@@ -118,6 +167,7 @@ class WarpSteps {
   const typename Mask::Data& mask_;
   Shared& shared_;
   const i32 warp_;
+  const i32 first_query_;  ///< In a step.
 };
 
 }  // namespace maskl::device

@@ -1,4 +1,5 @@
-// For dims above 128, where one warpgroup's registers cannot hold both dV and dK. The two share an item's 64 keys. Each
+// For dims above 128, where one warpgroup's registers cannot hold both dV and dK, and for masks that are finer than 128
+// keys. The two warpgroups share an item's 64 keys. Each
 // differentiates half a step's queries, and they meet in shared memory. Then the first adds to dV and the second to
 // dK, and each multiplies half the dims of dQ. What limits it is the rate at which L2 adds to dQ, not when that starts.
 #pragma once
@@ -14,8 +15,7 @@ class WideConsumer {
   using Element = typename Config::Element;
   static constexpr i32 keys = Shared::keys;
   static constexpr i32 thread_pairs = Shared::warp_queries / 2;  ///< That one thread holds.
-  static constexpr i32 dq_columns = 2 * slab_columns;
-  static constexpr i32 dq_accumulators = accumulators_for(dq_columns);
+  static constexpr i32 dq_accumulators = accumulators_for(Shared::dq_columns);
   static constexpr i32 accumulators = accumulators_for(Shared::wider_dim);
   /// Where registers allow, statistics are read before the products crowd shared memory.
   static constexpr i32 held_columns = Score::is_identity && !Config::dropout ? Shared::warp_queries : 0;
@@ -37,14 +37,18 @@ class WideConsumer {
       differentiate(number, flags);
       shared_.scores_written[number % 2].wait(number / 2 % 2);
       multiply_gradients(number, !is_first);
+      const DqShare share = steps_.await_turn(number);
+      EarlierSums<16> earlier;
+      earlier.load(share, Shared::own_dq_columns(warp_), 0);
       wait_for_products<1>();
       pin(dq_);
       shared_.keys_loaded.release_if(is_last, item_);
-      float* const sums = shared_.dq_sums[number % (2 * Config::stages)][warp_];
-      steps_.add_in_turn(item_, number, sums, is_last, [&] { add_dq(sums); });
+      steps_.send_dq(share, dq_, earlier);
+      steps_.end_turn(number);
       wait_for_products<0>();
       pin(dv_or_dk_);
       shared_.queries_loaded.release(number);
+      steps_.write_dq(number, share, dq_, earlier);
       if (is_last) store_item((flags & Tile::blank) != 0);
     }
   }
@@ -55,35 +59,12 @@ class WideConsumer {
   /// Leaves this warp's weights and their scores' gradients in shared memory. The buffers' last readers, two steps ago,
   /// had finished when they wrote the step between.
   MASKL_INLINE void differentiate(u32 number, u32 flags) {
-    const StatisticsFor<Config>& statistics = shared_.statistics[number % Config::stages];
-    const i32 first_query = Shared::first_query(warp_);
-    const PairsOfWarpWith<held_columns> pairs{statistics.shift + first_query,         statistics.delta + first_query,
-                                              statistics.residues(first_query),       statistics.has_residues(),
-                                              steps_.kept_bits(item_, number, flags), (flags & Tile::masked) != 0};
-    float scores[thread_pairs], d_weights[thread_pairs];
-    steps_.multiply_scores(item_, number, scores, d_weights);
-
     u32 weights[thread_pairs / 2], d_scores[thread_pairs / 2];
-    const auto take = [&](i32 i, float2 two_weights, float2 two_d_scores) {
-      weights[i / 2] = pack<Element>(two_weights.x, two_weights.y);
-      d_scores[i / 2] = pack<Element>(two_d_scores.x, two_d_scores.y);
-    };
-    const auto await_gradients = [&] {
-      pin(scores);
-      // This has long been passed. Its branch keeps ptxas from lifting the wait below above the exponentials.
-      shared_.queries_loaded.wait(number);
-      wait_for_products<0>();
-      pin(d_weights);
-    };
-    wait_for_products<1>();
-    pin(scores);
-    differentiate_pairs<Config, Score>(args_, score_, steps_.place_of(item_, number), pairs, scores, d_weights, take,
-                                       await_gradients);
-
+    steps_.template differentiate<Score, held_columns>(score_, item_, number, flags, weights, d_scores);
     const auto share = [&](const char* tile, const u32* packed) {
       stage_rows<keys, Shared::warp_queries>(
           shared_address(tile) + Shared::first_key(warp_) * slab_row_bytes, [&](i32 i) { return packed[i]; },
-          first_query);
+          Shared::first_query(warp_));
     };
     share(shared_.weights(number), weights);
     share(shared_.d_scores[number % 2], d_scores);
@@ -96,7 +77,7 @@ class WideConsumer {
   MASKL_INLINE void multiply_gradients(u32 number, bool adds) {
     const u32 stage = number % Config::stages;
     const SharedMatrix<keys> d_scores(shared_address(shared_.d_scores[number % 2]));
-    const SharedMatrix<keys> k(shared_address(shared_.k[0]) + Shared::first_dq_column(warp_) * keys * sizeof(Element));
+    const SharedMatrix<keys> k = shared_.keys_from(item_, Shared::first_dq_column(warp_));
     const SharedMatrix<keys> left(shared_address(sums_dk() ? shared_.d_scores[number % 2] : shared_.weights(number)));
     const SharedMatrix<Shared::step_queries> right(shared_address(sums_dk() ? shared_.q[stage] : shared_.d_out[stage]));
     begin_products();
@@ -105,25 +86,16 @@ class WideConsumer {
       multiply<Element, Product::at_b, dq_accumulators>(dq_, d_scores.row_band(step), k.row_band(step), step > 0);
     }
     commit_products();
-    constexpr i32 most = most_accumulators;
+    constexpr i32 most = least(accumulators, most_accumulators);
 #pragma unroll
     for (i32 step = 0; step < steps_for(Shared::step_queries); ++step) {
       multiply<Element, Product::a_b, most>(dv_or_dk_, left.columns(step), right.row_band(step), adds || step > 0);
-      multiply<Element, Product::a_b, accumulators - most>(dv_or_dk_ + most, left.columns(step),
-                                                           right.row_band(step, slabs_for(2 * most)), adds || step > 0);
+      if constexpr (accumulators > most) {
+        multiply<Element, Product::a_b, accumulators - most>(
+            dv_or_dk_ + most, left.columns(step), right.row_band(step, slabs_for(2 * most)), adds || step > 0);
+      }
     }
     commit_products();
-  }
-
-  /// With three slabs both warpgroups have the middle one, and they halve it.
-  MASKL_INLINE void add_dq(float* sums) const {
-    constexpr i32 second_first = Shared::first_dq_column(warpgroup_warps);
-    constexpr i32 middle = (dq_columns + second_first) / 2;
-    if (Config::head_dim == 2 * dq_columns || !sums_dk()) {
-      add_to_sums(sums, dq_, 0, least(middle, Config::head_dim));
-    } else {
-      add_to_sums(sums, dq_, middle - second_first, Config::head_dim - second_first);
-    }
   }
 
   MASKL_INLINE void store_item(bool is_blank) {
@@ -132,9 +104,9 @@ class WideConsumer {
       for (float& sum : dv_or_dk_) sum = 0;
     }
     const float factor = sums_dk() ? args_.scale : 1;
-    store_directly<Element>(
-        dv_or_dk_, {factor, factor},
-        steps_.rows_of(item_, sums_dk() ? args_.dk : args_.dv, sums_dk() ? Config::head_dim : Config::value_dim));
+    store_directly<Element>(dv_or_dk_, {factor, factor},
+                            steps_.rows_of(item_, sums_dk() ? args_.dk_parts : args_.dv_parts,
+                                           sums_dk() ? Config::head_dim : Config::value_dim));
     __syncwarp();
   }
 

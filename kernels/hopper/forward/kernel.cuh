@@ -20,7 +20,7 @@ MASKL_INLINE void forward_kernel(const ForwardArguments& args, const typename Ma
     // One chain, or ptxas would take the scheduler's divergence for the others' too, and give them slower code.
     Loader<Config, Score> loader(args, score, shared);
     if (warp == 0) {
-      Scheduler<decltype(shared.stream), Config::tile_columns, false>(args.plan, args.work, shared.stream).run();
+      run_scheduler<Config::tile_columns>(args.plan, args.work, shared.stream);
     } else if constexpr (Storage<Config>::is_fp8) {
       if (warp == 1) {
         loader.run_all();

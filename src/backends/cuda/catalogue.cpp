@@ -59,12 +59,8 @@ Catalogue::Catalogue(const passes::Optimised& optimised, const runtime::KernelKe
 }
 
 const BackwardKernels& Catalogue::backward() const {
-  constexpr int widest = 256;
-  const Formats& formats = program_.formats;
-  if (!backward_.empty()) return backward_;
-  if (std::max(formats.head_dim, formats.value_dim) <= widest) refuse("backward", program_);
-  fail(ErrorCode::unsupported, "on a GPU, the backward pass takes dims up to {}; got {} and {}", widest,
-       formats.head_dim, formats.value_dim);
+  if (backward_.empty()) refuse("backward", program_);
+  return backward_;
 }
 
 schedule::Schedule Catalogue::choose(const runtime::Problem& problem) const {

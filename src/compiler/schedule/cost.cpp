@@ -62,5 +62,6 @@ Estimate estimate(const Work& work, int multiprocessors) {
 }
 
 double product_microseconds(double operations) { return operations / operations_per_microsecond; }
+double moving_microseconds(double bytes) { return bytes / bytes_per_microsecond; }
 
 }  // namespace maskl::schedule

@@ -55,5 +55,7 @@ Estimate estimate(const Work& work, int multiprocessors);
 
 /// For a whole SM, at the rate that its tensor cores reach within attention.
 double product_microseconds(double operations);
+/// To or from device memory, for the whole GPU.
+double moving_microseconds(double bytes);
 
 }  // namespace maskl::schedule

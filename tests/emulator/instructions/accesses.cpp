@@ -76,6 +76,17 @@ void decode_store(Statement& s) {
   });
 }
 
+/// What it held is lost, so it reads as NaN.
+void decode_discard(Statement& s) {
+  constexpr u32 line_bytes = 128;
+  s.ignore({"global", "L2"});
+  s.emit([base = s[0], offset = s.operand(0).offset](Warp& warp, Lanes lanes) {
+    for_each_lane(lanes, [&](u32 lane) {
+      std::memset(warp.locate_global(warp[base][lane] + offset, line_bytes, line_bytes, Access::write), -1, line_bytes);
+    });
+  });
+}
+
 enum class Update : u8 { add, inc, dec, min, max, bit_and, bit_or, bit_xor, exchange, compare_and_swap };
 
 float flushed(float x) { return (std::bit_cast<u32>(x) & 0x7f800000) == 0 ? x * 0 : x; }
@@ -134,6 +145,8 @@ bool decode_access(Statement& s) {
     decode_store(s);
   } else if (s.opcode == "atom" || s.opcode == "red") {
     decode_atomic(s);
+  } else if (s.opcode == "discard") {
+    decode_discard(s);
   } else if (s.opcode == "prefetch") {
     s.take_space();
     s.ignore({"L1", "L2", "L2::evict_last", "L2::evict_normal", "tensormap"});

@@ -46,16 +46,16 @@ void decode_named_barrier(Statement& s) {
   });
 }
 
-void decode_mbarrier_wait(Statement& s) {
+void decode_mbarrier_wait(Statement& s, bool stalls) {
   s.take_one({"parity"});
-  s.emit([done = s[0], base = s[1], offset = s.operand(1).offset, parity = s[2]](Warp& warp, Lanes lanes) {
+  s.emit([stalls, done = s[0], base = s[1], offset = s.operand(1).offset, parity = s[2]](Warp& warp, Lanes lanes) {
     const Mbarrier& barrier = warp.block.mbarrier(uniform_value(warp, lanes, base) + offset);
     const u32 awaited = uniform_value(warp, lanes, parity);
     if (awaited > 1) fault("{} is not a parity", awaited);
     const Clock* finished = barrier.finished(awaited);
-    if (finished == nullptr) return warp.stall(&barrier);
-    warp.known.learn(*finished);
-    for_each_lane(lanes, [&](u32 lane) { warp[done][lane] = 1; });
+    if (finished == nullptr && stalls) return warp.stall(&barrier);
+    if (finished != nullptr) warp.known.learn(*finished);
+    for_each_lane(lanes, [&](u32 lane) { warp[done][lane] = finished != nullptr ? 1 : 0; });
   });
 }
 
@@ -71,9 +71,9 @@ void emit_on_mbarrier(Statement& s, std::size_t index, Action action) {
 void decode_mbarrier(Statement& s) {
   if (s.take_space() != Space::shared) s.unsupported();
   s.ignore({"b64", "cta"});
-  if (s.take("try_wait")) {
+  if (const bool stalls = s.take("try_wait"); stalls || s.take("test_wait")) {
     s.ignore({"acquire"});
-    decode_mbarrier_wait(s);
+    decode_mbarrier_wait(s, stalls);
   } else if (s.take("init")) {
     emit_on_mbarrier(s, 0, [](Warp& warp, u32 address, u32 count) { warp.block.create_mbarrier(address, count); });
   } else if (s.take("arrive")) {

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "backends/cuda/codegen/expression.hpp"
+#include "backends/cuda/codegen/gradient_code.hpp"
 #include "compiler/ir/exactness.hpp"
 #include "compiler/passes/tape.hpp"
 
@@ -23,9 +24,6 @@ constexpr std::size_t costliest_unrolled_score = 26;
 constexpr std::size_t costliest_unrolled = 200;
 /// Past this one, so would even the few copies that inlining a function makes.
 constexpr std::size_t costliest_inlined = 1000;
-
-/// What a kernel spends on adding to the gradient of one read.
-constexpr std::size_t cost_of_a_gradient = 20;
 
 enum Stage : std::uint8_t { head_stage, query_stage, key_stage, pair_stage };
 
@@ -103,8 +101,7 @@ class ProgramWriter {
     }
     // Backward, and the planner of its mask, unroll over queries.
     const bool unrolls_queries = data_.bounds() != nullptr || data_.derivatives() != nullptr;
-    std::size_t per_tile =
-        data_.derivatives() != nullptr ? cost_of_a_gradient * data_.derivatives()->by_read.size() : 0;
+    std::size_t per_tile = data_.derivatives() != nullptr ? cost_of_gradients(data_) : 0;
     for (const Id id : order) {
       const Stage stage = stage_of(graph_[id]);
       if (dialect_.is_free(id)) continue;
@@ -205,29 +202,42 @@ class ProgramWriter {
   }
 
   std::string pair_function(bool is_score, bool inlined) {
+    if (data_.derivatives() != nullptr) return derived_functions(inlined);
     Body body = body_after(pair_stage);
     if (is_score) give_distance(body);
-    const std::vector<std::string> results = body.compute(pair_roots());
-    const auto returning = [&](std::string_view type, std::string_view name, const std::string& result) {
-      return function(type, name,
-                      fmt::format(", const Head& head, const Query& query, const Key& key{}",
-                                  is_score ? ", i32 distance, float score" : ""),
-                      fmt::format("{}return {};\n", body.statements(), result), inlined);
-    };
-    const passes::Derivatives* derivatives = data_.derivatives();
-    if (derivatives == nullptr) return returning(is_score ? "float" : "bool", "pair", results[0]);
+    const std::string result = body.compute(pair_roots())[0];
+    return function(is_score ? "float" : "bool", "pair",
+                    fmt::format(", const Head& head, const Query& query, const Key& key{}",
+                                is_score ? ", i32 distance, float score" : ""),
+                    fmt::format("{}return {};\n", body.statements(), result), inlined);
+  }
 
-    std::vector<std::string> reads;
-    std::span<const std::string> rest = std::span(results).subspan(2);
-    for (const passes::ReadDerivative& one : derivatives->by_read) {
-      const std::size_t rank = graph_[one.read].args.size();
-      reads.push_back(fmt::format("{{{}, {}}}", dialect_.spell_gradient(one.read, rest.subspan(1, rank)), rest[0]));
-      rest = rest.subspan(1 + rank);
-    }
+  /// derive(), and for a score that reads a tile derive_in_tile(), which is given the pair's entry.
+  std::string derived_functions(bool inlined) {
+    const passes::Derivatives& derivatives = *data_.derivatives();
+    const auto derive = [&](std::optional<Id> entry) {
+      Body body = body_after(pair_stage);
+      give_distance(body);
+      if (entry) body.given(*entry, "entry");
+      const std::vector<std::string> results = body.compute(pair_roots());
+      std::vector<std::string> reads;
+      std::span<const std::string> rest = std::span(results).subspan(2);
+      for (const passes::ReadDerivative& one : derivatives.by_read) {
+        const std::size_t rank = graph_[one.read].args.size();
+        reads.push_back(fmt::format("{{{}, {}}}", dialect_.spell_gradient(one.read, rest.subspan(1, rank)), rest[0]));
+        rest = rest.subspan(1 + rank);
+      }
+      return function("Derived<reads>", entry ? "derive_in_tile" : "derive",
+                      fmt::format(", const Head& head, const Query& query, const Key& key, i32 distance, float score{}",
+                                  entry ? ", float entry" : ""),
+                      fmt::format("{}return {{{}, {}, {{{}}}}};\n", body.statements(), results[0], results[1],
+                                  fmt::join(reads, ", ")),
+                      inlined);
+    };
+    const std::optional<Id> tile = inlined ? tile_read_with_derivatives(data_) : std::nullopt;
     return fmt::format("static constexpr i32 reads = {};\nstatic constexpr bool has_constant_slope = {};\n",
-                       reads.size(), graph_[derivatives->by_score].op == ir::Op::Const) +
-           returning("Derived<reads>", "derive",
-                     fmt::format("{{{}, {}, {{{}}}}}", results[0], results[1], fmt::join(reads, ", ")));
+                       derivatives.by_read.size(), graph_[derivatives.by_score].op == ir::Op::Const) +
+           emit_read_classes(data_, dialect_, tile, inlined) + derive(std::nullopt) + (tile ? derive(tile) : "");
   }
 
   /// Kernels pass kv - q in, because they know which of a thread's pairs share it. The compiler would not find out.

@@ -1,5 +1,6 @@
 // Hopper's backward kernel: persistent blocks, TMA and wgmma.
 #include <algorithm>
+#include <limits>
 
 #include "backends/cuda/driver/tensor_map.hpp"
 #include "backends/cuda/families/backward/tiled.hpp"
@@ -8,35 +9,47 @@
 namespace maskl::cuda {
 namespace {
 
-// Best first.
 // clang-format off
-constexpr Tiles table[] = {
-//   warps rows columns stages widest
-    {8,    128, 128,    2,     64},
-    {8,    128, 64,     2,     128},
-    {8,    64,  64,     2,     192},
-    {8,    64,  64,     2,     256},
-};
+//                       warps rows columns stages widest
+constexpr Tiles square  {8,    128, 128,    2,     64};
+constexpr Tiles narrow  {8,    128, 64,     2,     128};
+constexpr Tiles deep    {8,    128, 64,     2,     192};
+constexpr Tiles wide    {8,    64,  64,     2,     256};
 // clang-format on
 
-int bytes_of(const Tiles& tiles) {
-  // Wide dims leave room for one tile of K and V, and their weights pass through shared memory too.
-  const bool is_wide = tiles.widest > 128;
-  const int keys = (is_wide ? 2 : 4) * swizzled_tile_bytes(tiles.rows, tiles.widest);
-  const int pairs = (is_wide ? 4 : 2) * swizzled_tile_bytes(tiles.rows, tiles.columns);
-  const int step = 2 * swizzled_tile_bytes(tiles.columns, tiles.widest) + abi::statistics_bytes(tiles.columns);
-  return abi::round_up(keys + tiles.stages * step + pairs + tile_stream_bytes * 5 / 8, 1024);
+int bytes_of(const Tiles& tiles, int dim) {
+  // Dims above 128 leave room for one tile of K and V. With 64 keys, the weights pass through shared memory too.
+  const int value_dim = tiles.widest == deep.widest ? narrow.widest : dim;
+  const auto both = [&](int rows) { return swizzled_tile_bytes(rows, dim) + swizzled_tile_bytes(rows, value_dim); };
+  const int keys = (dim > narrow.widest ? 1 : 2) * both(tiles.rows);
+  const int pairs = (tiles.rows == wide.rows ? 4 : 2) * swizzled_tile_bytes(tiles.rows, tiles.columns);
+  const int step = both(tiles.columns) + abi::statistics_bytes(tiles.columns);
+  return abi::round_up(keys + tiles.stages * step + pairs + tile_stream_bytes * 11 / 16, 1024);
+}
+
+BackwardSpeed speed_of(const Tiles& tiles, const Formats& formats) {
+  const double products = step_product_microseconds(formats, tiles);
+  constexpr double item_microseconds = 2;
+  if (tiles.rows == wide.rows) return {2.1 * products, item_microseconds};
+  if (tiles.widest == deep.widest) return {1.8 * products, item_microseconds};
+  return {0.3 + 1.1 * products, item_microseconds};
 }
 
 class HopperBackward final : public TiledBackward {
  public:
-  HopperBackward(const DeviceProgram& program, const Tiles& tiles)
-      : TiledBackward(program, tiles, "Hopper backward", "hopper/backward/kernel.cuh") {}
+  HopperBackward(const DeviceProgram& program, const Tiles& tiles, bool is_alternative)
+      : TiledBackward(program, tiles,
+                      {tiles.rows == wide.rows ? "Hopper wide backward" : "Hopper backward",
+                       "hopper/backward/kernel.cuh", speed_of(tiles, program.formats), is_alternative}) {}
 
  private:
-  bool draws_tickets() const override { return true; }
+  bool is_persistent() const override { return true; }
+  /// Each turn holds the loader up, while the passes cost a block of queries the same however many keep it.
+  int most_keepers_by_turns(bool deterministic) const override {
+    return deterministic ? std::numeric_limits<int>::max() : 6;
+  }
 
-  std::int64_t complete(abi::BackwardArguments& arguments, const Tensors& tensors) const override {
+  void complete(abi::BackwardArguments& arguments, const Tensors& tensors) const override {
     const abi::Batch& batch = arguments.batch;
     const Formats& formats = program_.formats;
     const runtime::Operands& operands = tensors.operands;
@@ -46,9 +59,11 @@ class HopperBackward final : public TiledBackward {
         tensor_map_of(clipped(gradients.d_out, batch.q), {formats.value_dim, batch.heads, tiles_.columns});
     arguments.k_map = tensor_map_of(clipped(operands.k, batch.kv), {formats.head_dim, batch.kv_heads, tiles_.rows});
     arguments.v_map = tensor_map_of(clipped(operands.v, batch.kv), {formats.value_dim, batch.kv_heads, tiles_.rows});
-    arguments.dk_map = tensor_map_of(gradients.dk, {formats.head_dim, batch.kv_heads, abi::warp_rows});
-    arguments.dv_map = tensor_map_of(gradients.dv, {formats.value_dim, batch.kv_heads, abi::warp_rows});
-    return std::min<std::int64_t>(arguments.work.items, program_.target.multiprocessors);
+    const int part_heads = batch.kv_heads * arguments.parts;
+    arguments.dk_map =
+        tensor_map_of(parts_of(arguments, arguments.dk_parts), {formats.head_dim, part_heads, abi::warp_rows});
+    arguments.dv_map =
+        tensor_map_of(parts_of(arguments, arguments.dv_parts), {formats.value_dim, part_heads, abi::warp_rows});
   }
 };
 
@@ -57,14 +72,18 @@ class HopperBackward final : public TiledBackward {
 void add_hopper_backward(const DeviceProgram& program, BackwardKernels& kernels) {
   const Formats& formats = program.formats;
   if (!program.target.has_hopper_family || formats.dtype == DType::f32) return;
-  for (Tiles tiles : table) {
+  const int dim = std::max(formats.head_dim, formats.value_dim);
+  const auto offer = [&](Tiles tiles) {
     tiles.producer_warps = 4;
     tiles.cut_values(formats);
-    if (std::max(formats.head_dim, formats.value_dim) > tiles.widest || !tiles.fit(bytes_of(tiles), program.target))
-      continue;
-    kernels.push_back(std::make_unique<HopperBackward>(program, tiles));
-    return;
-  }
+    if (dim <= tiles.widest && tiles.fit(bytes_of(tiles, dim), program.target))
+      kernels.push_back(std::make_unique<HopperBackward>(program, tiles, !kernels.empty()));
+  };
+  offer(square);
+  offer(narrow);
+  if (dim > narrow.widest && formats.value_dim <= narrow.widest) offer(deep);
+  const bool is_fine = program.form.has_layout && program.form.layout_keys < narrow.rows;
+  if (kernels.empty() || (dim > square.widest && is_fine)) offer(wide);
 }
 
 }  // namespace maskl::cuda

@@ -17,14 +17,18 @@ constexpr Tiles table[] = {
     {8,    64,  32,     1,     256},
     {4,    32,  32,     1,     256},
     {4,    32,  16,     1,     256},
-    {4,    16,  16,     1,     256},
+    {8,    32,  64,     1,     576},
+    {8,    32,  32,     1,     576},
+    {4,    16,  16,     1,     576},
 };
+/// For short sequences. Several blocks share an SM, and hide each other's waits for memory.
+constexpr Tiles small{4, 64, 64, 1, 128};
 // clang-format on
 
 int bytes_of(const Tiles& tiles, const Formats& formats) {
   const int tokens = tiles.rows + tiles.columns;
   return padded_tile_bytes(tokens, formats.head_dim, formats.dtype) +
-         padded_tile_bytes(tokens, tiles.value_part, formats.dtype) +
+         padded_tile_bytes(tokens, formats.value_dim, formats.dtype) +
          2 * padded_tile_bytes(tiles.rows, tiles.columns, formats.dtype) + abi::statistics_bytes(tiles.columns) +
          tile_queue_bytes;
 }
@@ -33,16 +37,25 @@ int bytes_of(const Tiles& tiles, const Formats& formats) {
 
 void add_portable_backward(const DeviceProgram& program, BackwardKernels& kernels) {
   const Formats& formats = program.formats;
-  if (!kernels.empty()) return;
-  for (Tiles tiles : table) {
-    tiles.cut_values(formats);
-    if (std::max(formats.head_dim, formats.value_dim) > tiles.widest) continue;
+  const int dim = std::max(formats.head_dim, formats.value_dim);
+  const bool is_fast = has_tensor_cores(formats, program.target);
+  const bool splits_floats = formats.dtype == DType::f32 && program.target.instruction_set >= 80;
+  const auto offer = [&](Tiles tiles, int most_warps) {
+    tiles.cut_values(formats, tiles.widest);
+    if (dim > tiles.widest || !tiles.fit(bytes_of(tiles, formats), program.target, most_warps)) return;
+    const double slowdown = (is_fast ? 2.6 : (splits_floats ? 12 : 30)) * (tiles.rows > 64 ? 1 : 1.15);
+    const BackwardSpeed speed{slowdown * step_product_microseconds(formats, tiles) * tiles.resident_blocks, 4};
+    kernels.push_back(std::make_unique<TiledBackward>(
+        program, tiles,
+        TiledBackward::Description{"portable backward", "portable/backward.cuh", speed, !kernels.empty()}));
+  };
+  // Splitting f32 takes long enough that two small blocks on an SM beat a large one.
+  if (splits_floats && 2 * (bytes_of(small, formats) + 1024) <= program.target.shared_bytes) offer(small, 8);
+  for (const Tiles& tiles : table) {
     // Without tensor cores, large tiles would only cost registers and time to compile.
-    if (!has_tensor_cores(formats, program.target) && tiles.columns > 32) continue;
-    if (!tiles.fit(bytes_of(tiles, formats), program.target)) continue;
-    kernels.push_back(std::make_unique<TiledBackward>(program, tiles, "portable backward", "portable/backward.cuh"));
-    return;
+    if (kernels.empty() && (is_fast || tiles.columns <= (splits_floats ? 64 : 32))) offer(tiles, 8);
   }
+  if (is_fast) offer(small, dim <= 32 ? 16 : (dim <= 64 ? 12 : 8));
 }
 
 }  // namespace maskl::cuda

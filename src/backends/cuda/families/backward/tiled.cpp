@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "backends/cuda/families/attention_module.hpp"
 #include "backends/cuda/families/operands.hpp"
 #include "backends/cuda/families/work.hpp"
+#include "compiler/schedule/override.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -13,14 +15,32 @@ namespace {
 constexpr int sink_threads = abi::warp_size * abi::warp_size;
 constexpr int most_sorted_rows = 1024;
 
+bool is_packed(const abi::Axis& axis) { return axis.starts != nullptr; }
+std::int64_t outers_of(const abi::Batch& batch) { return is_packed(batch.kv) ? 1 : batch.sequences; }
+std::int64_t key_rows_of(const abi::Batch& batch) {
+  return is_packed(batch.kv) ? batch.kv.packed_tokens : batch.kv.max_len;
+}
+/// Of the wider of dK and dV.
+std::int64_t key_chunks_of(const abi::Batch& batch, const Formats& formats) {
+  const auto row_bytes =
+      static_cast<std::int64_t>(std::max(formats.head_dim, formats.value_dim) * size_of(formats.dtype));
+  return outers_of(batch) * batch.kv_heads * key_rows_of(batch) * (row_bytes / 16);
+}
+
 }  // namespace
 
-TiledBackward::TiledBackward(const DeviceProgram& program, const Tiles& tiles, std::string_view title,
-                             std::string_view include)
-    : BackwardKernel(describe(title, tiles, true)),
+double step_product_microseconds(const Formats& formats, const Tiles& tiles) {
+  constexpr int least_dims = 5 * 52;
+  const int dims = std::max(3 * formats.head_dim + 2 * formats.value_dim, least_dims);
+  return schedule::product_microseconds(2.0 * tiles.rows * tiles.columns * dims);
+}
+
+TiledBackward::TiledBackward(const DeviceProgram& program, const Tiles& tiles, const Description& description)
+    : BackwardKernel(describe(description.title, tiles, true)),
       program_(program),
       tiles_(tiles),
-      main_([this, include] { return source(include); },
+      description_(description),
+      main_([this] { return source(); },
             [this](const Module& module, const Gpu&) {
               return Main{module.kernel("maskl_backward", tiles_.shared_bytes),
                           has_score() ? module.kernel("maskl_residues") : Kernel(),
@@ -29,15 +49,16 @@ TiledBackward::TiledBackward(const DeviceProgram& program, const Tiles& tiles, s
       passes_([this] { return passes_source(); },
               [](const Module& module, const Gpu&) {
                 return Passes{module.kernel("maskl_statistics"), module.kernel("maskl_finish_dq"),
-                              module.kernel("maskl_sink_gradients"), module.kernel("maskl_clear_unused")};
+                              module.kernel("maskl_sum_parts"), module.kernel("maskl_sink_gradients"),
+                              module.kernel("maskl_clear_unused")};
               }) {}
 
 std::string TiledBackward::config() const {
   return fmt::format("static constexpr bool has_score = {};\n", has_score());
 }
 
-std::string TiledBackward::source(std::string_view include) const {
-  std::vector includes{include};
+std::string TiledBackward::source() const {
+  std::vector includes{description_.include};
   std::string entries = attention_entry("backward", "BackwardArguments", tiles_);
   if (has_score()) {
     Tiles of_pass{};
@@ -58,11 +79,14 @@ std::string TiledBackward::passes_source() const {
   const auto entry = [](const char* pass, int threads = abi::backward_pass_threads) {
     return plain_entry(pass, "BackwardArguments", threads);
   };
-  return plain_source(program_, {.title = name(),
-                                 .tiles = tiles_,
+  // Kernels whose steps have as many queries share them.
+  Tiles steps{};
+  steps.columns = tiles_.columns;
+  return plain_source(program_, {.title = "Backward's passes",
+                                 .tiles = steps,
                                  .includes = {"attention/backward/passes.cuh"},
                                  .config = config(),
-                                 .entries = entry("statistics") + entry("finish_dq") +
+                                 .entries = entry("statistics") + entry("finish_dq") + entry("sum_parts") +
                                             entry("sink_gradients", sink_threads) + entry("clear_unused")});
 }
 
@@ -71,18 +95,54 @@ std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& pro
   const abi::Batch& batch = problem.batch;
   const Formats& formats = program_.formats;
   const schedule::Extents extents = schedule::extents_of(batch, queries);
-  const double group = 1.0 * batch.heads / std::max(batch.kv_heads, 1);
+  if (problem.batch_invariant && description_.is_alternative) return std::nullopt;
+  const int group = std::max(batch.heads / std::max(batch.kv_heads, 1), 1);
+  const int multiprocessors = program_.target.multiprocessors;
+  const double key_tiles = extents.sequences * std::ceil(extents.keys / tiles_.rows) * batch.kv_heads;
   const schedule::RowLengths steps = schedule::row_lengths(
       program_.form, {extents.sequences, extents.keys, extents.queries}, {tiles_.rows, tiles_.columns});
-  const double operations = 2.0 * tiles_.rows * tiles_.columns * (3 * formats.head_dim + 2 * formats.value_dim);
-  const schedule::Work work{.items = extents.sequences * std::ceil(extents.keys / tiles_.rows) * batch.kv_heads,
-                            .steps = {steps.average * group, steps.longest * group},
-                            .step_microseconds = 1.3 * schedule::product_microseconds(operations),
-                            .item_microseconds = 2,
-                            .bytes = 2 * forward_bytes(formats, batch, extents)};
-  return schedule::Part{.queries = queries,
-                        .tile = {tiles_.columns, tiles_.rows},
-                        .estimate = schedule::estimate(work, program_.target.multiprocessors)};
+  const double key_bytes = extents.sequences * extents.keys * batch.kv_heads * (formats.head_dim + formats.value_dim) *
+                           static_cast<double>(size_of(formats.dtype));
+  const double sum_bytes = extents.sequences * extents.queries * batch.heads * formats.head_dim * sizeof(float);
+  const bool passes_over_sums = ceil_div(batch.kv.max_len, tiles_.rows) > most_keepers_by_turns(false);
+
+  const auto part_with = [&](int heads, int query_parts) {
+    constexpr double launch_microseconds = 3;
+    const int parts = group / heads * query_parts;
+    const auto share_of = [&](double all) { return std::max(all / query_parts, 1.0) * heads; };
+    const double part_bytes = parts > 1 ? parts * key_bytes : 0;
+    const double pass_bytes = part_bytes + (passes_over_sums ? 2.5 * sum_bytes : 0);
+    const schedule::Work work{.items = key_tiles * parts,
+                              .steps = {share_of(steps.average), std::ceil(steps.longest / query_parts) * heads},
+                              .step_microseconds = description_.speed.step_microseconds,
+                              .item_microseconds = description_.speed.item_microseconds,
+                              .resident_blocks = tiles_.resident_blocks,
+                              .bytes = 2 * forward_bytes(formats, batch, extents) + part_bytes,
+                              .fixed_microseconds = launch_microseconds * (2 + int{parts > 1} + int{passes_over_sums}) +
+                                                    schedule::moving_microseconds(pass_bytes)};
+    return schedule::Part{.queries = queries,
+                          .packed_heads = heads,
+                          .split = parts,
+                          .tile = {tiles_.columns, tiles_.rows},
+                          .estimate = schedule::estimate(work, multiprocessors)};
+  };
+
+  schedule::Part best = part_with(group, 1);
+  const std::int64_t chunks = key_chunks_of(batch, formats);
+  if (problem.batch_invariant || chunks == 0 || chunks > std::numeric_limits<std::int32_t>::max()) return best;
+  if (schedule::forces_split()) return part_with(group % 2 == 0 ? group / 2 : 1, 3);
+  // Beyond a few items for each block, they end together anyway.
+  const double most_parts = 8.0 * multiprocessors * tiles_.resident_blocks / std::max(key_tiles, 1.0);
+  const auto consider = [&](int heads, int query_parts) {
+    const schedule::Part part = part_with(heads, query_parts);
+    if (part.estimate.microseconds < 0.97 * best.estimate.microseconds) best = part;
+  };
+  for (int head_parts = 2; head_parts <= std::min<double>(group, most_parts); ++head_parts) {
+    if (group % head_parts == 0) consider(group / head_parts, 1);
+  }
+  for (int parts = 2; parts <= std::min({steps.longest, most_parts / group}); parts += 1 + parts / 4)
+    consider(1, parts);
+  return best;
 }
 
 void TiledBackward::add_plan_modules(const schedule::Part* /*part*/, ModuleList& modules) const {
@@ -124,23 +184,63 @@ void TiledBackward::plan(const Assignment& work, Carver& plan, const Bindings& b
   program_.transposed_planner->launch(lay_out(work.problem.batch, plan), bindings.mask, bindings.stream);
 }
 
-abi::BackwardArguments TiledBackward::lay_out_workspace(const abi::Batch& batch, bool deterministic,
-                                                        Carver& workspace) const {
+abi::BackwardArguments TiledBackward::lay_out_workspace(const Assignment& work, Carver& workspace) const {
+  const abi::Batch& batch = work.problem.batch;
+  const Formats& formats = program_.formats;
   abi::BackwardArguments arguments{};
   arguments.batch = batch;
   const abi::Tiling& blocks = arguments.query_blocks =
       tiling_of(batch.q, {batch.sequences, batch.heads}, tiles_.columns);
   arguments.statistics = workspace.take<float>({batch.heads, blocks.slots, abi::statistics_bytes(blocks.size) / 4});
-  arguments.dq_sums = workspace.take<float>({batch.heads, blocks.slots, blocks.size, program_.formats.head_dim});
-  if (deterministic) {
-    const int key_tiles = tiling_of(batch.kv, {batch.sequences, batch.kv_heads}, tiles_.rows).slots;
-    arguments.progress = workspace.take<abi::u32>({batch.kv_heads, key_tiles, abi::most_backward_warps});
+  arguments.dq_turns = workspace.take<abi::DqTurns>({batch.heads, blocks.slots});
+  if (batch.kv.max_len > tiles_.rows) {
+    arguments.dq_sums = workspace.take<float>({batch.heads, blocks.slots, blocks.size, formats.head_dim});
+  }
+  const int parts = arguments.parts = work.part.split;
+  arguments.query_parts = parts > 1 ? parts * work.part.packed_heads / (batch.heads / batch.kv_heads) : 1;
+  const auto take_parts = [&](std::int64_t dim) {
+    const std::int64_t heads = std::int64_t{batch.kv_heads} * parts, rows = key_rows_of(batch);
+    void* data =
+        workspace.take<std::byte>({outers_of(batch), heads, rows, dim, static_cast<int>(size_of(formats.dtype))});
+    return abi::Strided{data, heads * rows * dim, rows * dim, dim};
+  };
+  if (parts > 1) {
+    arguments.dk_parts = take_parts(formats.head_dim);
+    arguments.dv_parts = take_parts(formats.value_dim);
   }
   return arguments;
 }
 
-void TiledBackward::reserve_workspace(const Assignment& work, bool deterministic, Carver& workspace) const {
-  lay_out_workspace(work.problem.batch, deterministic, workspace);
+runtime::Rows TiledBackward::parts_of(const abi::BackwardArguments& arguments, const abi::Strided& parts) {
+  return {parts.data,
+          outers_of(arguments.batch),
+          key_rows_of(arguments.batch),
+          parts.outer_stride,
+          parts.head_stride,
+          parts.row_stride,
+          1};
+}
+
+void TiledBackward::reserve_workspace(const Assignment& work, bool /*deterministic*/, Carver& workspace) const {
+  lay_out_workspace(work, workspace);
+}
+
+abi::Work TiledBackward::work_of(const Assignment& work, const abi::Plan& plan, bool deterministic,
+                                 TicketCounter counter) const {
+  const abi::Batch& batch = work.problem.batch;
+  const int blocks = program_.target.multiprocessors * tiles_.resident_blocks;
+  abi::Work dealt = work_for(plan, work.part.packed_heads, cached_queries(batch), blocks, counter);
+  if (!deterministic) return dealt;
+  // A head's key tiles now follow each other through its queries. The more heads run together, the less those wait for
+  // each other, but the further apart they are, and what the first has read must stay in L2 for the next.
+  const double cached_heads = static_cast<double>(cached_queries(batch)) / std::max(batch.q.max_len, 1);
+  const double kv_heads = std::max({cached_heads, std::sqrt(cached_heads * blocks), 1.0});
+  const int copies_per_kv_head = batch.heads / batch.kv_heads / work.part.packed_heads;
+  const auto runs = static_cast<abi::u32>(std::max(dealt.copies / (kv_heads * copies_per_kv_head), 1.0));
+  dealt.copies_per_run = dealt.copies / runs;
+  dealt.last_run = (runs - 1) * dealt.copies_per_run;
+  dealt.keeps_order = true;
+  return dealt;
 }
 
 void TiledBackward::launch(const Assignment& work, Carver* plan, Carver& workspace, const Tensors& tensors,
@@ -148,7 +248,8 @@ void TiledBackward::launch(const Assignment& work, Carver* plan, Carver& workspa
   const abi::Batch& batch = work.problem.batch;
   const runtime::Operands& operands = tensors.operands;
   const runtime::GradientOperands& gradients = tensors.gradients;
-  abi::BackwardArguments arguments = lay_out_workspace(batch, gradients.deterministic, workspace);
+  abi::BackwardArguments arguments = lay_out_workspace(work, workspace);
+  arguments.most_keepers_by_turns = most_keepers_by_turns(gradients.deterministic);
   arguments.parameter_sums = tensors.parameter_sums;
   arguments.results = results_of(operands);
   arguments.q = strided(operands.q);
@@ -165,47 +266,51 @@ void TiledBackward::launch(const Assignment& work, Carver* plan, Carver& workspa
   arguments.dropout = operands.dropout;
   arguments.scale = operands.scale;
 
-  if (plan != nullptr) {
-    const LaunchShape query_blocks{std::int64_t{batch.heads} * arguments.query_blocks.slots,
-                                   abi::backward_pass_threads};
-    passes_->statistics.launch(query_blocks, bindings.stream, {&arguments});
-    if (batch.kv.max_len > 0) launch_main(arguments, lay_out(batch, *plan), tensors, bindings);
-    passes_->finish_dq.launch(query_blocks, bindings.stream, {&arguments});
+  if (arguments.parts == 1) {
+    arguments.dk_parts = arguments.dk;
+    arguments.dv_parts = arguments.dv;
   }
+
+  if (plan != nullptr && batch.kv.max_len > 0) {
+    arguments.plan = lay_out(batch, *plan);
+    if (gradients.deterministic) {
+      // Rows in their own order, as one section: an item's ticket then comes after those that it waits for.
+      arguments.plan.schedule = arguments.plan.rows;
+      arguments.plan.section_rows = arguments.plan.grid.rows.slots;
+    }
+    arguments.work = work_of(work, arguments.plan, gradients.deterministic, bindings.counter);
+    arguments.work.stamp = operands.stamp;
+  }
+  if (plan != nullptr) launch_passes_and_kernel(arguments, tensors, bindings);
   if (gradients.d_sinks != nullptr && batch.heads > 0)
     passes_->sink_gradients.launch({batch.heads, sink_threads}, bindings.stream, {&arguments});
   clear_unused(arguments, operands, bindings.stream);
 }
 
-void TiledBackward::launch_main(abi::BackwardArguments& arguments, const abi::Plan& plan, const Tensors& tensors,
-                                const Bindings& bindings) const {
+void TiledBackward::launch_passes_and_kernel(abi::BackwardArguments& arguments, const Tensors& tensors,
+                                             const Bindings& bindings) const {
+  constexpr int threads = abi::backward_pass_threads;
   const abi::Batch& batch = arguments.batch;
-  arguments.plan = plan;
-  abi::Work& work = arguments.work =
-      work_for(plan, batch.heads / batch.kv_heads, cached_queries(batch),
-               program_.target.multiprocessors * tiles_.resident_blocks, bindings.counter);
-  const std::int64_t blocks = complete(arguments, tensors);
-  if (tensors.gradients.deterministic) {
-    // Rows in their own order, as one section and one run: an item then follows the ticket `copies` before its own.
-    arguments.plan.schedule = plan.rows;
-    arguments.plan.section_rows = plan.grid.rows.slots;
-    work.last_run = 0;
-    work.keeps_order = true;
-    check(driver().MemsetD32Async(address_of(arguments.progress), 0, std::size_t{work.items} * abi::most_backward_warps,
-                                  bindings.stream),
-          "clear the progress counters");
-  }
-  main_->score_tables.launch(batch, bindings.score, bindings.stream);
-  if (has_score()) {
-    main_->residues.launch({2 * program_.target.multiprocessors, abi::backward_pass_threads, 1, true}, bindings.stream,
-                           {&arguments, bindings.mask, bindings.score});
-  }
-  if (draws_tickets() || work.keeps_order) bindings.counter.prepare(bindings.stream);
-  main_->backward.launch({blocks, tiles_.threads()}, bindings.stream, {&arguments, bindings.mask, bindings.score});
-}
+  CUstream stream = bindings.stream;
+  const LaunchShape query_blocks{std::int64_t{batch.heads} * arguments.query_blocks.slots, threads};
+  if (arguments.work.items == 0) return passes_->statistics.launch(query_blocks, stream, {&arguments});
 
-std::int64_t TiledBackward::complete(abi::BackwardArguments& arguments, const Tensors& /*tensors*/) const {
-  return arguments.work.items;
+  complete(arguments, tensors);
+  std::int64_t blocks = std::int64_t{arguments.work.items} * arguments.query_parts;
+  if (is_persistent()) blocks = std::min<std::int64_t>(blocks, multiprocessors_for(gpu_of(program_.device), stream));
+  main_->score_tables.launch(batch, bindings.score, stream);
+  if (is_persistent() || arguments.work.keeps_order) bindings.counter.prepare(stream);
+  passes_->statistics.launch(query_blocks, stream, {&arguments});
+  const std::initializer_list<const void*> with_programs{&arguments, bindings.mask, bindings.score};
+  if (has_score())
+    main_->residues.launch({2 * program_.target.multiprocessors, threads, 1, true}, stream, with_programs);
+  main_->backward.launch({blocks, tiles_.threads(), 1, true}, stream, with_programs);
+  if (arguments.parts > 1) {
+    passes_->sum_parts.launch({ceil_div(key_chunks_of(batch, program_.formats), threads), threads, 2, true}, stream,
+                              {&arguments});
+  }
+  if (ceil_div(batch.kv.max_len, tiles_.rows) > arguments.most_keepers_by_turns)
+    passes_->finish_dq.launch(query_blocks, stream, {&arguments});
 }
 
 void TiledBackward::clear_unused(const abi::BackwardArguments& arguments, const runtime::Operands& operands,

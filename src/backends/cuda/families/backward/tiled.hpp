@@ -9,10 +9,24 @@
 
 namespace maskl::cuda {
 
+/// What the cost model knows of a kernel. The times are of one block, while its SM holds all the blocks that it can.
+struct BackwardSpeed {
+  double step_microseconds;
+  double item_microseconds;
+};
+
+/// Of one step's five products, for a whole SM. Below some dim the arithmetic on each pair takes longer than they do.
+double step_product_microseconds(const Formats& formats, const Tiles& tiles);
+
 class TiledBackward : public BackwardKernel {
  public:
-  /// `include` has the family's backward_kernel().
-  TiledBackward(const DeviceProgram& program, const Tiles& tiles, std::string_view title, std::string_view include);
+  struct Description {
+    std::string_view title;
+    std::string_view include;  ///< It has the family's backward_kernel().
+    BackwardSpeed speed;
+    bool is_alternative;  ///< Another comes before it, which runs all calls with batch_invariant.
+  };
+  TiledBackward(const DeviceProgram& program, const Tiles& tiles, const Description& description);
 
   std::optional<schedule::Part> propose(const runtime::Problem& problem, schedule::QueryCounts queries) const override;
   void add_plan_modules(const schedule::Part* part, ModuleList& modules) const override;
@@ -24,9 +38,15 @@ class TiledBackward : public BackwardKernel {
               const Bindings& bindings) const override;
 
  protected:
-  /// Completes the arguments, and returns how many blocks to launch: by default, one for each item.
-  virtual std::int64_t complete(abi::BackwardArguments& arguments, const Tensors& tensors) const;
-  virtual bool draws_tickets() const { return false; }
+  /// Adds what this kernel alone needs.
+  virtual void complete(abi::BackwardArguments& /*arguments*/, const Tensors& /*tensors*/) const {}
+  /// Its blocks then draw tickets. Otherwise each item has a block.
+  virtual bool is_persistent() const { return false; }
+  /// See abi::BackwardArguments. One key tile alone needs no turn.
+  virtual int most_keepers_by_turns(bool /*deterministic*/) const { return 1; }
+
+  /// dK or dV as items write it, in the workspace if they are split.
+  static runtime::Rows parts_of(const abi::BackwardArguments& arguments, const abi::Strided& parts);
 
   const DeviceProgram& program_;
   const Tiles tiles_;
@@ -37,20 +57,22 @@ class TiledBackward : public BackwardKernel {
     TableKernels score_tables;
   };
   struct Passes {
-    Kernel statistics, finish_dq, sink_gradients, clear_unused;
+    Kernel statistics, finish_dq, sum_parts, sink_gradients, clear_unused;
   };
 
   bool has_score() const { return !program_.score.is_identity(); }
   std::string config() const;
-  std::string source(std::string_view include) const;
+  std::string source() const;
   std::string passes_source() const;
   std::int64_t cached_queries(const abi::Batch& batch) const;
   abi::Plan lay_out(const abi::Batch& batch, Carver& memory) const;
-  abi::BackwardArguments lay_out_workspace(const abi::Batch& batch, bool deterministic, Carver& workspace) const;
-  void launch_main(abi::BackwardArguments& arguments, const abi::Plan& plan, const Tensors& tensors,
-                   const Bindings& bindings) const;
+  abi::BackwardArguments lay_out_workspace(const Assignment& work, Carver& workspace) const;
+  abi::Work work_of(const Assignment& work, const abi::Plan& plan, bool deterministic, TicketCounter counter) const;
+  void launch_passes_and_kernel(abi::BackwardArguments& arguments, const Tensors& tensors,
+                                const Bindings& bindings) const;
   void clear_unused(const abi::BackwardArguments& arguments, const runtime::Operands& operands, CUstream stream) const;
 
+  const Description description_;
   Deferred<Main> main_;
   Deferred<Passes> passes_;  ///< They compile beside it, and all masks share them.
 };

@@ -1,0 +1,23 @@
+// What a backward kernel is told of a score's reads, so that each class of them gets its own way out of a tile.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include "backends/cuda/codegen/expression.hpp"
+#include "backends/cuda/codegen/program_data.hpp"
+
+namespace maskl::cuda {
+
+/// What adding to the gradients adds to each pair's passes::compile_cost.
+std::size_t cost_of_gradients(const ProgramData& score);
+
+/// The Load that backward reads through a TileView, if there is one.
+std::optional<ir::Id> tile_read_with_derivatives(const ProgramData& score);
+
+/// Members of a Score with derivatives: reach_of(), only_adds_reads, and for a `tile` read tile_view(). A score whose
+/// functions are not `inlined` has all its reads gathered.
+std::string emit_read_classes(const ProgramData& score, Dialect& dialect, std::optional<ir::Id> tile, bool inlined);
+
+}  // namespace maskl::cuda
