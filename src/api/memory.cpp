@@ -34,7 +34,7 @@ Memory::~Memory() {
 }
 
 void* Memory::take(std::size_t bytes) {
-  const RunOptions& options = *std::exchange(options_, nullptr);
+  const RunOptions& options = *options_;
   if (has_workspace(options)) return static_cast<std::byte*>(options.workspace.data) + reserved_;
   if (bytes == 0) return nullptr;
   return take_from(options.allocator ? options.allocator : backend_of(device_).default_allocator(), bytes);

@@ -9,6 +9,7 @@
 #include "runtime/arguments/checks.hpp"
 #include "runtime/arguments/layout.hpp"
 #include "runtime/arguments/overlap.hpp"
+#include "runtime/token_orders.hpp"
 
 namespace maskl {
 namespace {
@@ -151,7 +152,8 @@ std::uint64_t stamp_of(const api::Call& planned, api::PlanKind kind) {
                             };
                             std::visit(add_held, value.held);
                           });
-  return digest | 1;
+  return runtime::with_order(digest | 1,
+                             schedule::needs_callers_order(key.dropout, planned.variant->parameters().size()));
 }
 
 }  // namespace

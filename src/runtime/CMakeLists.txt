@@ -1,3 +1,3 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp arguments/*.cpp)
 add_library(maskl_runtime STATIC ${sources})
-target_link_libraries(maskl_runtime PUBLIC maskl_passes)
+target_link_libraries(maskl_runtime PUBLIC maskl_schedule)

@@ -30,7 +30,7 @@ class Scratch {
   /// Called at most once, for no more than the workspace query gave. The memory lasts until the queued work has run.
   virtual void* take(std::size_t bytes) = 0;
   /// Memory that no workspace query could foresee, which comes from the allocator even if there is a workspace. Called
-  /// at most once, and before take().
+  /// at most once.
   virtual void* allocate(std::size_t bytes) = 0;
 
  protected:

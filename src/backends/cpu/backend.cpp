@@ -8,6 +8,7 @@
 #include "backends/cpu/forward.hpp"
 #include "backends/cpu/lists.hpp"
 #include "backends/cpu/parts.hpp"
+#include "backends/cpu/permuter.hpp"
 #include "core/lazy.hpp"
 #include "core/out_of_memory.hpp"
 
@@ -145,7 +146,11 @@ class BlockMasker final : public runtime::BlockMasker {
 }  // namespace
 
 std::unique_ptr<runtime::Kernels> make_kernels(const passes::Optimised& program, const runtime::KernelKey& kernel_key) {
-  return std::make_unique<Kernels>(program, kernel_key);
+  const auto in_order = [](passes::Optimised given,
+                           const runtime::KernelKey& types) -> std::unique_ptr<runtime::Kernels> {
+    return std::make_unique<Kernels>(std::move(given), types);
+  };
+  return runtime::make_reordering_kernels(program, kernel_key, {in_order, make_permuter});
 }
 
 std::unique_ptr<runtime::BlockMasker> make_block_masker(const ir::Program& mask) {

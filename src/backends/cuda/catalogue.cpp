@@ -7,6 +7,7 @@
 #include "backends/cuda/auxiliary/staging.hpp"
 #include "backends/cuda/families/list.hpp"
 #include "compiler/schedule/override.hpp"
+#include "compiler/schedule/reorder.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -28,9 +29,11 @@ int few_queries(const abi::Batch& batch, const DeviceProgram& program) {
 
 template <class Kernels>
 std::optional<schedule::Part> cheapest(const Kernels& kernels, const runtime::Problem& problem,
-                                       schedule::QueryCounts queries) {
+                                       schedule::QueryCounts queries, int box_tokens = 0) {
   const auto rank = [&](const schedule::Part& part) {
-    return std::tuple(!schedule::is_forced(kernels[part.kernel]->name()),
+    // Boxes were chosen for the tile that they fill, and with more knowledge of the mask than a kernel has.
+    const bool misses_box = box_tokens != 0 && (part.tile.queries != box_tokens || part.tile.keys > box_tokens);
+    return std::tuple(!schedule::is_forced(kernels[part.kernel]->name()), misses_box,
                       part.estimate.microseconds - part.estimate.spared_microseconds);
   };
   std::optional<schedule::Part> best;
@@ -64,8 +67,9 @@ const BackwardKernels& Catalogue::backward() const {
 }
 
 schedule::Schedule Catalogue::choose(const runtime::Problem& problem) const {
+  const int box_tokens = schedule::box_tokens(program_.optimised.graph, problem.arguments);
   const auto part_for = [&](schedule::QueryCounts queries) {
-    const std::optional<schedule::Part> part = cheapest(forward_, problem, queries);
+    const std::optional<schedule::Part> part = cheapest(forward_, problem, queries, box_tokens);
     if (!part) refuse("forward", program_);
     return *part;
   };

@@ -1,8 +1,10 @@
 #include "backends/cuda/explain.hpp"
 
+#include "backends/cuda/auxiliary/permuter.hpp"
 #include "backends/cuda/catalogue.hpp"
 #include "compiler/schedule/override.hpp"
 #include "compiler/schedule/tables.hpp"
+#include "runtime/token_orders.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -51,10 +53,8 @@ experimental::ExplainedPart explained(const Kernels& kernels, const runtime::Pro
   return words;
 }
 
-}  // namespace
-
-experimental::Explanation explain(const passes::Optimised& program, const runtime::KernelKey& key,
-                                  const std::string& arch, const runtime::Problem& problem) {
+experimental::Explanation explain_in_order(const passes::Optimised& program, const runtime::KernelKey& key,
+                                           const std::string& arch, const runtime::Problem& problem) {
   const Catalogue catalogue(program, key, Target::named(arch));
   experimental::Explanation explanation{.reads = schedule::describe_reads(program.graph, program.score)};
   if (!runtime::has_queries(problem.batch)) return explanation;
@@ -64,6 +64,33 @@ experimental::Explanation explain(const passes::Optimised& program, const runtim
   if (chosen.backward) {
     explanation.parts.push_back(explained(catalogue.backward(), problem, *chosen.backward));
     explanation.parts.back().is_backward = true;
+  }
+  return explanation;
+}
+
+}  // namespace
+
+experimental::Explanation explain(const passes::Optimised& program, const runtime::KernelKey& key,
+                                  const std::string& arch, const runtime::Problem& problem) {
+  const std::optional<schedule::LatticeForm> form = runtime::lattice_of(program, key);
+  std::optional<schedule::Boxes> boxes;
+  if (form && !schedule::needs_callers_order(key.dropout, program.graph.parameters().size()))
+    boxes = runtime::TokenOrders(*form, box_costs(key)).choose(problem);
+  if (!form || !boxes) return explain_in_order(program, key, arch, problem);
+
+  const passes::Optimised reordered = schedule::reorder(*form, nullptr);
+  experimental::Explanation explanation =
+      explain_in_order(reordered, key, arch, runtime::ReorderedProblem(problem, *boxes).get());
+  for (experimental::ExplainedPart& part : explanation.parts) {
+    part.most_queries = problem.batch.q.max_len;
+    part.rows = "copied into " + schedule::describe(boxes->sides[0]);
+    part.keys = "copied into " + schedule::describe(boxes->sides[1]);
+    part.visits_tiles = false;
+    if (part.is_backward) continue;
+    part.microseconds = boxes->microseconds;
+    part.reason = fmt::format("with its copies it expects {:.0f} us, and {:.0f} us in the caller's order",
+                              boxes->microseconds, boxes->plain_microseconds);
+    part.rivals.clear();
   }
   return explanation;
 }

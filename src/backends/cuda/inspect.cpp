@@ -1,8 +1,13 @@
 // What can be learnt without running anything: generated code and tile sizes.
+#include <algorithm>
+#include <iterator>
+
+#include "backends/cuda/auxiliary/permuter.hpp"
 #include "backends/cuda/backend.hpp"
 #include "backends/cuda/catalogue.hpp"
 #include "backends/cuda/driver/images.hpp"
 #include "compiler/schedule/override.hpp"
+#include "runtime/token_orders.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -24,15 +29,26 @@ std::string source_of(const passes::Optimised& program, const runtime::KernelKey
   fail(ErrorCode::unsupported, "{} has no {} kernel for these types and dims", options.arch, options.kernel);
 }
 
-}  // namespace
-
-std::vector<std::string> module_sources(const passes::Optimised& program, const runtime::KernelKey& key,
-                                        const std::string& arch) {
+std::vector<std::string> sources_in_order(const passes::Optimised& program, const runtime::KernelKey& key,
+                                          const std::string& arch) {
   const Catalogue catalogue(program, key, Target::of(arch, key.device));
   std::vector<std::string> sources;
   for (const DeferredModule* module : catalogue.all_modules(key.backward || program.derivatives)) {
     sources.push_back(module->source());
   }
+  return sources;
+}
+
+}  // namespace
+
+std::vector<std::string> module_sources(const passes::Optimised& program, const runtime::KernelKey& key,
+                                        const std::string& arch) {
+  std::vector<std::string> sources = sources_in_order(program, key, arch);
+  const std::optional<schedule::LatticeForm> form = runtime::lattice_of(program, key);
+  if (!form || schedule::needs_callers_order(key.dropout, program.graph.parameters().size())) return sources;
+  const passes::Optimised reordered = schedule::reorder(*form, program.derivatives ? &key.d_params : nullptr);
+  std::ranges::move(sources_in_order(reordered, key, arch), std::back_inserter(sources));
+  sources.push_back(permuter_source());
   return sources;
 }
 

@@ -19,7 +19,7 @@ inline constexpr std::size_t max_count_tables = 64;
 Expr hoist_counts(Expr root, std::vector<CountTable>& tables);
 
 enum class Hoist : std::uint8_t {
-  Searches,      ///< Only count, segment and `in`: for tables that each call must fill.
+  Searches,      ///< Only count, segment, `in` and long chains of divisions: for tables that each call must fill.
   AllCostlyWork  ///< Also divisions, chains of loads and the like: for tables that a plan keeps.
 };
 

@@ -10,6 +10,7 @@
 #include "compiler/passes/hoist.hpp"
 #include "compiler/passes/narrow.hpp"
 #include "compiler/passes/prover/bounds.hpp"
+#include "compiler/passes/simplified.hpp"
 #include "compiler/passes/simplify.hpp"
 
 namespace maskl::passes {
@@ -95,10 +96,15 @@ std::vector<ir::Id> Derivatives::roots_and_indices(const ir::Graph& graph, ir::I
   return roots;
 }
 
+ir::Program simplified(ir::Program program) {
+  simplify_both(program);
+  if (fold_score_into_mask(program)) simplify_both(program);
+  return program;
+}
+
 Optimised optimise(const ir::Program& program, const PipelineOptions& options) {
-  ir::Program simple = program;
-  simplify_both(simple);
-  if (options.fold_score_into_mask && fold_score_into_mask(simple)) simplify_both(simple);
+  ir::Program simple = options.fold_score_into_mask ? simplified(program) : program;
+  if (!options.fold_score_into_mask) simplify_both(simple);
 
   Optimised result;
   result.graph = std::move(simple.graph);

@@ -106,10 +106,14 @@ std::string double_literal(double value) {
 }  // namespace
 
 std::string field_of(const Parameter& parameter) {
-  std::string field = "p_";
-  for (const unsigned char letter : parameter.type.name) {
-    const bool is_plain = (letter < 128 && std::isalnum(letter) != 0) || letter == '_';
-    field += is_plain ? std::string(1, static_cast<char>(letter)) : fmt::format("${:02x}", letter);
+  const std::string& name = parameter.type.name;
+  const auto is_alphanumeric = [](unsigned char letter) { return letter < 128 && std::isalnum(letter) != 0; };
+  if (std::ranges::all_of(name, [&](char letter) { return is_alphanumeric(letter) || letter == '_'; }))
+    return "p_" + name;
+  // Under a prefix of their own, escaped names meet no plain one.
+  std::string field = "x_";
+  for (const unsigned char letter : name) {
+    field += is_alphanumeric(letter) ? std::string(1, static_cast<char>(letter)) : fmt::format("_{:02x}", letter);
   }
   return field;
 }
