@@ -1,4 +1,4 @@
-// Hopper's barriers, its copy engine (TMA), and register hand-over between warpgroups.
+// Hopper's barriers, TMA, and register hand-over between warpgroups.
 #pragma once
 
 #include "ptx/shared_memory.cuh"
@@ -92,7 +92,7 @@ struct Pipeline {
   }
 };
 
-/// Orders this thread's ordinary accesses to shared memory before later ones by the copy engine or the tensor cores.
+/// Orders this thread's ordinary accesses to shared memory before later ones by TMA or the tensor cores.
 MASKL_INLINE void fence_for_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// The block's dynamic shared memory, once its barriers are ready.

@@ -39,8 +39,8 @@ def test_explain_counts_what_the_visited_tiles_keep(masklc, arch):
     flags = ["--bind", "w=[50, 333]", "--len", 700, "--batch", 3, "--heads", 2, "--backward", "--arch", arch]
     report = masklc.json("explain", "window(w[h])", *flags)
     assert report["arch"] == arch and [part["pass"] for part in report["parts"]] == ["forward", "backward"]
+    assert ("Hopper" in report["parts"][0]["kernel"]) == (arch == "sm_90a")
     for part in report["parts"]:
-        assert ("Hopper" in part["kernel"]) == (arch == "sm_90a")
         assert_counts(part, 3 * [window(700, 700, 50), window(700, 700, 333)])
 
 

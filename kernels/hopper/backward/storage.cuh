@@ -43,7 +43,7 @@ struct alignas(1024) BackwardStorage {
   Pipeline<turn_slots> turn_given;  ///< Loader to consumers and to run_passer(), which alone releases it, once a step.
   Barrier turn_ended[turn_slots];   ///< Consumers to run_passer().
   Barrier scores_written[2];
-  Barrier landed;  ///< Copy engine to loader, for tiles whose tails the loader must clear.
+  Barrier landed;  ///< TMA to loader, for tiles whose tails the loader must clear.
 
   MASKL_INLINE char* weights(u32 step) { return d_scores[step % 2] + pair_bytes; }
 

@@ -44,7 +44,7 @@ struct Event {
 
 constexpr Event unfinished_copy{Agent::unfinished, 1};
 
-/// The copy engine and wgmma reach shared memory through the asynchronous proxy.
+/// TMA and wgmma reach shared memory through the asynchronous proxy.
 enum class Proxy : u8 { generic, asynchronous };
 
 class RaceDetector {

@@ -1,4 +1,4 @@
-// What the emulator keeps in a CUtensorMap, and the swizzle that the copy engine and wgmma share.
+// What the emulator keeps in a CUtensorMap, and the swizzle that TMA and wgmma share.
 #pragma once
 
 #include <array>

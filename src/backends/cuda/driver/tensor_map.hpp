@@ -1,4 +1,4 @@
-// Describes Q, K, V and the output to Hopper's copy engine.
+// Describes Q, K, V and the output to TMA.
 #pragma once
 
 #include "abi/launch.h"
