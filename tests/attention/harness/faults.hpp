@@ -27,7 +27,7 @@ template <class Call>
 Error fault_after(const Attention& attention, Call call) {
   if (!on_gpu()) return error_of(call);
   call();
-  const Error error = error_of([&] { attention.check(); });
+  Error error = error_of([&] { attention.check(); });
   CHECK_NOTHROW(attention.check());
   return error;
 }
@@ -37,7 +37,7 @@ Error fault_after(const Attention& attention, Call call) {
 inline Error fault_in_sequence(Arena& arena, const Attention& attention, const Inputs& inputs, std::int64_t bad,
                                const Inputs& mended) {
   const Outputs outputs = used_outputs(arena, inputs);
-  const Error error = fault_after(attention, [&] { attention.forward(arena.send(inputs), arena.send(outputs)); });
+  Error error = fault_after(attention, [&] { attention.forward(arena.send(inputs), arena.send(outputs)); });
   arena.fetch(outputs);
   CHECK(mentions(error, "sequence " + std::to_string(bad)));
   const Outputs right = run(arena, attention, mended);
