@@ -40,13 +40,13 @@ Sizes sizes_in(const Operands& operands, const Options& options) {
     if (given && *given != size) fail("the flags give {} as {}, but in the files it is {}", what, *given, size);
     return size;
   };
-  const Sizes sizes{.batch = agreed(q[0], options.batch, "the batch"),
-                    .heads = agreed(q[1], options.heads, "the number of heads"),
-                    .kv_heads = agreed(k[1], options.kv_heads, "the number of key heads"),
-                    .q_len = agreed(q[2], options.q_len ? options.q_len : options.len, "the query length"),
-                    .kv_len = agreed(k[2], options.kv_len ? options.kv_len : options.len, "the key length"),
-                    .head_dim = agreed(q[3], options.head_dim, "the head dim"),
-                    .value_dim = agreed(v[3], options.value_dim, "the value dim")};
+  Sizes sizes{.batch = agreed(q[0], options.batch, "the batch"),
+              .heads = agreed(q[1], options.heads, "the number of heads"),
+              .kv_heads = agreed(k[1], options.kv_heads, "the number of key heads"),
+              .q_len = agreed(q[2], options.q_len ? options.q_len : options.len, "the query length"),
+              .kv_len = agreed(k[2], options.kv_len ? options.kv_len : options.len, "the key length"),
+              .head_dim = agreed(q[3], options.head_dim, "the head dim"),
+              .value_dim = agreed(v[3], options.value_dim, "the value dim")};
   if (k != sizes.k() || v != sizes.v() || sizes.kv_heads == 0 || sizes.heads % sizes.kv_heads != 0) {
     fail("q {}, k {} and v {} do not fit together as [batch, heads, length, dim]", to_text(q), to_text(k), to_text(v));
   }

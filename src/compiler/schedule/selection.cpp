@@ -225,7 +225,7 @@ std::optional<Selection> selection_of(const ir::Graph& graph, const passes::Hois
   std::vector<Expr> searches = post_order(plain);
   std::erase_if(searches, [&](Expr x) { return !is_search(x.node()); });
   // A list that changes with the query is the one that tiles serve worst.
-  std::ranges::stable_partition(searches, is_of_pairs);
+  std::stable_partition(searches.begin(), searches.end(), is_of_pairs);
   searches.resize(std::min<std::size_t>(searches.size(), most_lists_tried));
   if (std::ranges::none_of(searches, [&](Expr x) { return select_by(plain, x, selection); })) return std::nullopt;
   return selection;
