@@ -213,11 +213,14 @@ template <class Element, i32 depth, i32 blocks, i32 count, class Left, class Rig
 MASKL_INLINE void add_product(float (&d)[blocks][count], const Left& a, const Right& b) {
   constexpr i32 steps = depth / product_depth;
   constexpr i32 unroll = Left::is_in_registers ? steps : (has_tensor_cores<Element> ? (steps <= 16 ? steps : 4) : 1);
+  // A split's error is a few times f32's. Over very few dims it does not average out, and gradients magnify it.
+  constexpr bool is_deep = Left::is_in_registers || steps > 1;
+  constexpr bool splits = is_same<Element, float> && Mma<float>::exists && LoadsFloats<Left> && LoadsFloats<Right>;
 #pragma unroll unroll
   for (i32 step = 0; step < steps; ++step) {
     if constexpr (has_tensor_cores<Element>) {
       add_mma_step<Element>(d, a, b, step);
-    } else if constexpr (is_same<Element, float> && Mma<float>::exists && LoadsFloats<Left> && LoadsFloats<Right>) {
+    } else if constexpr (splits && is_deep) {
       add_split_step(d, a, b, step);
     } else {
       add_plain_step(d, a, b, step);
