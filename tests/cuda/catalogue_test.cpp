@@ -75,6 +75,32 @@ TEST_CASE("Hopper's own kernels run long sequences on sm_90a alone, for narrow f
   CHECK(forward("sm_100", DType::f16, 64, 64).starts_with("portable"));
 }
 
+TEST_CASE("a mask's meaning picks Hopper's forward tile for narrow heads") {
+  const auto tile_of = [](const char* mask) {
+    const passes::Optimised program = program_of(mask);
+    const Catalogue catalogue(program, key_for(DType::bf16, 64, 64), Target::named("sm_90a"));
+    return catalogue.forward()[catalogue.choose(problem_of(2, 32, 8, 8192, 8192)).forward()[0].kernel]->name();
+  };
+  for (const char* mask : {"true", "causal", "kv < n || causal"})
+    CHECK_THAT(tile_of(mask), Catch::Contains("192 queries x 128 keys"));
+  CHECK_THAT(tile_of("abs(q - kv) < 9"), Catch::Contains("x 64 keys"));
+  for (const char* mask : {"max(q - kv, kv - q) < 9", "q - 9 < kv < q + 9"})
+    CHECK(tile_of(mask) == tile_of("abs(q - kv) < 9"));
+  CHECK_THAT(tile_of("causal && layout[q // 16, kv // 256]"), Catch::Contains("128 queries x 128 keys"));
+}
+
+TEST_CASE("the few short sequences of a long packed batch go to the decoding kernel") {
+  const passes::Optimised program = program_of("causal");
+  const Catalogue catalogue(program, key_for(DType::bf16, 128, 128), Target::named("sm_90a"));
+  runtime::Problem problem = problem_of(68, 32, 8, 3000, 3000);
+  const abi::i32 starts = 0;
+  problem.batch.q.starts = problem.batch.kv.starts = &starts;
+  problem.batch.q.packed_tokens = problem.batch.kv.packed_tokens = 32768;
+  const schedule::Schedule chosen = catalogue.choose(problem);
+  REQUIRE(chosen.forward().size() == 2);
+  CHECK_THAT(catalogue.forward()[chosen.forward()[1].kernel]->name(), Catch::Contains("decode"));
+}
+
 TEST_CASE("what no kernel serves is refused with its cause") {
   const passes::Optimised program = program_of("causal");
   const auto refusal = [&](const char* arch, DType dtype, int dim) {

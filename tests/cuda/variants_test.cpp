@@ -21,8 +21,8 @@ constexpr const char* softcap = "softcap(score, 50)";
 constexpr const char* alibi = "score - slope[h] * abs(q - kv)";
 constexpr const char* relative_bias = "score + bias[h, clamp(kv - q, -64, 64) + 64]";
 
-/// At dims up to 64, Hopper gives each of these other tiles than it gives documents.
-constexpr std::array other_tiles{"causal", "layout[q // 16, kv // 256]"};
+/// Kernels treat each of these otherwise than documents.
+constexpr std::array other_masks{"causal", "layout[q // 16, kv // 256]"};
 
 struct Variant {
   std::string arch;
@@ -78,7 +78,7 @@ TEST_CASE("Hopper's kernels compile without spills") {
   }
   check({"sm_90a", "settle"});
   check({"sm_90a", "settle", {}, "", "causal && kv // 64 in top[q // 64]"});
-  for (const char* mask : other_tiles) check({"sm_90a", "forward", {.head_dim = 64}, "", mask});
+  for (const char* mask : other_masks) check({"sm_90a", "forward", {.head_dim = 64}, "", mask});
   check({"sm_90a", "forward", {.head_dim = 96, .kv_dtype = DType::e4m3, .paged = true}});
   check({"sm_90a", "forward", {.head_dim = 192, .value_dim = 128}});
   check({"sm_90a", "forward", {.head_dim = 80}, "", "causal"});
@@ -86,18 +86,6 @@ TEST_CASE("Hopper's kernels compile without spills") {
   check({"sm_90a", "backward", {}, softcap});
   check({"sm_90a", "backward", {.head_dim = 192, .value_dim = 128}});
   check({"sm_90a", "backward", {.head_dim = 256}, softcap});
-}
-
-TEST_CASE("the mask's form picks Hopper's forward tile for narrow heads") {
-  const auto has_tile = [](const char* mask, const char* tile) {
-    return source_of({"sm_90a", "forward", {.head_dim = 64}, "", mask}).find(tile) != std::string::npos;
-  };
-  for (const char* mask : {"true", "causal", "causal && kv >= start[b]", "kv < n || causal"})
-    CHECK(has_tile(mask, "192 queries x 128 keys"));
-  for (const char* mask : {"window(w)", "abs(q - kv) < 9", "doc[q] == doc[kv]", documents})
-    CHECK(has_tile(mask, "256 queries x 64 keys"));
-  for (const char* mask : {"causal && layout[q // 16, kv // 16]", "kv // 64 in top[q // 64]"})
-    CHECK(has_tile(mask, "128 queries x 128 keys"));
 }
 
 TEST_CASE("the gathering kernels compile without spills", "[gather]") {
@@ -125,7 +113,7 @@ TEST_CASE("the portable kernels compile without spills for every architecture") 
 }
 
 TEST_CASE("every shape of Hopper's narrow tiles compiles without spills", "[.][every_variant]") {
-  const char* mask = GENERATE(documents, other_tiles[0], other_tiles[1]);
+  const char* mask = GENERATE(documents, other_masks[0], other_masks[1]);
   for (const char* score : {"", alibi, softcap, relative_bias})
     check({"sm_90a", "forward", {.head_dim = 64}, score, mask});
   check({"sm_90a", "forward", {.head_dim = 64, .dropout = true}, "", mask});

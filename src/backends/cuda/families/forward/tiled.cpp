@@ -65,6 +65,17 @@ int TiledForward::packed_heads(const abi::Batch& batch, double queries) const {
   return best;
 }
 
+/// The plan has rows for the queries of longer sequences too, and a block must draw each to find that it is not its
+/// own.
+double TiledForward::idle_microseconds(const abi::Batch& batch, schedule::QueryCounts queries, schedule::TileShape tile,
+                                       int packed_heads) const {
+  constexpr double ticket_microseconds = 1;
+  if (batch.q.max_len <= queries.most) return 0;
+  const double rows = tiling_of(batch.q, {batch.sequences, batch.heads}, tile.queries).slots;
+  const int blocks = program_.target.multiprocessors * tiles_.resident_blocks;
+  return rows * batch.heads / packed_heads * ticket_microseconds / blocks;
+}
+
 std::optional<schedule::Part> TiledForward::propose(const runtime::Problem& problem,
                                                     schedule::QueryCounts queries) const {
   if (problem.batch_invariant && !design_.serves_invariance) return std::nullopt;
@@ -79,7 +90,7 @@ std::optional<schedule::Part> TiledForward::propose(const runtime::Problem& prob
       .item_microseconds = design_.item_microseconds,
       .resident_blocks = tiles_.resident_blocks,
       .bytes = forward_bytes(program_.formats, batch, extents),
-      .fixed_microseconds = 4};
+      .fixed_microseconds = 4 + idle_microseconds(batch, queries, tile, heads)};
   schedule::Part part{.queries = queries,
                       .rows = heads > 1 ? schedule::RowOrder::packed_heads : schedule::RowOrder::in_order,
                       .keys = program_.formats.paged ? schedule::KeyOrder::pages : schedule::KeyOrder::in_order,

@@ -54,6 +54,8 @@ class TiledForward : public ForwardKernel {
   Deferred<Kernel> module_of(bool loads_table_tile) const;
   std::int64_t cached_keys() const;
   int queries_per_head(int packed_heads) const;
+  double idle_microseconds(const abi::Batch& batch, schedule::QueryCounts queries, schedule::TileShape tile,
+                           int packed_heads) const;
   int packed_heads(const abi::Batch& batch, double queries) const;
   abi::Plan lay_out(const Assignment& work, Carver& memory) const;
 
