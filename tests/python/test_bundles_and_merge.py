@@ -70,6 +70,7 @@ def test_a_bundle_runs_and_on_a_gpu_compiles_nothing(device, bundle):
         attention.prepare(q, k, v)
     with no_new_kernels():
         assert_attention(attention(q, k, v), q, k, v, lambda b, h, q, kv: (q >= kv) & (q - kv < 50))
+        attention.prepare(q, k, v)  # the kernels that this call did not need are there too
     assert attention.is_prepared(q, k, v)
 
 
