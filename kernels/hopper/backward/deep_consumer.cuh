@@ -97,7 +97,7 @@ class DeepConsumer {
   template <i32 still_running, i32 count>
   MASKL_INLINE void send_piece(u32 number, DqShare share, i32 first, float (&dq)[count]) const {
     EarlierSums<count / 2> earlier;
-    earlier.load(share.from(first), Shared::own_dq_columns(warp_).from(first), 0);
+    steps_.load_earlier(share, earlier, first);
     wait_for_products<still_running>();
     pin(dq);
     steps_.send_dq(share, dq, earlier, first);

@@ -39,7 +39,7 @@ MASKL_INLINE void backward_kernel(const BackwardArguments& args, const typename 
       BackwardLoader<Config, Score>(args, score, shared).run();
     } else if (warp == 2 && Shared::is_narrow) {
       run_fencer(shared);
-    } else if (warp == 3) {
+    } else if (warp == 3 && Config::takes_turns) {
       run_passer(shared);
     }
   } else {

@@ -1,5 +1,5 @@
 // The warp that starts the backward kernel's copies: K and V for each item, then Q, dO and statistics for each step.
-// It also takes each step's turn at dQ.
+// It also takes each step's turn at dQ, or without turns sends the place of its sums along with the queries.
 #pragma once
 
 #include "hopper/backward/turns.cuh"
@@ -11,6 +11,7 @@ namespace maskl::device {
 template <class Config, class Score>
 class BackwardLoader {
   using Shared = BackwardStorage<Config>;
+  static_assert(turn_slots >= 2 * Config::stages, "consumers read a step's share until the next one ends");
 
  public:
   MASKL_INLINE BackwardLoader(const BackwardArguments& args, const typename Score::Data& score, Shared& shared)
@@ -35,7 +36,7 @@ class BackwardLoader {
       // A narrow step's dQ comes one step late.
       const u32 end = Shared::is_narrow && !tile.is(Tile::stop) ? number : number + 1;
 #pragma unroll 1
-      for (; turns_ < end; ++turns_) give_turn<Config>(args_, shared_, turns_);
+      for (; Config::takes_turns && turns_ < end; ++turns_) give_turn<Config>(args_, shared_, turns_);
       if (tile.is(Tile::stop)) return;
     }
   }
@@ -66,6 +67,11 @@ class BackwardLoader {
     __syncwarp();
     const u32 stage = number % Config::stages;
     Barrier& filled = shared_.queries_loaded.acquire(number);
+    if (!Config::takes_turns && elected()) {
+      const i32 rows = min(queries.len - tile.first_column, Shared::step_queries);
+      shared_.turns[number % turn_slots].share =
+          tile.is(Tile::blank) ? DqShare{} : DqShare(sums_at<Config>(args_, block, 0, 0), DqRole::adds, rows);
+    }
     if (tile.is(Tile::blank)) {
       if (elected()) filled.arrive();
       return;

@@ -60,7 +60,7 @@ class NarrowConsumer {
       if (!shares_first) share_score_gradients(number);
       const DqShare share = number > 0 ? steps_.await_turn(number - 1) : DqShare{};
       EarlierSums<sums_at_once> earlier;
-      earlier.load(share, Shared::own_dq_columns(warp_), 0);
+      steps_.load_earlier(share, earlier);
       wait_for_products<1>();
       pin(dq_);
       if (number > 0) finish_step(number - 1, share, earlier, previous_item, is_first);

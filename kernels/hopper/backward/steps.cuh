@@ -90,9 +90,15 @@ class WarpSteps {
 
   /// Waits for the turn at a step's dQ.
   MASKL_INLINE DqShare await_turn(u32 number) const {
-    shared_.turn_given.wait(number);
+    if constexpr (Config::takes_turns) shared_.turn_given.wait(number);
     return shared_.turns[number % turn_slots].share.template part<Config>(Shared::first_dq_row(warp_),
                                                                           Shared::first_dq_column(warp_));
+  }
+
+  /// Starts to load what the last key tile adds to its share, from column `first` on.
+  template <i32 at_once>
+  MASKL_INLINE void load_earlier(DqShare share, EarlierSums<at_once>& earlier, i32 first = 0) const {
+    if constexpr (Config::takes_turns) earlier.load(share.from(first), Shared::own_dq_columns(warp_).from(first), 0);
   }
 
   /// Adds or stores this warp's share from column `first` on, which it can do under the products that still run.
@@ -102,14 +108,17 @@ class WarpSteps {
     const DqColumns columns = Shared::own_dq_columns(warp_).from(first);
     if (share.is(DqRole::adds)) {
       send_sums<DqRole::adds>(share.from(first), columns, dq);
-    } else if (share.is(DqRole::starts)) {
-      send_sums<DqRole::starts>(share.from(first), columns, dq);
-    } else {
-      absorb_sums(share.from(first), columns, dq, earlier, 0);
+    } else if constexpr (Config::takes_turns) {
+      if (share.is(DqRole::starts)) {
+        send_sums<DqRole::starts>(share.from(first), columns, dq);
+      } else {
+        absorb_sums(share.from(first), columns, dq, earlier, 0);
+      }
     }
   }
 
   MASKL_INLINE void end_turn(u32 number) const {
+    if (!Config::takes_turns) return;
     __syncwarp();
     if (elected()) shared_.turn_ended[number % turn_slots].arrive();
   }
@@ -119,7 +128,7 @@ class WarpSteps {
   template <i32 count, i32 at_once>
   MASKL_INLINE void write_dq(u32 number, DqShare share, float (&dq)[count], EarlierSums<at_once>& earlier,
                              i32 first = 0) const {
-    if (!share.writes_dq()) return;
+    if (!Config::takes_turns || !share.writes_dq()) return;
     const GivenTurn& turn = shared_.turns[number % turn_slots];
     const i32 first_row = Shared::first_dq_row(warp_);
     Element* to = static_cast<Element*>(turn.first_dq_row) + first_row * args_.dq.row_stride +

@@ -39,7 +39,7 @@ class WideConsumer {
       multiply_gradients(number, !is_first);
       const DqShare share = steps_.await_turn(number);
       EarlierSums<16> earlier;
-      earlier.load(share, Shared::own_dq_columns(warp_), 0);
+      steps_.load_earlier(share, earlier);
       wait_for_products<1>();
       pin(dq_);
       shared_.keys_loaded.release_if(is_last, item_);

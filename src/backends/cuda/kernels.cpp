@@ -112,7 +112,8 @@ class DeviceKernels final : public runtime::Kernels {
                 const runtime::Queue& queue) const override {
     const ContextScope scope(gpu_);
     CUstream stream = stream_of(queue.stream);
-    const Part part = catalogue_.choose_backward(problem);
+    Part part = catalogue_.choose_backward(problem);
+    part.takes_turns |= given_gradients.deterministic;  // They fix the order of the additions.
     runtime::Operands operands = given;
     runtime::GradientOperands gradients = given_gradients;
     Staging staging(key_, program_.formats, problem.batch);

@@ -26,6 +26,8 @@ struct Part {
   Estimate estimate{};
   /// Whether the score's table of pairs comes as a tile, by TMA. It alone follows the score, and no plan depends on it.
   bool loads_table_tile = false;
+  /// Whether backward's key tiles can take turns at dQ. If not, they only add to its sums, which is a leaner kernel.
+  bool takes_turns = true;
   bool reads_token_tables = true;  ///< The mask's. Those of a selection would hold a search for every key.
 };
 

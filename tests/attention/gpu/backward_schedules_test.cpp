@@ -54,6 +54,20 @@ TEST_CASE("dQ is right whether few key tiles keep its queries or many", "[schedu
   CHECK(training_fault(arena, compile({.mask = "kv < 200 || q >= 64"}), in) == no_fault);
 }
 
+TEST_CASE("long rows need no turns at dQ, unless their order is fixed", "[schedules][backward]") {
+  const auto [dim, value_dim] = GENERATE(std::pair{24, 24}, std::pair{72, 72}, std::pair{136, 8}, std::pair{8, 136});
+  CAPTURE(dim, value_dim);
+  const Forced forced(value_dim > 128 ? "wide backward" : "Hopper backward");
+  Arena arena;
+  const Inputs in{.q = arena.normal(DType::bf16, {1, 1, 70, dim}),
+                  .k = arena.normal(DType::bf16, {1, 1, 1700, dim}),
+                  .v = arena.normal(DType::bf16, {1, 1, 1700, value_dim}),
+                  .q_offset = 0};
+  const Attention attention = compile({.mask = "kv // 128 != 3"});
+  CHECK(training_fault(arena, attention, in) == no_fault);
+  if (dim == 24) CHECK(deterministic_fault(arena, attention, in) == no_fault);
+}
+
 TEST_CASE("split key tiles keep scores, sinks, dropout and empty rows", "[schedules][backward][split]") {
   const Forced forced(std::string(GENERATE("128 keys x 64", small_tiles)) + ",split");
   Arena arena;

@@ -40,7 +40,7 @@ class HopperBackward final : public TiledBackward {
   HopperBackward(const DeviceProgram& program, const Tiles& tiles, bool is_alternative)
       : TiledBackward(program, tiles,
                       {tiles.rows == wide.rows ? "Hopper wide backward" : "Hopper backward",
-                       "hopper/backward/kernel.cuh", speed_of(tiles, program.formats), is_alternative}) {}
+                       "hopper/backward/kernel.cuh", speed_of(tiles, program.formats), is_alternative, true}) {}
 
  private:
   bool is_persistent() const override { return true; }

@@ -40,12 +40,6 @@ TiledBackward::TiledBackward(const DeviceProgram& program, const Tiles& tiles, c
       program_(program),
       tiles_(tiles),
       description_(description),
-      main_([this] { return source(); },
-            [this](const Module& module, const Gpu&) {
-              return Main{module.kernel("maskl_backward", tiles_.shared_bytes),
-                          has_score() ? module.kernel("maskl_residues") : Kernel(),
-                          {module, program_.derived_score.value()}};
-            }),
       passes_([this] { return passes_source(); },
               [](const Module& module, const Gpu&) {
                 return Passes{module.kernel("maskl_statistics"), module.kernel("maskl_finish_dq"),
@@ -53,11 +47,20 @@ TiledBackward::TiledBackward(const DeviceProgram& program, const Tiles& tiles, c
                               module.kernel("maskl_clear_unused")};
               }) {}
 
+Deferred<TiledBackward::Main> TiledBackward::module_of(bool takes_turns) const {
+  return {[=, this] { return source(takes_turns); },
+          [this](const Module& module, const Gpu&) {
+            return Main{module.kernel("maskl_backward", tiles_.shared_bytes),
+                        has_score() ? module.kernel("maskl_residues") : Kernel(),
+                        {module, program_.derived_score.value()}};
+          }};
+}
+
 std::string TiledBackward::config() const {
   return fmt::format("static constexpr bool has_score = {};\n", has_score());
 }
 
-std::string TiledBackward::source() const {
+std::string TiledBackward::source(bool takes_turns) const {
   std::vector includes{description_.include};
   std::string entries = attention_entry("backward", "BackwardArguments", tiles_);
   if (has_score()) {
@@ -70,7 +73,7 @@ std::string TiledBackward::source() const {
                           {.title = name(),
                            .tiles = tiles_,
                            .includes = includes,
-                           .config = config(),
+                           .config = config() + fmt::format("static constexpr bool takes_turns = {};\n", takes_turns),
                            .entries = entries,
                            .fills_score_tables = true});
 }
@@ -105,6 +108,10 @@ std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& pro
                            static_cast<double>(size_of(formats.dtype));
   const double sum_bytes = extents.sequences * extents.queries * batch.heads * formats.head_dim * sizeof(float);
   const bool passes_over_sums = ceil_div(batch.kv.max_len, tiles_.rows) > most_keepers_by_turns(false);
+  const double keepers = steps.average * std::ceil(extents.keys / tiles_.rows) /
+                         std::max(std::ceil(extents.queries / tiles_.columns), 1.0);
+  const bool omits_turns =
+      description_.can_omit_turns && passes_over_sums && keepers > 2 * most_keepers_by_turns(false);
 
   const auto part_with = [&](int heads, int query_parts) {
     constexpr double launch_microseconds = 3;
@@ -124,7 +131,8 @@ std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& pro
                           .packed_heads = heads,
                           .split = parts,
                           .tile = {tiles_.columns, tiles_.rows},
-                          .estimate = schedule::estimate(work, multiprocessors)};
+                          .estimate = schedule::estimate(work, multiprocessors),
+                          .takes_turns = !omits_turns};
   };
 
   schedule::Part best = part_with(group, 1);
@@ -149,8 +157,10 @@ void TiledBackward::add_plan_modules(const schedule::Part* /*part*/, ModuleList&
   modules.push_back(&program_.transposed_planner);
 }
 
-void TiledBackward::add_launch_modules(const schedule::Part* /*part*/, ModuleList& modules) const {
-  modules.insert(modules.end(), {&main_, &passes_});
+void TiledBackward::add_launch_modules(const schedule::Part* part, ModuleList& modules) const {
+  if (part == nullptr || part->takes_turns) modules.push_back(&with_turns_);
+  if (part == nullptr ? description_.can_omit_turns : !part->takes_turns) modules.push_back(&without_turns_);
+  modules.push_back(&passes_);
 }
 
 /// Each query streams Q and dO, and its f32 sums, for every head of a group.
@@ -249,7 +259,7 @@ void TiledBackward::launch(const Assignment& work, Carver* plan, Carver& workspa
   const runtime::Operands& operands = tensors.operands;
   const runtime::GradientOperands& gradients = tensors.gradients;
   abi::BackwardArguments arguments = lay_out_workspace(work, workspace);
-  arguments.most_keepers_by_turns = most_keepers_by_turns(gradients.deterministic);
+  arguments.most_keepers_by_turns = work.part.takes_turns ? most_keepers_by_turns(gradients.deterministic) : 0;
   arguments.parameter_sums = tensors.parameter_sums;
   arguments.results = results_of(operands);
   arguments.q = strided(operands.q);
@@ -281,14 +291,15 @@ void TiledBackward::launch(const Assignment& work, Carver* plan, Carver& workspa
     arguments.work = work_of(work, arguments.plan, gradients.deterministic, bindings.counter);
     arguments.work.stamp = operands.stamp;
   }
-  if (plan != nullptr) launch_passes_and_kernel(arguments, tensors, bindings);
+  if (plan != nullptr)
+    launch_passes_and_kernel(work.part.takes_turns ? *with_turns_ : *without_turns_, arguments, tensors, bindings);
   if (gradients.d_sinks != nullptr && batch.heads > 0)
     passes_->sink_gradients.launch({batch.heads, sink_threads}, bindings.stream, {&arguments});
   clear_unused(arguments, operands, bindings.stream);
 }
 
-void TiledBackward::launch_passes_and_kernel(abi::BackwardArguments& arguments, const Tensors& tensors,
-                                             const Bindings& bindings) const {
+void TiledBackward::launch_passes_and_kernel(const Main& main, abi::BackwardArguments& arguments,
+                                             const Tensors& tensors, const Bindings& bindings) const {
   constexpr int threads = abi::backward_pass_threads;
   const abi::Batch& batch = arguments.batch;
   CUstream stream = bindings.stream;
@@ -298,13 +309,12 @@ void TiledBackward::launch_passes_and_kernel(abi::BackwardArguments& arguments, 
   complete(arguments, tensors);
   std::int64_t blocks = std::int64_t{arguments.work.items} * arguments.query_parts;
   if (is_persistent()) blocks = std::min<std::int64_t>(blocks, multiprocessors_for(gpu_of(program_.device), stream));
-  main_->score_tables.launch(batch, bindings.score, stream);
+  main.score_tables.launch(batch, bindings.score, stream);
   if (is_persistent() || arguments.work.keeps_order) bindings.counter.prepare(stream);
   passes_->statistics.launch(query_blocks, stream, {&arguments});
   const std::initializer_list<const void*> with_programs{&arguments, bindings.mask, bindings.score};
-  if (has_score())
-    main_->residues.launch({2 * program_.target.multiprocessors, threads, 1, true}, stream, with_programs);
-  main_->backward.launch({blocks, tiles_.threads(), 1, true}, stream, with_programs);
+  if (has_score()) main.residues.launch({2 * program_.target.multiprocessors, threads, 1, true}, stream, with_programs);
+  main.backward.launch({blocks, tiles_.threads(), 1, true}, stream, with_programs);
   if (arguments.parts > 1) {
     passes_->sum_parts.launch({ceil_div(key_chunks_of(batch, program_.formats), threads), threads, 2, true}, stream,
                               {&arguments});

@@ -24,7 +24,8 @@ class TiledBackward : public BackwardKernel {
     std::string_view title;
     std::string_view include;  ///< It has the family's backward_kernel().
     BackwardSpeed speed;
-    bool is_alternative;  ///< Another comes before it, which runs all calls with batch_invariant.
+    bool is_alternative;          ///< Another comes before it, which runs all calls with batch_invariant.
+    bool can_omit_turns = false;  ///< It honours Config::takes_turns.
   };
   TiledBackward(const DeviceProgram& program, const Tiles& tiles, const Description& description);
 
@@ -62,18 +63,19 @@ class TiledBackward : public BackwardKernel {
 
   bool has_score() const { return !program_.score.is_identity(); }
   std::string config() const;
-  std::string source() const;
+  std::string source(bool takes_turns) const;
+  Deferred<Main> module_of(bool takes_turns) const;
   std::string passes_source() const;
   std::int64_t cached_queries(const abi::Batch& batch) const;
   abi::Plan lay_out(const abi::Batch& batch, Carver& memory) const;
   abi::BackwardArguments lay_out_workspace(const Assignment& work, Carver& workspace) const;
   abi::Work work_of(const Assignment& work, const abi::Plan& plan, bool deterministic, TicketCounter counter) const;
-  void launch_passes_and_kernel(abi::BackwardArguments& arguments, const Tensors& tensors,
+  void launch_passes_and_kernel(const Main& main, abi::BackwardArguments& arguments, const Tensors& tensors,
                                 const Bindings& bindings) const;
   void clear_unused(const abi::BackwardArguments& arguments, const runtime::Operands& operands, CUstream stream) const;
 
   const Description description_;
-  Deferred<Main> main_;
+  Deferred<Main> with_turns_ = module_of(true), without_turns_ = module_of(false);
   Deferred<Passes> passes_;  ///< They compile beside it, and all masks share them.
 };
 
