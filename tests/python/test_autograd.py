@@ -164,6 +164,22 @@ def test_checkpointing_hides_no_update_of_a_plan(device, reentrant):
         other_thread.submit(lambda: step().sum().backward()).result()
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_reentrant_checkpoints_may_be_differentiated_on_another_thread_as_on_a_gpu(depth):
+    inputs, params = learned(*qkv("cpu")), {"w": torch.tensor(30)}
+    plan = WINDOW.plan(*inputs, params=params)
+    step = partial(WINDOW, params=params, plan=plan)
+    for _ in range(depth):
+        step = partial(checkpoint, step, use_reentrant=True)
+    too_early = step(*inputs).sum()
+    plan.update()
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(step(*inputs).sum().backward).result()
+        assert inputs[2].grad.any()
+        with raises("argument", "updated between forward and backward"):
+            other_thread.submit(too_early.backward).result()
+
+
 def test_prepare_covers_backward(device):
     attention = maskl.compile("kv <= q + 3", "score * gain")
     *inputs, gain = learned(*qkv(device), torch.ones((), device=device))

@@ -102,6 +102,10 @@ class Arrays:
         """The number of the step that autograd is differentiating now, if it is."""
         return None
 
+    def backward_pass(self, then: Callable[[], None] | None = None) -> int | None:
+        """The number of the backward pass that is running, which calls `then` when it ends."""
+        return None
+
     def will_run_backward(self, qkv: QKV, params: Mapping[str, Any] | None, options: Mapping[str, Any]) -> bool:
         """Gradients are wanted, and there can be some. Forward alone works on a cache, whatever requires grad."""
         return self.wants_gradients(qkv, params, options) and not reads_a_cache(qkv, options)

@@ -57,6 +57,7 @@ class Plan:
         self._awaits_call = False
         self._updates = 0
         self._last_update: tuple[int, int] | None = None  # its thread, and autograd's next step there
+        self._checked_pass: int | None = None  # the running backward pass that has been seen to follow that update
 
     def __copy__(self) -> Plan:
         return self
@@ -126,8 +127,17 @@ class Plan:
         if step is None:
             if thread != get_ident():
                 self._last_update = None  # each thread numbers its own steps
-        elif step < updated_before:
+            return
+        # A reentrant checkpoint runs a pass within the pass, whose steps a GPU's own thread has numbered.
+        if self._checked_pass not in (None, self._arrays.backward_pass()):
+            return
+        if step < updated_before:
             raise Error(UPDATED_TOO_SOON)
+        if self._checked_pass is None:
+            self._checked_pass = self._arrays.backward_pass(then=self._end_checked_pass)
+
+    def _end_checked_pass(self) -> None:
+        self._checked_pass = None
 
     def _built(self) -> tuple[_native.Plan, int]:
         if self._awaits_call:
@@ -156,6 +166,7 @@ class Plan:
         arrays.mark_changed(self._memory)
         step = arrays.next_step()
         self._last_update = None if step is None else (get_ident(), step)
+        self._checked_pass = None
         self._watch()
 
     def check(self) -> None:

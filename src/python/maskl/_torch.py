@@ -1,6 +1,6 @@
 """torch's streams, allocator, generator and modes."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -131,6 +131,11 @@ class _TorchArrays(Arrays):
     def step_in_backward(self) -> int | None:
         node = torch._C._current_autograd_node()
         return None if node is None else node._sequence_nr()
+
+    def backward_pass(self, then: Callable[[], None] | None = None) -> int | None:
+        if then is not None:
+            torch.autograd.Variable._execution_engine.queue_callback(then)
+        return torch._C._current_graph_task_id()
 
 
 class _HeadsThird(_TorchArrays):
