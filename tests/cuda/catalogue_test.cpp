@@ -101,6 +101,19 @@ TEST_CASE("the few short sequences of a long packed batch go to the decoding ker
   CHECK_THAT(catalogue.forward()[chosen.forward()[1].kernel]->name(), Catch::Contains("decode"));
 }
 
+TEST_CASE("keys of unknown lengths may be split, unless each sequence fills the GPU alone") {
+  const passes::Optimised program = program_of("causal");
+  const Catalogue catalogue(program, key_for(DType::bf16, 128, 128), Target::named("sm_90a"));
+  const abi::i32 lengths = 0;
+  const auto split_for = [&](int queries) {
+    runtime::Problem problem = problem_of(64, 32, 8, queries, 8192);
+    problem.batch.kv.used = &lengths;
+    return catalogue.choose(problem).forward()[0].split;
+  };
+  CHECK(split_for(64) > 1);
+  CHECK(split_for(8192) == 1);
+}
+
 TEST_CASE("what no kernel serves is refused with its cause") {
   const passes::Optimised program = program_of("causal");
   const auto refusal = [&](const char* arch, DType dtype, int dim) {

@@ -77,7 +77,10 @@ void SplitKv::consider(const runtime::Problem& problem, const schedule::Work& wo
     part.split = room;
   }
   const bool could_gain = longest_possible * work.step_microseconds > 8 * combining_microseconds;
-  if (could_gain && may_be_skewed(batch)) part.split = room;
+  // However skewed the keys are, a sequence with this many items evens itself out.
+  const bool each_fills_gpu =
+      batch.q.starts == nullptr && batch.q.used == nullptr && work.items >= 4.0 * blocks() * batch.sequences;
+  if (could_gain && may_be_skewed(batch) && !each_fills_gpu) part.split = room;
 }
 
 abi::Splits SplitKv::lay_out(const abi::Grid& grid, const schedule::Part& part, Carver& plan) {
