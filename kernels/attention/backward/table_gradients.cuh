@@ -217,7 +217,7 @@ class ReadGradient {
     // Those of one diagonal follow each other.
     constexpr i32 order[square_accumulators] = {2, 3, 0, 6, 1, 7, 4, 5};
 #pragma unroll
-    for (i32 i = 0; i < square_accumulators; ++i) add(reads[order[i]], amounts[order[i]]);
+    for (const i32 i : order) add(reads[i], amounts[i]);
   }
 
   const ExactSums& sums_;
