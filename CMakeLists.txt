@@ -2,7 +2,10 @@ cmake_minimum_required(VERSION 3.24)
 project(maskl VERSION 0.1.0 DESCRIPTION "A JIT compiler for attention masks" LANGUAGES C CXX)
 
 option(MASKL_CPU "Build the CPU back end, which needs LLVM" ON)
+option(MASKL_PYTHON "Build the Python package, which needs Python's headers and nanobind" OFF)
 option(MASKL_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(MASKL_PRECOMPILE "Precompile the standard headers" OFF)
+option(MASKL_STANDALONE "Link zlib and zstd statically, so that only the C and C++ runtimes are needed" OFF)
 option(MASKL_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -11,6 +14,8 @@ endif()
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/tools/cmake)
 include(Settings)
+include(Dependencies)
+include(Precompile)
 include(Layers)
 
 if(MASKL_TESTS)
@@ -21,6 +26,4 @@ add_subdirectory(tools)
 if(MASKL_TESTS)
   add_subdirectory(tests)
 endif()
-if(NOT SKBUILD)  # the wheel has a layout of its own
-  include(Install)
-endif()
+include(Install)

@@ -40,6 +40,7 @@ fetch_wheels() {
     folder=$PWD/.deps/cuda-12 wheels=('nvidia-cuda-nvrtc-cu12==12.9.*' 'nvidia-cuda-runtime-cu12==12.9.*')
     cuda_include=$folder/nvidia/cuda_runtime/include nvrtc_folder=$folder/nvidia/cuda_nvrtc/lib
   fi
+  flock 8  # Another build may be fetching them.
   [[ -f $cuda_include/cuda.h && -d $nvrtc_folder ]] && return
   say "No suitable CUDA toolkit was found"
   unpack_wheels "$folder" "${wheels[@]}"
@@ -47,10 +48,10 @@ fetch_wheels() {
 
 need g++ cmake ninja-build llvm-dev zlib1g-dev libzstd-dev libfmt-dev libxxhash-dev libcli11-dev nlohmann-json3-dev \
   catch2
-find_toolkit || fetch_wheels
+find_toolkit || fetch_wheels 8<tools/build.sh
 
 say "Building in $build"
 [[ -f $build/CMakeCache.txt ]] || options+=(-G Ninja)
 cmake -S . -B "$build" --log-level=WARNING -DMASKL_CUDA_INCLUDE_DIR="$cuda_include" -DMASKL_NVRTC_DIR="$nvrtc_folder" \
-  "${options[@]}"
-cmake --build "$build" --parallel "$(nproc)" --target "${targets[@]:-all}"
+  -DMASKL_PRECOMPILE=ON "${options[@]}"
+cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "${targets[@]:-all}"

@@ -1,8 +1,9 @@
 #!/bin/bash
 # Runs the GPU tests on a real card: with its own kernels, with those of lesser cards, and under compute-sanitizer.
 # It builds nothing, so a build can be carried to the machine that has the card.
-#   tools/check_gpu.sh [own|portable|kib_99|sm_75|memcheck|synccheck...]     all of them by default
-# MASKL_TEST_FILTER narrows the tests by their tags, as in '[paged]' or '~[dims]'.
+#   tools/check_gpu.sh [own|portable|kib_99|sm_75|memcheck|racecheck|synccheck...]     all of them by default
+# MASKL_TEST_FILTER narrows the tests by their tags, as in '[paged]' or '~[dims]'. '[every_kernel]' launches each kernel
+# on tiny inputs, and is all that racecheck, which is slow, ever runs. MASKL_TEST_JOBS is the number of processes.
 source "$(dirname "$0")/scripts/common.sh"
 
 tests=$build/bin/test_attention_gpu
@@ -13,6 +14,7 @@ declare -A prefixes=(
   [kib_99]="MASKL_KERNEL_FAMILY=sm_80 MASKL_SHARED_KIB=99"
   [sm_75]="MASKL_KERNEL_FAMILY=sm_75 MASKL_SHARED_KIB=64"
   [memcheck]="compute-sanitizer --error-exitcode 1 --tool memcheck"
+  [racecheck]="compute-sanitizer --error-exitcode 1 --tool racecheck"
   [synccheck]="compute-sanitizer --error-exitcode 1 --tool synccheck"
 )
 
@@ -30,7 +32,7 @@ run_test() {
 export -f run_test
 export tests
 
-(($#)) || set -- own portable kib_99 sm_75 memcheck synccheck
+(($#)) || set -- own portable kib_99 sm_75 memcheck racecheck synccheck
 for mode in "$@"; do
   [[ -v prefixes[$mode] ]] || { echo "There is no mode '$mode'. There are: ${!prefixes[*]}" >&2; exit 2; }
 done
@@ -42,6 +44,9 @@ for filter in '[random]' '[dims]~[random]' '~[dims]~[random]'; do
 done
 ((${#names[@]})) || { echo "No test of $tests matches '${MASKL_TEST_FILTER:-}'." >&2; exit 2; }
 
-for name in "${names[@]}"; do
-  for mode in "$@"; do printf '%s\0%s\0' "${prefixes[$mode]}" "$name"; done
-done | xargs -0 -r -n 2 -P "$(getconf _NPROCESSORS_ONLN)" bash -c 'run_test "$@"' _
+# Mode by mode, so that a sanitizer finds the kernels of the mode before it in the cache.
+for mode in "$@"; do
+  for name in "${names[@]}"; do
+    [[ $mode == racecheck && $name != "every kernel "* ]] || printf '%s\0%s\0' "${prefixes[$mode]}" "$name"
+  done
+done | xargs -0 -r -n 2 -P "${MASKL_TEST_JOBS:-$(getconf _NPROCESSORS_ONLN)}" bash -c 'run_test "$@"' _

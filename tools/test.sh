@@ -4,20 +4,34 @@
 #   tools/test.sh [-DCMAKE_OPTION=VALUE...]
 source "$(dirname "$0")/scripts/common.sh"
 
+options=("$@")
+
+compile() { tools/build.sh "${options[@]}"; }
+
+download() {
+  tools/python/check.sh --install
+  tools/vllm/run.sh --install
+}
+
+test_python() {
+  say "Python tests, in a virtual environment under .deps/python"
+  tools/python/check.sh --built
+}
+
+test_vllm_and_masklc() {
+  say "Tests of the vLLM back end, in the real vLLM"
+  tools/vllm/run.sh python -m pytest -q tests/vllm
+
+  say "Tests of masklc and of the manual's examples"
+  .deps/python/bin/python -m pytest -q tests/cli
+}
+
 need python3-venv python3-dev ca-certificates pkg-config
-tools/python/check.sh --install &  # downloads while the compiler works
-download=$!
-tools/build.sh "$@"
-wait $download
+side_by_side compile download
+tools/python/check.sh --build
 
 say "C++ tests"
 ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure
 
-say "Python tests, in a virtual environment under .deps/python"
-tools/python/check.sh "$build"
-
-say "Tests of the vLLM back end, in the real vLLM"
-MASKL_BUILD_DIR=$build tools/vllm/run.sh python -m pytest -q tests/vllm
-
-say "Tests of masklc and of the manual's examples"
-MASKL_BUILD_DIR=$build .deps/python/bin/python -m pytest -q tests/cli
+# Each suite keeps about one core busy, so torch's idle threads must not spin on the other.
+OMP_WAIT_POLICY=passive MASKL_BUILD_DIR=$build side_by_side test_python test_vllm_and_masklc

@@ -61,7 +61,7 @@ struct ReferenceGradients {
 MASKL_API ReferenceGradients reference_gradients(const Attention& attention, const Inputs& inputs,
                                                  const Outputs& outputs, const Gradients& gradients);
 
-/// Converts contiguous floats in host memory, to any float dtype but e4m3. Narrowing goes through f32.
+/// Converts contiguous floats in host memory. Narrowing goes through f32.
 MASKL_API void convert(const void* from, DType from_dtype, void* to, DType to_dtype, std::int64_t count);
 
 /// What this process has done so far.

@@ -22,6 +22,8 @@
   X(max_q_len, false)          \
   X(max_kv_len, false)         \
   X(page_table, false)         \
+  X(q_tail, false)             \
+  X(q_scale, false)            \
   X(k_scale, false)            \
   X(v_scale, false)            \
   X(sinks, false)              \

@@ -38,6 +38,9 @@ class MASKL_API DeviceGraph {
   std::function<void(Stream)> replay_;
 };
 
+/// Whether work on the stream now goes into a CUDA graph.
+MASKL_API bool is_capturing(Device device, Stream stream);
+
 /// The bytes of a GPU that no process holds.
 MASKL_API std::size_t free_memory(Device gpu);
 

@@ -69,7 +69,8 @@ enum {
   MASKL_BF16 = 7,
   MASKL_F32 = 8,
   MASKL_F64 = 9,
-  MASKL_E4M3 = 10
+  MASKL_E4M3 = 10,
+  MASKL_E5M2 = 11
 };
 
 enum { MASKL_DEVICE_CPU = 0, MASKL_DEVICE_CUDA = 1 };
@@ -143,6 +144,8 @@ typedef struct maskl_inputs {
   const maskl_tensor* sinks;
   float dropout;
   maskl_value seed;
+  maskl_value q_scale;
+  const maskl_tensor* q_tail;
 } maskl_inputs;
 
 typedef struct maskl_outputs {
@@ -220,10 +223,32 @@ MASKL_API maskl_status maskl_backward_workspace_bytes(const maskl_attention* att
 /* A plan may outlive its attention. */
 MASKL_API maskl_status maskl_plan_create(const maskl_attention* attention, const maskl_inputs* inputs,
                                          const maskl_run_options* options, maskl_plan** plan);
-/* With null inputs, it reads the tensors that the plan already has. */
+/* With null inputs, it reads the tensors that the plan already has. For a capacity's plan, q, k and v may be null. */
 MASKL_API maskl_status maskl_plan_update(maskl_plan* plan, const maskl_inputs* inputs,
                                          const maskl_run_options* options);
 MASKL_API void maskl_plan_destroy(maskl_plan* plan);
+
+/* As maskl::Capacity in capacity.hpp. */
+typedef struct maskl_capacity {
+  size_t size;
+  maskl_device device;
+  int32_t dtype, kv_dtype; /* A kv_dtype of 0 means dtype. */
+  int32_t head_dim, value_dim;
+  int64_t heads, kv_heads;
+  int64_t batch, max_q_len, max_kv_len;
+  int64_t q_tokens, kv_tokens;
+  int64_t page_size;
+  const maskl_param* params;
+  size_t param_count;
+} maskl_capacity;
+
+/* One plan for every batch up to those bounds. It is empty until maskl_plan_update is given inputs. */
+MASKL_API maskl_status maskl_plan_create_for(const maskl_attention* attention, const maskl_capacity* capacity,
+                                             const maskl_run_options* options, maskl_plan** plan);
+MASKL_API maskl_status maskl_plan_bytes_for(const maskl_attention* attention, const maskl_capacity* capacity,
+                                            const maskl_run_options* options, size_t* bytes);
+MASKL_API maskl_status maskl_workspace_bytes_for(const maskl_attention* attention, const maskl_capacity* capacity,
+                                                 const maskl_run_options* options, size_t* bytes);
 
 /* With a null plan, it plans first. */
 MASKL_API maskl_status maskl_forward(const maskl_attention* attention, const maskl_plan* plan,

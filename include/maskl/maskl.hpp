@@ -56,9 +56,9 @@ struct Inputs {
   std::optional<std::int64_t> max_q_len{}, max_kv_len{};
   /// i32 [batch, pages per sequence]: the pages of k and v that hold each sequence. Needs kv_lens.
   std::optional<Tensor> page_table{};
-  /// What e4m3 keys and values are multiplied by: a number, or an f32 tensor with one value or one per key head.
+  /// What 8-bit keys and values are multiplied by: a number, or an f32 tensor that broadcasts to [batch, kv_heads].
   std::optional<Value> k_scale{}, v_scale{};
-  /// f32 [heads]: one more logit in each row's softmax, which carries no value.
+  /// f16, bf16, f32 or f64 [heads]: one more logit in each row's softmax, which carries no value.
   std::optional<Tensor> sinks{};
   /// The probability, below 1, of dropping a weight after softmax. The others grow by 1 / (1 - dropout); lse ignores
   /// it.
@@ -66,10 +66,14 @@ struct Inputs {
   /// With b, h, q and kv, decides which pairs are dropped, alike on every device: an int, or a 0-d i64 tensor.
   /// Without one, forward() draws its own, so backward() and a captured graph need one.
   std::optional<Value> seed{};
+  /// As k_scale, for e4m3 queries. With those, Hopper multiplies in e4m3, which is faster and less accurate.
+  std::optional<Value> q_scale{};
+  /// MLA: the rest of each query, where it lies apart. q's dims and then these make up k's. Forward only.
+  std::optional<Tensor> q_tail{};
 };
 
 struct Outputs {
-  Tensor out{};  ///< Shaped like q, with v's dim and q's dtype.
+  Tensor out{};  ///< Shaped like q, with v's dim and the output_dtype() of q's.
   /// Natural log of each row's sum of exponentials: f32, shaped like q without its last axis.
   std::optional<Tensor> lse{};
 };
@@ -80,6 +84,7 @@ struct Gradients {
   std::optional<Tensor> d_lse{};
   Tensor dq{}, dk{}, dv{};
   /// For those float parameters of the score that want one, and for the sinks: contiguous f32 tensors of their shapes.
+  /// A parameter in f16 or bf16 may have its gradient in that dtype instead.
   Params d_params{};
   std::optional<Tensor> d_sinks{};
 };
@@ -257,7 +262,7 @@ class MASKL_API Attention {
   void forward(const Plan& plan, const Inputs& inputs, const Outputs& outputs, const RunOptions& options = {}) const;
   void forward(const Inputs& inputs, const Outputs& outputs, const RunOptions& options = {}) const;
 
-  /// Takes the inputs and the outputs, lse included, of a forward call. Paged and e4m3 inputs have no backward.
+  /// Takes the inputs and the outputs, lse included, of a forward call. Paged and 8-bit inputs have no backward.
   void backward(const Plan& plan, const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,
                 const RunOptions& options = {}) const;
   void backward(const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,

@@ -13,8 +13,12 @@
 
 namespace maskl {
 
-/// e4m3 is the 8-bit float without infinities, for keys and values alone.
-enum class DType : std::uint8_t { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64, e4m3 };
+/// The 8-bit floats are for keys and values, and e4m3, which has no infinities, for their queries too.
+enum class DType : std::uint8_t { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64, e4m3, e5m2 };
+
+constexpr bool is_float8(DType dtype) { return dtype == DType::e4m3 || dtype == DType::e5m2; }
+/// The dtype of attention's output, for queries of this one.
+constexpr DType output_dtype(DType of_q) { return of_q == DType::e4m3 ? DType::bf16 : of_q; }
 
 MASKL_API std::size_t size_of(DType dtype);
 MASKL_API const char* name_of(DType dtype);

@@ -59,8 +59,8 @@ MASKL_SHARED u64 fingerprint_of_sequence(const Batch& batch, i32 b) {
   const auto both = [](i32 high, i32 low) {
     return static_cast<u64>(static_cast<u32>(high)) << 32 | static_cast<u32>(low);
   };
-  // An idle slot's other entries may change freely.
-  if (sequence.q.len == 0) return fingerprint_term(0, b, both(sequence.q.start, sequence.kv.start));
+  // An idle slot's entries may change freely, and a plan for a capacity has more such slots than its calls.
+  if (sequence.q.len == 0) return 0;
   const u64 starts = scramble64(both(sequence.q.start, sequence.kv.start));
   const u64 lengths = scramble64(starts ^ both(sequence.q.len, sequence.kv.len));
   return fingerprint_term(0, b, lengths ^ both(sequence.q.offset, sequence.kv.offset));

@@ -25,6 +25,7 @@ struct SealArguments {
   Seal* seal;
   u64 stamp;
   i32 fingerprint_parts;
+  u32 most_read_whole;
   Verdict* cleared;  ///< The mask's verdicts if no search wrote them, or null.
 };
 
@@ -37,6 +38,7 @@ struct VerdictArguments {
 /// A tensor that the call writes, as rows of 32-bit words. Its strides count words.
 struct Written {
   Strided rows;
+  i32 row_count;  ///< A reordered program has more slots.
   i32 row_words;
   bool of_keys;
   u32 unused;  ///< The bits of a row that belongs to no sequence.
@@ -51,8 +53,8 @@ struct RepairWords {
 /// The sums over all sequences that backward writes. A fault spoils the first so many, besides dq, dk and dv.
 constexpr i32 most_audited_sums = 16;
 struct AuditedSums {
-  float* data;
-  i64 count;
+  void* data;
+  i64 halves;  ///< Of 16 bits.
 };
 
 /// A fault names the table of the first so many rows that `segment` searches.
@@ -62,7 +64,8 @@ struct AuditArguments {
   Batch batch;
   LengthRules lengths;
   Report report;
-  Stamp stamp;  ///< Leads to the Seal.
+  Stamp stamp;          ///< Leads to the Seal.
+  u32 most_read_whole;  ///< As when that was made.
   /// How many tasks of each kind there are, in this order.
   i32 fingerprint_parts, sequence_tasks, page_tasks, row_tasks;
   const Verdict* verdicts[2];  ///< Of the mask and of the score, or null.

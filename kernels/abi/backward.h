@@ -20,13 +20,6 @@ struct ExactSums {
   u64* digits;  ///< [float][exact_digits]
 };
 
-struct RoundingArguments {
-  ExactSums sums;
-  i64 first;
-  i64 count;
-  float* rounded;
-};
-
 /// For a block of queries. See backward/turns.cuh.
 struct DqTurns {
   u32 drawn;
@@ -36,6 +29,7 @@ struct DqTurns {
 
 struct BackwardArguments {
   TensorMap q_map, k_map, v_map, d_out_map, dk_map, dv_map;  ///< For the Hopper kernel.
+  TensorMap table_map;                                       ///< For one that loads a table of pairs.
   Plan plan;                                                 ///< Of the transposed batch.
   Work work;
   Batch batch;

@@ -2,7 +2,7 @@
 // The work is staged by how often it is done: once for a head, once for a token, and six instructions for a pair.
 #pragma once
 
-#include "abi/batch.h"
+#include "abi/order.h"
 
 namespace maskl::abi {
 
@@ -11,7 +11,18 @@ struct Dropout {
   i64 seed;
   u32 threshold;     ///< The probability of dropping a pair, times 2^32.
   float kept_scale;  ///< 1 / (1 - probability).
+
+  /// In a reordered program, the way from a slot to its position.
+  struct Side {
+    RowOrder order{};
+    i32 offset = 0;
+  };
+  Side queries{}, keys{};
 };
+
+MASKL_SHARED i32 position_in(const Dropout::Side& side, i32 b, i32 h, i32 slot) {
+  return side.offset + token_in(side.order, b, h, slot);
+}
 
 struct DropoutKeys {
   u32 queries;

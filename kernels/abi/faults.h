@@ -50,14 +50,31 @@ MASKL_SHARED Fault fault_of(u64 word, u32 owner) {
           static_cast<i32>(word)};
 }
 
+/// How far a batch reaches into its call's tensors. Rows are a packed tensor's tokens, and else those of one sequence.
+struct Reach {
+  i32 sequences;
+  i32 q_rows;
+  i32 kv_rows;
+};
+
 /// A plan that outlives its call starts with a digest of all that decides its layout. A graph may be replayed over
 /// memory that was since planned in another way, and then must follow nothing that it finds there.
 struct Stamp {
   const u64* found;  ///< Null for a plan that the call made itself.
   u64 expected;
+  /// A plan for a capacity is also foreign to a call whose tensors lack the room for its latest batch.
+  const Reach* needed = nullptr;
+  Reach room{};
 };
 
-MASKL_SHARED bool is_foreign(const Stamp& stamp) { return stamp.found != nullptr && *stamp.found != stamp.expected; }
+MASKL_SHARED bool is_foreign(const Stamp& stamp) {
+  if (stamp.found == nullptr) return false;
+  const bool differs = *stamp.found != stamp.expected;
+  if (stamp.needed == nullptr) return differs;
+  const Reach needed = *stamp.needed;
+  return differs || needed.sequences > stamp.room.sequences || needed.q_rows > stamp.room.q_rows ||
+         needed.kv_rows > stamp.room.kv_rows;
+}
 
 /// What a batch's lengths must keep to, besides each axis's max_len.
 struct LengthRules {

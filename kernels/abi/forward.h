@@ -25,18 +25,20 @@ struct ForwardOperands {
   Strided q, k, v;
   Results results;
   Pages pages;
-  PerHead k_scale, v_scale;
+  Scales q_scale, k_scale, v_scale;
   Dropout dropout;
   float scale;
   Partials partials;
+  Strided q_tail;  ///< Unless its data is null, q's columns from the values' dim on.
 };
 
 struct ForwardArguments : ForwardOperands {
   TensorMap q_map, k_map, v_map, out_map, table_map;  ///< For the Hopper kernel.
   Plan plan;
   Work work;
-  i32 box_keys;        ///< Keys that one copy moves: a tile, or less if pages cut it. 1 means cp.async, not TMA.
-  bool streams_table;  ///< The score's table is too large to stay in L2.
+  i32 box_keys;         ///< Keys that one copy moves: a tile, or less if pages cut it. 1 means cp.async, not TMA.
+  bool pools_are_near;  ///< No row of a head of k or v lies 2^32 chunks of 16 bytes past its first.
+  bool streams_table;   ///< The score's table is too large to stay in L2.
   bool batch_invariant;
 };
 

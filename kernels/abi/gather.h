@@ -10,7 +10,16 @@ namespace maskl::abi {
 constexpr i32 list_tile_keys = 64;
 /// Repeats in a list of up to half so many entries are found in shared memory.
 constexpr i32 shared_table_entries = 4096;
+/// Where lists are many, one thread makes a list of up to so many entries, or from a table's row of so many.
+constexpr i32 most_entries_by_thread = 16;
+constexpr i32 most_flags_by_thread = 128;
+/// In place of the runs of a list that has no room for what its table chooses. Its others then hold them.
+constexpr i32 spilled = -1;
+/// In place of the first key of a run that was dropped, in a plan that keeps places.
+constexpr i32 no_run = -position_limit;
 constexpr i32 listing_threads = 256;
+/// A block sorts a list of up to so many runs.
+constexpr i32 most_sorted_runs = 4096;
 constexpr i32 dealing_threads = 1024;
 constexpr i32 list_combining_threads = 256;
 

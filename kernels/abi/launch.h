@@ -123,13 +123,26 @@ struct Strided {
   i64 outer_stride;
   i64 head_stride;
   i64 row_stride;
+  // Only the kernels of a reordered program heed these.
+  RowOrder order{};
+  Padding padding = Padding::zeros;
+  i32 box_tokens = 0;  ///< Of a lattice whose boxes TMA can fetch.
 };
 
-/// A float for each head: data[head * stride], or `value` when data is null.
-struct PerHead {
+/// A float for each sequence and key head, or `value` for all when data is null.
+struct Scales {
   const float* data;
-  i64 stride;
+  i64 sequence_stride;
+  i64 head_stride;
   float value;
+};
+
+/// A logit for each query head, or -inf when data is null.
+struct Sinks {
+  const void* data;
+  i64 stride;
+  i32 element_bytes;
+  bool is_bf16;
 };
 
 /// Null data means that keys are not paged.
@@ -145,7 +158,7 @@ struct Pages {
 struct Results {
   Strided out;
   Strided lse;  ///< Null data when it is not wanted.
-  PerHead sinks;
+  Sinks sinks;
   /// Null, or set to 1 by an epilogue that finds a NaN or an infinity, which may have come from a masked value.
   u32* has_non_finite;
 };

@@ -17,17 +17,24 @@ template <bool enabled>
 class DropoutPattern {
  public:
   MASKL_INLINE DropoutPattern(const Dropout& dropout, const Context& c)
-      : dropout_(dropout), keys_(enabled ? dropout_keys(dropout, c.b, c.h) : DropoutKeys{}) {}
+      : DropoutPattern(dropout, c, enabled ? dropout_keys(dropout, c.b, c.h) : DropoutKeys{}) {}
+  MASKL_INLINE DropoutPattern(const Dropout& dropout, const Context& c, DropoutKeys keys)
+      : dropout_(dropout), keys_(keys), b_(c.b), h_(c.h) {}
 
-  MASKL_INLINE u32 query(i32 q) const { return dropout_query_word(keys_, q); }
-  MASKL_INLINE u32 key(i32 kv) const { return dropout_key_word(keys_, kv); }
+  MASKL_INLINE u32 query(i32 q) const { return dropout_query_word(keys_, position(dropout_.queries, q)); }
+  MASKL_INLINE u32 key(i32 kv) const { return dropout_key_word(keys_, position(dropout_.keys, kv)); }
   MASKL_INLINE bool keeps(u32 query_word, u32 key_word) const {
     return !enabled || dropout_keeps(query_word, key_word, dropout_.threshold);
   }
 
  private:
+  MASKL_INLINE i32 position(const Dropout::Side& side, i32 seen) const {
+    return enabled && rows_are_ordered ? position_in(side, b_, h_, seen) : seen;
+  }
+
   const Dropout& dropout_;
   DropoutKeys keys_;
+  i32 b_, h_;
 };
 
 }  // namespace maskl::device

@@ -11,9 +11,8 @@ namespace maskl::device {
 
 /// Calls drop(i) for each accumulator whose weight is dropped. Scaling the others is left to finish_rows().
 template <i32 count, class Drop>
-MASKL_INLINE void for_each_dropped(const Dropout& dropout, const Context& c, i32 first_row, i32 first_column,
-                                   Drop drop) {
-  const DropoutPattern<true> pattern(dropout, c);
+MASKL_INLINE void for_each_dropped(const DropoutPattern<true>& pattern, const Context& c, i32 first_row,
+                                   i32 first_column, Drop drop) {
   const Positions positions(c.sequence.q.offset + first_row, c.sequence.kv.offset + first_column);
   const u32 query_words[2] = {pattern.query(positions.of_row(0)), pattern.query(positions.of_row(1))};
   // The eight lanes that hold the same columns share out their keys' words.
@@ -34,13 +33,13 @@ MASKL_INLINE void for_each_dropped(const Dropout& dropout, const Context& c, i32
 template <i32 count>
 MASKL_INLINE void apply_dropout(const Dropout& dropout, const Context& c, i32 first_row, i32 first_column,
                                 float (&weights)[count]) {
-  for_each_dropped<count>(dropout, c, first_row, first_column, [&](i32 i) { weights[i] = 0; });
+  for_each_dropped<count>({dropout, c}, c, first_row, first_column, [&](i32 i) { weights[i] = 0; });
 }
 
 /// What products of queries and keys are multiplied by.
 template <class Config>
-MASKL_INLINE float scale_for(const ForwardArguments& args, i32 kv_head) {
-  return is_same<typename Config::Stored, E4M3> ? args.scale * value_for(args.k_scale, kv_head) : args.scale;
+MASKL_INLINE float scale_for(const ForwardArguments& args, i32 b, i32 kv_head) {
+  return Float8<typename Config::Stored> ? product_scale(args, b, kv_head) : args.scale;
 }
 
 /// A weight of zero does not cancel a NaN or an infinity, so a masked value may have spoiled these sums. It spoils its
@@ -67,10 +66,10 @@ struct FinishedRows {
 };
 
 template <class Config, class Score>
-MASKL_INLINE FinishedRows finish_rows(const ForwardArguments& args, i32 head, i32 kv_head,
+MASKL_INLINE FinishedRows finish_rows(const ForwardArguments& args, i32 b, i32 head, i32 kv_head,
                                       const OnlineSoftmax& softmax) {
   const float sink = value_for(args.results.sinks, head);
-  const float unit = unit_of_scores<Score>(scale_for<Config>(args, kv_head));
+  const float unit = unit_of_scores<Score>(scale_for<Config>(args, b, kv_head));
   RowResult results[2];
 #pragma unroll
   for (i32 row = 0; row < 2; ++row)
@@ -83,7 +82,7 @@ MASKL_INLINE FinishedRows finish_rows(const ForwardArguments& args, i32 head, i3
 #pragma unroll
   for (i32 row = 0; row < 2; ++row) {
     RowResult& result = results[row];
-    if constexpr (is_same<typename Config::Stored, E4M3>) result.factor *= value_for(args.v_scale, kv_head);
+    if constexpr (Float8<typename Config::Stored>) result.factor *= value_for(args.v_scale, b, kv_head);
     if constexpr (Config::dropout) result.factor *= args.dropout.kept_scale;
     finished.factors[row] = result.factor;
     finished.lse[row] = result.lse;

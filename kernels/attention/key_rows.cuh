@@ -29,14 +29,6 @@ struct KeyRows {
     }
   }
 
-  /// Brings a key's entry in the page table close. The key must be within its sequence's room.
-  MASKL_INLINE void prefetch(i32 b, u32 key) const {
-    if constexpr (paged) {
-      const i32* entry = pages.data + b * pages.sequence_stride + key / pages.page_size * pages.page_stride;
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(entry));
-    }
-  }
-
   /// Null for a page out of range.
   template <class Stored>
   MASKL_INLINE const Stored* address(const Strided& tensor, KeyRow key, i32 kv_head) const {

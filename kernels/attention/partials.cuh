@@ -52,6 +52,12 @@ struct Partial {
   }
 };
 
+template <class Config>
+MASKL_INLINE Partial load_partial(const Partials& partials, i64 index, i32 column) {
+  const float* values = partials.values + index * Config::value_dim + column;
+  return {partials.weights[index], *reinterpret_cast<const float4*>(values)};
+}
+
 /// Where a row's partial results lie.
 struct PartialRow {
   i64 first;
@@ -70,9 +76,7 @@ MASKL_INLINE Partial sum_of_partials(const Partials& partials, PartialRow row, i
     Partial loaded[partials_in_flight];
 #pragma unroll
     for (Partial& each : loaded) {
-      const i64 index = row.first + i * row.stride;
-      const float* values = partials.values + index * Config::value_dim + column;
-      if (i < row.count) each = {partials.weights[index], *reinterpret_cast<const float4*>(values)};
+      if (i < row.count) each = load_partial<Config>(partials, row.first + i * row.stride, column);
       i += sharers;
     }
     sum.add(loaded);
@@ -86,9 +90,9 @@ struct HeadEpilogue {
   float sink;
   float v_scale;
 
-  MASKL_INLINE HeadEpilogue(const ForwardOperands& args, i32 head, i32 kv_head)
+  MASKL_INLINE HeadEpilogue(const ForwardOperands& args, i32 b, i32 head, i32 kv_head)
       : sink(value_for(args.results.sinks, head)),
-        v_scale(value_for(args.v_scale, kv_head) * args.dropout.kept_scale) {}
+        v_scale(value_for(args.v_scale, b, kv_head) * args.dropout.kept_scale) {}
 
   /// `sum` is over all the keys of the row at `at`.
   template <class Element>

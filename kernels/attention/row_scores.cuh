@@ -2,40 +2,9 @@
 // start of the sequence.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "attention/strip_values.cuh"
 
 namespace maskl::device {
-
-/// A strip has only 15 more diagonals than columns. Each lane computes one in 32, and takes its own from the others.
-template <class Score>
-class Diagonals {
- public:
-  using Two = typename Score::Diagonal[2];
-
-  MASKL_INLINE Diagonals(const typename Score::Data& data, const Context& c, const typename Score::Head& head, i32 q,
-                         i32 kv)
-      : data_(data), c_(c), head_(head), q_(q), kv_(kv) {}
-
-  /// For a thread's two columns among the eight of `group`, in its second row; which are those of the group before, in
-  /// its first row. Groups are asked for in order, from any.
-  MASKL_INLINE void find(i32 group, bool is_first, Two& to) {
-    if constexpr (Score::has_diagonals) {
-      // The threads' diagonals in three groups span 31.
-      if (is_first || group % 3 == 0)
-        mine_ = Score::diagonal(data_, c_, head_, q_, kv_ + group / 3 * 24 - 15 + lane_index());
-      const i32 lane = column_of_bit(0) - row_in_warp(0) + 7 + group % 3 * 8;
-      to[0] = from_lane(mine_, lane);
-      to[1] = from_lane(mine_, lane + 1);
-    }
-  }
-
- private:
-  const typename Score::Data& data_;
-  const Context& c_;
-  const typename Score::Head& head_;
-  const i32 q_, kv_;
-  typename Score::Diagonal mine_;
-};
 
 /// For kernels that load no tile of the score's table.
 struct NoEntries {
@@ -63,28 +32,25 @@ class RowScores {
     if constexpr (Score::is_identity) {
       if (!(scale > 0)) scale_rows(scores, {scale, scale});
     } else {
-      const i32 q = c.sequence.q.offset + first_row, kv = c.sequence.kv.offset + first_column;
-      Diagonals<Score> diagonals(data, c, head_, q, kv);
-      typename Diagonals<Score>::Two by_row[2];
-      diagonals.find(begin / 4, true, by_row[0]);
+      const Strip<false> strip{c, first_row, first_column, begin, end};
+      StripValues<Score, count, false> values(data, head_, strip);
+      if constexpr (Score::has_lookup) {
+        if (!values.are_complete()) return apply_by_pairs(data, strip, scale, scores);
+      }
       // Of eight accumulators, which are held from `held_as` on.
       const auto apply_to = [&](i32 first, i32 held_as) {
-        const Positions positions(q, kv);
+        const Positions positions(c.sequence.q.offset + first_row, c.sequence.kv.offset + first_column);
         float eight[8];
         entries.load(first, eight);
 #pragma unroll
         for (i32 i = 0; i < 4; ++i) {
-          const i32 bit = first / 2 + i;
-          if (i % 2 == 0) {
-            by_row[1][0] = by_row[0][0], by_row[1][1] = by_row[0][1];
-            diagonals.find(bit / 2 + 1, false, by_row[0]);
-          }
-          const auto key = Score::key(data, c, head_, positions.of_bit(bit));
+          const auto column = values.next(first / 4 + i / 2, i % 2);
 #pragma unroll
           for (i32 row = 0; row < 2; ++row) {
             float& score = scores[held_as + accumulator_of(row, i)];
-            score = Score::pair_in_tile(data, c, head_, queries_[row], key, positions.distance(row, bit), score * scale,
-                                        by_row[row][i % 2], Score::loads_tile ? eight[accumulator_of(row, i)] : 0);
+            score = Score::pair_in_tile(data, c, head_, queries_[row], column.stage,
+                                        positions.distance(row, first / 2 + i), score * scale, column.diagonals[row],
+                                        Score::loads_tile ? eight[accumulator_of(row, i)] : 0, column.looked_up[row]);
           }
         }
       };
@@ -102,6 +68,28 @@ class RowScores {
   }
 
  private:
+  template <i32 count>
+  MASKL_INLINE void apply_by_pairs(const typename Score::Data& data, const Strip<false>& strip, float scale,
+                                   float (&scores)[count]) const {
+    const Context& c = strip.c;
+    const Positions positions(c.sequence.q.offset + strip.first_row, c.sequence.kv.offset + strip.first_column);
+#pragma unroll 1
+    for (i32 first = strip.begin; first < strip.end; first += 8) {
+      float eight[8];
+#pragma unroll
+      for (i32 i = 0; i < 8; ++i) {
+        const i32 row = row_of_accumulator(i), bit = first / 2 + bit_of_accumulator(i);
+        eight[i] = Score::pair(data, c, head_, queries_[row], Score::key(data, c, head_, positions.of_bit(bit)),
+                               positions.distance(row, bit), scores[strip.begin + i] * scale);
+      }
+      // As rotate(), within the range.
+#pragma unroll
+      for (i32 i = 0; i < count; ++i) {
+        if (i >= strip.begin && i < strip.end) scores[i] = i + 8 < strip.end ? scores[(i + 8) % count] : eight[i % 8];
+      }
+    }
+  }
+
   typename Score::Head head_;
   typename Score::Query queries_[2];
 };

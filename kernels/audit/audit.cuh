@@ -29,7 +29,7 @@ MASKL_INLINE Fault run_task(const AuditArguments& args, const Pass& pass, i32 ta
   Fault fault;
   if (task < args.fingerprint_parts) {
     const u64 planned = reinterpret_cast<const Seal*>(args.stamp.found)->fingerprint[task];
-    const u64 now = fingerprint_of<typename Pass::MaskChecks>(args.batch, pass.mask, {task, args.fingerprint_parts});
+    const u64 now = fingerprint_of<typename Pass::MaskChecks>(args, pass.mask, task);
     if (planned != now && lane_index() == 0) fault.cause = Cause::stale_plan;
   } else if (task -= args.fingerprint_parts; task < args.sequence_tasks) {
     return fault_in_sequences(args, task, foreign);
@@ -85,6 +85,7 @@ template <class Pass>
 MASKL_INLINE void audit_kernel(const AuditArguments& args, const Pass& pass) {
   const Share warp = share_of_grid();
   Share tasks = warp;
+  if (args.repair != nullptr) prefetch_to_l2(args.repair);  // Reading it is all that most calls wait for.
 #pragma unroll 1
   for (bool acts = false, clears = args.clears_unused, inspects = true;; acts = true) {
     if (clears) clears = visit_unused(args, warp, acts);

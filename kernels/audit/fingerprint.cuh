@@ -16,7 +16,8 @@ MASKL_INLINE u64 bits_at(const Element* element) {
 /// One warp's part.
 class Fingerprint {
  public:
-  MASKL_INLINE Fingerprint(const Batch& batch, Share part) : part_(part), most_read_whole_(most_read_whole(batch)) {
+  MASKL_INLINE Fingerprint(const Batch& batch, u32 most_read_whole, Share part)
+      : part_(part), most_read_whole_(most_read_whole) {
 #pragma unroll 1
     for (u32 b = part.first_lane(); b < batch.sequences; b += part.lanes()) sum_ += fingerprint_of_sequence(batch, b);
   }
@@ -60,9 +61,9 @@ class Fingerprint {
   u64 sum_ = 0;
 };
 
-template <class Checks>
-MASKL_INLINE u64 fingerprint_of(const Batch& batch, const typename Checks::Data& mask, Share part) {
-  Fingerprint fingerprint(batch, part);
+template <class Checks, class Arguments>
+MASKL_INLINE u64 fingerprint_of(const Arguments& args, const typename Checks::Data& mask, i32 part) {
+  Fingerprint fingerprint(args.batch, args.most_read_whole, {part, args.fingerprint_parts});
   Checks::add_tensors(mask, fingerprint);
   return fingerprint.total();
 }
@@ -70,9 +71,10 @@ MASKL_INLINE u64 fingerprint_of(const Batch& batch, const typename Checks::Data&
 /// A warp for each part. It reads while the planner runs, and writes once that is done.
 template <class Checks>
 MASKL_INLINE void seal_kernel(const SealArguments& args, const typename Checks::Data& mask) {
+  let_next_kernel_start();
   const Share warp = share_of_grid();
   const bool has_part = warp.index < args.fingerprint_parts;
-  const u64 part = has_part ? fingerprint_of<Checks>(args.batch, mask, {warp.index, args.fingerprint_parts}) : 0;
+  const u64 part = has_part ? fingerprint_of<Checks>(args, mask, warp.index) : 0;
   wait_for_previous_kernel();
   if (has_part && lane_index() == 0) args.seal->fingerprint[warp.index] = part;
   if (warp.first_lane() == 0) args.seal->stamp = args.stamp;

@@ -4,6 +4,7 @@
 
 #include "attention/dropout_pattern.cuh"
 #include "attention/key_rows.cuh"
+#include "attention/scaled_rows.cuh"
 #include "audit/tasks.cuh"
 
 namespace maskl::device {
@@ -11,6 +12,7 @@ namespace maskl::device {
 template <class Config, class Mask, class Score, class Checks>
 class RowRepair {
   using Element = typename Config::Element;
+  using Query = typename Config::Query;
   using Stored = typename Config::Stored;
   /// A lane holds pairs of neighbouring columns.
   static constexpr i32 pairs = round_up(Config::value_dim, 2 * warp_size) / (2 * warp_size);
@@ -67,6 +69,18 @@ class RowRepair {
  private:
   static MASKL_INLINE i32 column_of(i32 pair) { return 2 * (pair * warp_size + lane_index()); }
 
+  template <i32 count>
+  static MASKL_INLINE auto read(const Stored* row, i32 column) {
+    if constexpr (Config::has_scaled_rows) {
+      Several<float, count> found;
+#pragma unroll
+      for (i32 i = 0; i < count; ++i) found.at[i] = scaled_element(row, column + i);
+      return found;
+    } else {
+      return *reinterpret_cast<const Several<Stored, count>*>(row + column);
+    }
+  }
+
   MASKL_INLINE bool is_all_nan() const {
     bool all = true;
 #pragma unroll
@@ -76,16 +90,18 @@ class RowRepair {
 
   MASKL_INLINE float product_with(const Stored* key) const {
     constexpr i32 step = 8;
-    const Element* query = row_of<Element>(args_.q, at_, 0);
+    const Query* query = row_of<Query>(args_.q, at_, 0);
     float sum = 0;
 #pragma unroll 1
     for (i32 column = 0; column < Config::head_dim; column += step) {
-      const auto of_query = *reinterpret_cast<const Several<Element, step>*>(query + column);
-      const auto of_key = *reinterpret_cast<const Several<Stored, step>*>(key + column);
+      if (column == Config::value_dim && args_.q_tail.data != nullptr)
+        query = row_of<Query>(args_.q_tail, at_, 0) - column;
+      const auto of_query = *reinterpret_cast<const Several<Query, step>*>(query + column);
+      const auto of_key = read<step>(key, column);
 #pragma unroll
       for (i32 i = 0; i < step; ++i) sum = fmaf(to_float(of_query.at[i]), to_float(of_key.at[i]), sum);
     }
-    return sum * (args_.scale * value_for(args_.k_scale, kv_head_));
+    return sum * product_scale(args_, c_.b, kv_head_);
   }
 
   /// -inf for a key that takes no part.
@@ -130,8 +146,7 @@ class RowRepair {
 #pragma unroll
       for (i32 pair = 0; pair < pairs; ++pair) {
         // Lanes past the row repeat its last columns.
-        const auto two =
-            *reinterpret_cast<const Several<Stored, 2>*>(value + min(column_of(pair), Config::value_dim - 2));
+        const auto two = read<2>(value, min(column_of(pair), Config::value_dim - 2));
         sums_[pair] = {fmaf(share, to_float(two.at[0]), sums_[pair].x),
                        fmaf(share, to_float(two.at[1]), sums_[pair].y)};
       }
@@ -140,7 +155,7 @@ class RowRepair {
 
   MASKL_INLINE void store() const {
     const float factor =
-        total_ == 0 ? 0 : value_for(args_.v_scale, kv_head_) * args_.dropout.kept_scale * fast_reciprocal(total_);
+        total_ == 0 ? 0 : value_for(args_.v_scale, c_.b, kv_head_) * args_.dropout.kept_scale * fast_reciprocal(total_);
     Element* out = row_of<Element>(args_.results.out, at_, 0);
 #pragma unroll
     for (i32 pair = 0; pair < pairs; ++pair) {

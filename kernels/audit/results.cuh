@@ -14,7 +14,7 @@ __device__ __noinline__ inline void fill_rows(const Written& tensor, const Batch
   const i32 outer = (tensor.of_keys ? batch.kv : batch.q).starts != nullptr ? 0 : b;
   const i32 heads = tensor.of_keys ? batch.kv_heads : batch.heads;
 #pragma unroll 1
-  for (i32 row = rows.first + share.index; row < rows.end; row += share.count) {
+  for (i32 row = rows.first + share.index; row < min(rows.end, tensor.row_count); row += share.count) {
     u32* first = row_of<u32>(tensor.rows, outer, 0, row);
 #pragma unroll 2
     for (u32 i = lane_index(); i < heads * tensor.row_words; i += warp_size) {
@@ -50,7 +50,8 @@ MASKL_INLINE void mark_sums(const AuditArguments& args) {
 #pragma unroll 1
   for (const AuditedSums& sums : args.sums) {
 #pragma unroll 1
-    for (i64 i = lane_index(); i < sums.count; i += warp_size) sums.data[i] = __uint_as_float(nan_bits);
+    for (i64 i = lane_index(); i < sums.halves; i += warp_size)
+      static_cast<unsigned short*>(sums.data)[i] = static_cast<unsigned short>(nan_bits);
   }
 }
 

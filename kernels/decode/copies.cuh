@@ -37,18 +37,18 @@ struct StepTile {
 /// Lines that are read to be evicted first replace each other, and so spare L2 writing back what else it holds. But
 /// they are read a little slower, which outweighs that in a long list.
 MASKL_INLINE Eviction eviction_for(const DecodeArguments& args, bool is_read_once) {
-  const bool is_short = args.list.tiles_before[args.batch.sequences] <= args.most_passing_tiles;
+  const bool is_short = args.totals->tiles <= args.most_passing_tiles;
   return is_read_once && is_short ? Eviction::first : Eviction::normal;
 }
 
-/// As copy_chunk(), with hints for L2. It fetches all of a row of 256 bytes at the first request.
-template <i32 row_bytes>
+/// As copy_chunk(), with hints for L2, which may fetch 256 bytes at the first request.
+template <bool fetches_ahead>
 MASKL_INLINE void copy_with_hints(u32 to, const void* from, bool exists, Eviction eviction) {
 #define MASKL_COPY(fetched)                                                                                  \
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::" fetched " [%0], [%1], 16, %2, %3;" ::"r"(to), \
                "l"(from), "r"(exists ? chunk_bytes : 0), "l"(static_cast<u64>(eviction))                     \
                : "memory")
-  if constexpr (row_bytes % 256 == 0) {
+  if constexpr (fetches_ahead) {
     MASKL_COPY("256B");
   } else {
     MASKL_COPY("128B");
@@ -57,8 +57,8 @@ MASKL_INLINE void copy_with_hints(u32 to, const void* from, bool exists, Evictio
 }
 
 /// A warp fills 16 rows from `first_row` on, with those that the lanes from `first_lane` on have found. Null is a row
-/// of zeros.
-template <class Tile, class Stored>
+/// of zeros. Fetching ahead costs a call that is bound by an H200's memory 7%.
+template <bool may_fetch_ahead = true, class Tile, class Stored>
 MASKL_INLINE void copy_found_rows(Tile& tile, i32 first_row, i32 used_columns, const Stored* mine, i32 first_lane,
                                   Eviction eviction) {
   constexpr i32 columns_at_once = slab_chunks * Tile::chunk_columns;
@@ -82,7 +82,7 @@ MASKL_INLINE void copy_found_rows(Tile& tile, i32 first_row, i32 used_columns, c
       const bool exists = found != 0 && is_below(used_columns);
       if constexpr (instruction_set == 90) {
         const u32 to = row_address + (base * Tile::pitch + place + first) * static_cast<u32>(sizeof(Stored));
-        copy_with_hints<Tile::chunks * chunk_bytes>(to, from + first, exists, eviction);
+        copy_with_hints<(may_fetch_ahead && Tile::chunks * chunk_bytes % 256 == 0)>(to, from + first, exists, eviction);
       } else {
         copy_chunk(tile.at[first_row + base + my_row] + place + first, from + first, exists);
       }

@@ -14,11 +14,16 @@ MASKL_INLINE void combine_lists_kernel(const GatherArguments& args) {
   const ListPlan& plan = args.plan;
   let_next_kernel_start();
   const SplitCounts counts = is_foreign(args.stamp) ? SplitCounts{} : *args.deal.counts;
-  i32 row_lanes = warp_size;
-  while (row_lanes > 4 && counts.most_partials * row_lanes > 2 * partials_in_flight * warp_size) row_lanes /= 2;
-  const u32 pieces = ceil_div(Config::value_dim, 4 * row_lanes);
   const u32 rows = plan.heads * plan.queries.size;
-  wait_for_previous_kernel();
+  i32 row_lanes = warp_size;
+  // While warps are to spare, each lane reads all its partial results at once.
+  const auto has_spare_warps = [&] {
+    return counts.lists * rows * ceil_div(Config::value_dim, 2 * row_lanes) <= gridDim.x * block_warps;
+  };
+  while (row_lanes > 4 &&
+         counts.most_partials * row_lanes > (has_spare_warps() ? 1 : 2) * partials_in_flight * warp_size)
+    row_lanes /= 2;
+  const u32 pieces = ceil_div(Config::value_dim, 4 * row_lanes);
 
 #pragma unroll 1
   for (u32 task = blockIdx.x * block_warps + warp_index(); task < counts.lists * rows * pieces;
@@ -29,9 +34,10 @@ MASKL_INLINE void combine_lists_kernel(const GatherArguments& args) {
     if (row >= list.queries * plan.heads) continue;
     const i32 column = 4 * (static_cast<i32>(task % pieces) * row_lanes + lane_index() % row_lanes);
     const ListRow place = ListRow::at(plan, list, row);
-    const HeadEpilogue head(args, place.head, kv_head_of(plan.batch, list));
+    const HeadEpilogue head(args, list.b, place.head, kv_head_of(plan.batch, list));
     const PartialRow partials{static_cast<i64>(split.first_partial) * rows + row, static_cast<i32>(rows),
                               column < Config::value_dim ? split.partials : 0};
+    wait_for_previous_kernel();
     const Partial sum = sum_of_partials<Config>(args.partials, partials, column, row_lanes);
     Corner at = place.corner(plan, list);
     at.column = column;
@@ -39,6 +45,8 @@ MASKL_INLINE void combine_lists_kernel(const GatherArguments& args) {
       head.store<typename Config::Element>(args.results, at, sum);
     }
   }
+  // The next kernel takes this one's end for that of both.
+  wait_for_previous_kernel();
 }
 
 }  // namespace maskl::device

@@ -78,6 +78,16 @@ class KeyFinder {
     return {is_read ? mine : nullptr, position, keepers, kept};
   }
 
+  /// Brings the rows of k that next() will find to L2, whether or not they are kept.
+  template <i32 row_bytes>
+  MASKL_INLINE void prefetch() const {
+    const auto* row = reinterpret_cast<const char*>(key_rows().template address<Stored>(args_.k, row_, kv_head_));
+    if (key_ < 0 || row == nullptr) return;
+#pragma unroll
+    for (i32 line = 0; line < row_bytes; line += 256)
+      prefetch_line(row + min(line + lane_index() / chunk_keys * 128, row_bytes - 1));
+  }
+
   /// Whether next() will find keys of the list's runs, or others.
   MASKL_INLINE bool is_listed() const { return !Lists::has_others || place_ < listed_places(list_); }
 
@@ -87,7 +97,7 @@ class KeyFinder {
 
   MASKL_INLINE i32 run_at(u32 place) const {
     const u32 index = place / run_keys();
-    return index < list_.runs ? __ldg(runs_ + index) : -position_limit;
+    return index < list_.runs ? __ldg(runs_ + index) : no_run;
   }
 
   /// Of the key at place_.

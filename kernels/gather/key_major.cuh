@@ -1,10 +1,8 @@
-// Selection where few rows share a list. Each run of keys gathers the rows that list it into dense tiles, and leaves
-// partial results. A second kernel takes the rows in order, attends to the remainder, and adds those to it.
+// Key-major forward for every GPU: selection where few rows share a list.
 #pragma once
 
-#include "abi/key_major.h"
-#include "gather/plan/slots.cuh"
 #include "gather/portable.cuh"
+#include "gather/scattered_rows.cuh"
 
 namespace maskl::device {
 
@@ -58,38 +56,6 @@ class RunFinder {
   KeyRow row_;
 };
 
-/// A thread's two rows, for GatheredRows. Each may be another query, so each thread applies the mask to its own pairs.
-template <class Lists, bool is_listed>
-struct ScatteredRows {
-  const typename Lists::Data& mask;
-  const Batch& batch;
-  const KeyList& list;
-  i32 existing;  ///< Of the warp's rows, or more.
-  ListRow rows[2];
-  i64 partials[2];
-
-  MASKL_INLINE i64 partial(i32 which) const { return partials[which]; }
-  MASKL_INLINE bool is_partial() const { return is_listed; }
-
-  template <i32 chunks, class Notes>
-  MASKL_INLINE PairBits kept_pairs(const Notes& notes, i32 chunk) const {
-    static_assert(chunks == 1);
-    const u32 keys = notes.keepers[0][chunk] >> column_of_bit(0);
-    const u32 present = (keys & 3) | (keys >> 6 & 12);
-    PairBits bits{};
-#pragma unroll
-    for (i32 i = 0; i < chunk_keys / 2; ++i) {
-      const i32 which = row_of_accumulator(i), bit = bit_of_accumulator(i);
-      const Context c = context_of(batch, list.b, rows[which].head, list.sequence);
-      const i32 q = list.sequence.q.offset + rows[which].query;
-      const i32 kv = notes.positions[chunk * chunk_keys + column_of_bit(bit)];
-      if (is_listed ? Lists::keeps_listed(mask, c, q, kv) : Lists::keeps_other(mask, c, q, kv))
-        bits.rows[which] |= 1U << bit;
-    }
-    return bits & PairBits{present, present};
-  }
-};
-
 /// A block for each item.
 template <class Config, class Lists, class Score>
 MASKL_INLINE void runs_kernel(const KeyMajorArguments& args, const typename Lists::Data& mask,
@@ -107,11 +73,7 @@ MASKL_INLINE void runs_kernel(const KeyMajorArguments& args, const typename List
 #pragma unroll
     for (i32 which = 0; which < 2; ++which) {
       const u32 row = min(first_row + row_in_warp(which), all_rows - 1);
-      const u32 pair = args.inversion.pairs[item.first + row / plan.heads];
-      const i32 head = static_cast<i32>(row % plan.heads);
-      where.rows[which] = {list.first_head + head, min(static_cast<i32>(pair / plan.room), list.sequence.q.len - 1)};
-      const i32 place = clamped(i64{item.first_list} * plan.room + pair, 0, plan.count * plan.room - 1);
-      where.partials[which] = i64{place} * plan.heads + head;
+      where.set_listed(which, plan, item.first_list, row, args.inversion.pairs[item.first + row / plan.heads]);
     }
     RunFinder<Config> finder(args, list, item.keys, {}, warp);
     const GatheredRows<Config, Score, decltype(where)> rows(args, score, where);
@@ -119,18 +81,6 @@ MASKL_INLINE void runs_kernel(const KeyMajorArguments& args, const typename List
     sums.attend(args, shared, finder, rows, finder.steps(), Eviction::normal);
     rows.template store<false, true>(rows.weights_of(sums.softmax), sums.out[0], 0, Config::value_dim);
   }
-}
-
-/// Two runs, in order and apart, that hold the others of both lists.
-MASKL_INLINE void join_others(const KeyList& one, const KeyList& another, KeyRun& earlier, KeyRun& later) {
-  const auto hull = [](KeyRun a, KeyRun b) {
-    return a.first == a.end ? b : (b.first == b.end ? a : KeyRun{min(a.first, b.first), max(a.end, b.end)});
-  };
-  earlier = hull(one.others[0], another.others[0]);
-  later = hull(one.others[1], another.others[1]);
-  if (later.first >= earlier.end) return;
-  earlier = hull(earlier, later);
-  later = {};
 }
 
 /// Adds the partial results of a row's runs, in the order of its list.
@@ -160,40 +110,44 @@ MASKL_INLINE void add_runs(const GatherArguments& args, i64 first, i32 runs, i32
   __syncwarp();
 }
 
-/// A block for each slot of the groups, whose queries lie in at most two rows of the remainder's plan.
+/// A block for each slot of the groups.
 template <class Config, class Lists, class Score>
 MASKL_INLINE void remainders_kernel(const KeyMajorArguments& args, const typename Lists::Data& mask,
                                     const typename Score::Data& score) {
-  static_assert(Config::tile_rows <= list_tile_keys);
   auto& shared = dynamic_shared<GatherStorage<Config>, Config::shared_bytes>();
   const ListPlan& plan = args.plan;
   let_next_kernel_start();
-  const KeyList group = open_list(args.groups, static_cast<i32>(blockIdx.x));
+  KeyList group = open_list(args.groups, static_cast<i32>(blockIdx.x));
   if (is_foreign(args.stamp) | (group.queries == 0)) return;
-  const i32 first_list = group.first_head / plan.heads * plan.queries.slots + first_slot(plan, group.b);
+  i32 first_list = first_list_of(plan, group);
   const KeyList* lists = plan.lists + first_list;
-  KeyRun earlier, later;
-  join_others(lists[group.first_query], lists[group.first_query + group.queries - 1], earlier, later);
+  if (has_remainder<Lists>) join_others(lists, group);
 
   const i32 warp = warp_index();
   const i32 all_rows = group.queries * plan.heads;
   ScatteredRows<Lists, false> where{mask, plan.batch, group, all_rows - warp * warp_rows};
 #pragma unroll
   for (i32 which = 0; which < 2; ++which) {
-    where.rows[which] = ListRow::at(plan, group, min(warp * warp_rows + row_in_warp(which), all_rows - 1));
+    where.set_in_order(which, plan, first_list, min(warp * warp_rows + row_in_warp(which), all_rows - 1));
+    if (Lists::is_table) where.runs[which] = lists[where.rows[which].query].runs;
   }
   const GatheredRows<Config, Score, decltype(where)> rows(args, score, where);
   GatheredSums<Config> sums;
-  if constexpr (Lists::has_others) {
-    RunFinder<Config> finder(args, group, earlier, later, warp);
+  if constexpr (has_remainder<Lists>) {
+    RunFinder<Config> finder(args, group, group.others[0], group.others[1], warp);
     sums.attend(args, shared, finder, rows, finder.steps(), Eviction::normal);
   }
   RowWeights weights = rows.weights_of(sums.softmax);
+  // The group is found again, so that it holds no registers meanwhile.
+  u32 slot[1] = {blockIdx.x};
+  pin(slot);
+  group = open_list(args.groups, static_cast<i32>(slot[0]));
+  first_list = first_list_of(plan, group);
 #pragma unroll
   for (i32 which = 0; which < 2; ++which) {
     const ListRow row = where.rows[which];
-    const i64 first = (i64{first_list} + row.query) * plan.room * plan.heads + (row.head - group.first_head);
-    add_runs<Config>(args, first, lists[row.query].runs, which, weights.of[which], sums.out[0]);
+    add_runs<Config>(args, first_partial_of(plan, group, first_list, row), plan.lists[first_list + row.query].runs,
+                     which, weights.of[which], sums.out[0]);
   }
   rows.template store<false, true>(weights, sums.out[0], 0, Config::value_dim);
 }

@@ -2,6 +2,7 @@
 // so few rows share a list, reading L2 is all the cost, and a block is one warp that waits for no other.
 #pragma once
 
+#include "attention/scaled_rows.cuh"
 #include "decode/products.cuh"
 #include "gather/rows.cuh"
 
@@ -14,6 +15,23 @@ struct GatherStorage {
   StepNotes<Config> notes[Config::stages];
 };
 
+/// As copy_found_rows(), for the columns of MLA's fp8 rows from `first_column` on. They pass through registers.
+template <class Tile>
+MASKL_INLINE void widen_found_rows(Tile& tile, i32 first_row, i32 first_column, const BF16* mine) {
+#pragma unroll 1
+  for (i32 base = 0; base < chunk_keys; base += warp_size / lanes_per_row) {
+    const SourceRow<BF16> from = rows_found(mine)(base);
+    const i32 row = first_row + base + row_of_lane();
+#pragma unroll 4
+    for (i32 chunk = lane_index() % lanes_per_row; chunk < Tile::chunks; chunk += lanes_per_row) {
+      const i32 column = chunk * Tile::chunk_columns;
+      *reinterpret_cast<uint4*>(tile.at[row] + Tile::place_of(row, column)) =
+          from.exists ? scaled_chunk(from.data, first_column + column) : uint4{};
+    }
+    __syncwarp();
+  }
+}
+
 /// A warp's rows, summed over the keys that a finder gives.
 template <class Config>
 struct GatheredSums {
@@ -21,6 +39,14 @@ struct GatheredSums {
   float out[1][padded_columns(Config::value_part, sizeof(typename Config::Stored)) / 2] = {};
 
   MASKL_INLINE GatheredSums() { softmax.reset(); }
+
+  static MASKL_INLINE void meet() {
+    if constexpr (Config::warps > 1) {
+      __syncthreads();
+    } else {
+      __syncwarp();
+    }
+  }
 
   template <class Finder, class Rows>
   MASKL_INLINE void attend(const GatherArguments& args, GatherStorage<Config>& shared, Finder& finder, const Rows& rows,
@@ -32,11 +58,14 @@ struct GatheredSums {
     for (i32 ahead = 0, filled = 0; ahead < steps + stages - 1; ++ahead) {
       if constexpr (stages > 1) wait_for_copies<stages - 2>();
       // Everyone's copies for this step have landed, and everyone has left the stage that is filled next.
-      __syncthreads();
+      meet();
       if (ahead < steps) {
         const auto found = finder.next();
         shared.notes[filled].write(warp, found);
-        if (found.kept != 0) {
+        if constexpr (Config::has_scaled_rows) {
+          widen_found_rows(shared.k[filled], warp * chunk_keys, 0, found.mine);
+          widen_found_rows(shared.v[filled], warp * chunk_keys, first_value_column<Config>(), found.mine);
+        } else if (found.kept != 0) {
           copy_found_rows(shared.k[filled], warp * chunk_keys, Config::head_dim, found.mine, 0, eviction);
           copy_found_rows(shared.v[filled], warp * chunk_keys, used_value_columns<Config>(), found.mine, chunk_keys,
                           eviction);
@@ -48,12 +77,12 @@ struct GatheredSums {
       if (ahead == max(stages - 2, 0)) {
 #pragma unroll
         for (i32 which = 0; which < 2; ++which) {
-          queries.open(which, row_of<typename Config::Element>(args.q, rows.corner(which), 0), !rows.exists(which));
+          queries.open(which, row_of<typename Config::Query>(args.q, rows.corner(which), 0), !rows.exists(which));
         }
       }
       if constexpr (stages == 1) {
         wait_for_copies<0>();
-        __syncthreads();
+        meet();
       }
       if (ahead < stages - 1 || !rows.any_exists()) continue;
 

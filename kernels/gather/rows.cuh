@@ -65,7 +65,6 @@ struct RowWeights {
 template <class Config, class Score, class Where>
 class GatheredRows {
   using Element = typename Config::Element;
-  using Notes = StepNotes<Config>;
   static constexpr i32 chunk_scores = chunk_keys / 2;
 
  public:
@@ -73,7 +72,7 @@ class GatheredRows {
       : args_(args),
         score_(score),
         where_(where),
-        scale_(args.scale * value_for(args.k_scale, kv_head_of(args.plan.batch, where.list))) {
+        scale_(product_scale(args, where.list.b, kv_head_of(args.plan.batch, where.list))) {
 #pragma unroll
     for (i32 which = 0; which < 2; ++which) {
       heads_[which] = Score::head(score, context_for(which));
@@ -86,13 +85,13 @@ class GatheredRows {
   MASKL_INLINE Corner corner(i32 which) const { return where_.rows[which].corner(args_.plan, where_.list); }
   MASKL_INLINE float to_log2() const { return unit_of_scores<Score>(scale_) * log2_e; }
 
-  template <i32 chunks>
+  template <i32 chunks, class Notes>
   MASKL_INLINE PairBits kept_pairs(const Notes& notes, i32 first_chunk) const {
     return where_.template kept_pairs<chunks>(notes, first_chunk);
   }
 
   /// Turns products into scores, in the unit of unit_of_scores().
-  template <i32 count>
+  template <class Notes, i32 count>
   MASKL_INLINE void apply_score(const Notes& notes, i32 first_chunk, float (&scores)[count]) const {
     if constexpr (Score::is_identity) {
       if (!(scale_ > 0)) scale_rows(scores, {scale_, scale_});
@@ -111,7 +110,7 @@ class GatheredRows {
   }
 
   /// Scaling the weights that are left is part of store().
-  template <i32 count>
+  template <class Notes, i32 count>
   MASKL_INLINE void apply_dropout(const Notes& notes, i32 first_chunk, float (&weights)[count]) const {
     if constexpr (Config::dropout) {
 #pragma unroll
@@ -150,7 +149,8 @@ class GatheredRows {
         store_row<in_fours>(args_.partials.values + index * Config::value_dim + first_column, stored_columns, values,
                             which, 1);
       } else {
-        const HeadEpilogue head(args_, where_.rows[which].head, kv_head_of(args_.plan.batch, where_.list));
+        const HeadEpilogue head(args_, where_.list.b, where_.rows[which].head,
+                                kv_head_of(args_.plan.batch, where_.list));
         const RowResult result = finish_row(weight.top, weight.total, head.sink);
         const Results& results = args_.results;
         if (writes_weight && results.lse.data != nullptr) *row_of<float>(results.lse, corner(which), 0) = result.lse;
@@ -167,6 +167,7 @@ class GatheredRows {
     return context_of(args_.plan.batch, where_.list.b, where_.rows[which].head, where_.list.sequence);
   }
 
+  template <class Notes>
   MASKL_INLINE void score_chunk(const Notes& notes, i32 chunk, float* scores) const {
 #pragma unroll
     for (i32 i = 0; i < chunk_scores; ++i) {

@@ -11,6 +11,7 @@ template <class Mask>
 struct TileLists {
   using Data = typename Mask::Data;
   static constexpr bool selects = false;
+  static constexpr bool is_table = false;
   static constexpr bool has_others = false;
   static constexpr bool has_query_blocks = false;
   static constexpr bool keeps_listed_keys = Mask::keeps_all;

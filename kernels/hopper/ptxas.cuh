@@ -5,9 +5,12 @@
 
 namespace maskl::device::ptxas {
 
-/// True, but not so that ptxas can tell. It moves no work out of a branch on this, so values that the branch packs into
-/// fewer registers are packed there, and not put off until registers have run out.
+/// True, but not so that ptxas can tell. It moves no work out of a branch on this, so that work is not put off until
+/// after the next wait, nor its packing until registers have run out.
 MASKL_INLINE bool opaque_true() { return gridDim.z == 1; }
+
+/// The same in every lane. ptxas would otherwise work it out from the kernel's arguments wherever it is used.
+MASKL_INLINE float held(float value) { return __shfl_sync(all_lanes, value, 0); }
 
 /// Zeroes a register that a running product may have read. ptxas would lift a plain zero above the wait for that
 /// product, and then run all products one at a time. And with no use of the old value here, it would put off packing

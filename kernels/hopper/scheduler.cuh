@@ -15,13 +15,15 @@ class StreamWriter {
 
   /// For each ticket that the block gets, calls take(ticket, item), which may write the item, and then open, fill and
   /// close it. The first ticket is the block's own number, unless items wait for earlier ones. Then that could be a
-  /// wait for a block that cannot start, as when another stream holds part of the GPU.
+  /// wait for a block that cannot start, as when another stream holds part of the GPU. A block with several streams
+  /// counts as so many blocks.
   template <class Take>
-  MASKL_INLINE void run(const Work& work, u32 tickets, bool draws_all, Take take) {
-    const u32 dealt = draws_all ? 0 : gridDim.x;
+  MASKL_INLINE void run(const Work& work, u32 tickets, bool draws_all, Take take, u32 streams = 1, u32 stream = 0) {
+    const u32 blocks = streams * gridDim.x;
+    const u32 dealt = draws_all ? 0 : blocks;
     // Each block's last draw is past the tickets. Drawing any earlier gains nothing, and unbalances long rows.
-    const auto draw = [&] { return dealt + draw_ticket(work, tickets + gridDim.x - dealt); };
-    for (u32 ticket = draws_all ? draw() : blockIdx.x; ticket < tickets; ticket = draw())
+    const auto draw = [&] { return dealt + draw_ticket(work, tickets + blocks - dealt); };
+    for (u32 ticket = draws_all ? draw() : stream * gridDim.x + blockIdx.x; ticket < tickets; ticket = draw())
       take(ticket, stream_.item(items_));
     push({Tile::stop | Tile::first});
   }

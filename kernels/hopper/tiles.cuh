@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/store.cuh"
+#include "hopper/ordered_tiles.cuh"
 #include "ptx/async.cuh"
 
 namespace maskl::device {
@@ -16,10 +17,11 @@ MASKL_INLINE void load_slabs(u32 to, const TensorMap& map, Corner at, Barrier& d
   }
 }
 
-template <i32 slabs>
+template <i32 slabs, i32 element_bytes = 2>
 MASKL_INLINE void prefetch_slabs(const TensorMap& map, Corner at) {
 #pragma unroll
-  for (i32 slab = 0; slab < slabs; ++slab) prefetch_box(map, {slab * slab_columns, at.row, at.head, at.outer});
+  for (i32 slab = 0; slab < slabs; ++slab)
+    prefetch_box(map, {slab * slab_row_bytes / element_bytes, at.row, at.head, at.outer});
 }
 
 /// A warp zeroes a tile's rows from `kept` on, since a weight of zero would not cancel a NaN there.
@@ -56,6 +58,14 @@ MASKL_INLINE void store_rows(const float (&values)[count], const float (&factors
   stage_rows<rows, 2 * count>(shared_address(staging), [&](i32 i) {
     return pack<Element>(values[2 * i] * factors[i % 2], values[2 * i + 1] * factors[i % 2]);
   });
+  if (rows_are_ordered && out.tensor.order.tokens != nullptr) {
+    __syncwarp();
+    scatter_rows<Element, rows, slabs_for(2 * count)>(staging, out.tensor, out.at, out.rows, out.end);
+    // Backward stages in a buffer that TMA fills next.
+    if (rows > warp_rows) fence_for_async_units();
+    __syncwarp();
+    return;
+  }
   fence_for_async_units();
   __syncwarp();
   if (out.rows < warp_rows) {

@@ -27,18 +27,14 @@ MASKL_INLINE void add_to(const ExactSums& sums, float* sum, float amount) {
   atomicAdd(digits + 1, static_cast<u64>(shifted >> digit_bits));
 }
 
-/// A thread for each sum.
-MASKL_INLINE void round_sums_kernel(const RoundingArguments& args) {
-  const i64 index = static_cast<i64>(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (index >= args.count) return;
-  const u64* digits = args.sums.digits + (args.first + index) * exact_digits;
+/// What one sum's digits are worth.
+MASKL_INLINE float value_of_digits(const u64* digits) {
   // From the top, so that digits which cancel do so before anything is rounded.
   double sum = 0;
 #pragma unroll
   for (i32 i = exact_digits - 1; i >= 0; --i)
     sum = sum * (1LL << digit_bits) + static_cast<double>(static_cast<i64>(digits[i]));
-  const double unit = __longlong_as_double(static_cast<i64>(1023 - fraction_bits) << 52);
-  args.rounded[index] = args.sums.floats[args.first + index] + static_cast<float>(sum * unit);
+  return static_cast<float>(sum * __longlong_as_double(static_cast<i64>(1023 - fraction_bits) << 52));
 }
 
 }  // namespace maskl::device

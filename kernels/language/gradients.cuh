@@ -2,15 +2,17 @@
 #pragma once
 
 #include "language/exact_sums.cuh"
+#include "language/lookup.cuh"
 #include "language/tile_view.cuh"
 
 namespace maskl::device {
 
-/// What a read's indices depend on within a tile. A tile's last two are the query and the key.
-enum class Reach { head, query, key, distance, pair, tile };
+/// What a read's indices depend on within a tile.
+enum class Reach { head, query, key, distance, pair };
 
 /// Where a pair has no weight, its derivatives may be NaN.
-MASKL_INLINE float weighted(float weight, float derivative) { return weight == 0 ? 0 : weight * derivative; }
+MASKL_INLINE float if_weighted(float weight, float amount) { return weight == 0 ? 0 : amount; }
+MASKL_INLINE float weighted(float weight, float derivative) { return if_weighted(weight, weight * derivative); }
 
 /// A pair's score, and its derivatives by the scaled logit and by each read of a parameter that wants a gradient.
 template <i32 reads>

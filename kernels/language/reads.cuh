@@ -38,6 +38,17 @@ MASKL_INLINE u32 position_of(i64 index, u32 size) {
   return index == static_cast<i32>(index) ? position_of(static_cast<i32>(index), size) : size;
 }
 
+template <i32 rank>
+struct LookupIndices {
+  i32 at[rank];
+};
+
+/// One that 32 bits do not hold stays out of range.
+MASKL_INLINE i32 narrow_index(i32 index) { return index; }
+MASKL_INLINE i32 narrow_index(i64 index) {
+  return index == static_cast<i32>(index) ? static_cast<i32>(index) : -0x7fffffff - 1;
+}
+
 /// Hides how a 64-bit value was made, so that the compiler does not rearrange that into more instructions.
 template <class Wide>
 MASKL_INLINE Wide opaque(Wide value) {

@@ -36,7 +36,6 @@ struct TileColumn {
 template <class Element>
 struct TileView {
   const Element* data;
-  float* gradient;  ///< Row-major, if it has one.
   i64 query_stride, key_stride;
   u32 queries, keys;           ///< There are no keys if another index is out of range.
   u32 first_query, first_key;  ///< The indices of the pair that it was made for.
@@ -51,19 +50,13 @@ struct TileView {
   }
 };
 
-/// `first_row` and `gradient` are those of the plane that the other indices select.
+/// `first_row` is that of the plane that the other indices select.
 template <class Element, i32 rank>
 MASKL_INLINE TileView<Element> view_of(const TensorParam<Element, rank>& table, const Row<Element>& first_row,
-                                       float* gradient, i32 query, i32 key) {
+                                       i32 query, i32 key) {
   const ParamAxis &queries = table.axes[rank - 2], &keys = table.axes[rank - 1];
-  return {first_row.data,
-          gradient,
-          queries.stride,
-          keys.stride,
-          static_cast<u32>(queries.size),
-          first_row.len,
-          static_cast<u32>(query),
-          static_cast<u32>(key)};
+  return {first_row.data, queries.stride,          keys.stride,          static_cast<u32>(queries.size),
+          first_row.len,  static_cast<u32>(query), static_cast<u32>(key)};
 }
 
 }  // namespace maskl::device

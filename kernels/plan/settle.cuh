@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan/byte_bands.cuh"
+#include "plan/factors.cuh"
 #include "plan/kept_tiles.cuh"
 #include "plan/summaries.cuh"
 #include "plan/tile_bits.cuh"
@@ -116,6 +117,28 @@ MASKL_INLINE bool settle_band(const Plan& plan, const Data& data, TileIndex tile
   return true;
 }
 
+/// The same for a band of strips, a factor at a time. The tile is no wider than tile_keys.
+template <class Factors, class Data>
+MASKL_INLINE void settle_factors(const Plan& plan, const Data& data, TileIndex tile, i32 first_strip, u32* bits) {
+  const Grid& grid = plan.grid;
+  const TileRow row = plan.rows[tile.row];
+  const Context c = context_of(grid.batch, row.b, tile.row / grid.rows.slots, row.sequence);
+  Interval queries = interval_of(c.sequence.q, grid.rows.size, row.first_query / grid.rows.size);
+  queries.first += min(first_strip * warp_rows, queries.last - queries.first);
+  const RowBits band = Factors::bits(data, c, queries, interval_of(c.sequence.kv, grid.tile_columns, tile.column));
+  u32 any = 0, all = all_lanes;
+#pragma unroll
+  for (i32 half = 0; half < 2; ++half) {
+    const auto& [first, second, third, fourth] = band.words[half];
+    const i32 mine = first_strip * warp_rows + half * warp_size + lane_index();
+    if (mine >= grid.rows.size) continue;
+    any |= first | second | third | fourth;
+    all &= first & second & third & fourth;
+    if (bits != nullptr) reinterpret_cast<uint4*>(bits)[mine] = {first, second, third, fourth};
+  }
+  Findings{uniform(any != 0), uniform(all != all_lanes)}.record(plan, tile);
+}
+
 /// The tiles of one word that found no slot.
 MASKL_INLINE u32 unlisted_tiles(const Plan& plan, TileIndex first) {
   const TileRow& row = plan.rows[first.row];
@@ -161,7 +184,7 @@ MASKL_INLINE void schedule_row(const Plan& plan, i32 id) {
 
 /// Any number of blocks. Their warps share out the strips or bands of the listed tiles, then those of the unlisted
 /// ones.
-template <class Mask, class Bytes>
+template <class Mask, class Bytes, class Factors>
 MASKL_INLINE void settle_kernel(const Plan& plan, const typename Mask::Data& data) {
   const i32 warps = static_cast<i32>(gridDim.x * (blockDim.x / warp_size));
   const i32 warp = warp_index() * static_cast<i32>(gridDim.x) + static_cast<i32>(blockIdx.x);
@@ -177,7 +200,7 @@ MASKL_INLINE void settle_kernel(const Plan& plan, const typename Mask::Data& dat
   const i32 strips = ceil_div(plan.grid.rows.size, warp_rows);
   bool takes_bands = false;
   if constexpr (Bytes::tests > 0) takes_bands = Bytes::suits(data, plan.grid);
-  const i32 part_strips = takes_bands ? band_strips : 1;
+  const i32 part_strips = Factors::exist ? factored_rows / warp_rows : (takes_bands ? band_strips : 1);
   const i32 parts = ceil_div(strips, part_strips);
   const i32 words = plan.grid.key_spans.per_sequence;
   const bool overflowed = tried > static_cast<u64>(plan.capacity);
@@ -203,8 +226,12 @@ MASKL_INLINE void settle_kernel(const Plan& plan, const typename Mask::Data& dat
       if constexpr (Bytes::tests > 0) {
         if (takes_bands && settle_band<Bytes>(plan, data, tile, first_strip, end_strip, bits)) continue;
       }
+      if constexpr (Factors::exist) {
+        settle_factors<Factors>(plan, data, tile, first_strip, bits);
+      } else {
 #pragma unroll 1
-      for (i32 strip = first_strip; strip < end_strip; ++strip) settle_strip<Mask>(plan, data, tile, strip, bits);
+        for (i32 strip = first_strip; strip < end_strip; ++strip) settle_strip<Mask>(plan, data, tile, strip, bits);
+      }
     }
   }
 }

@@ -41,6 +41,7 @@ MASKL_INLINE void fill_counts(const Table<i32>& table, const Context& c, const R
 /// Block (plane, table) fills that count table for that sequence and head.
 template <class Program>
 MASKL_INLINE void count_kernel(const Grid& grid, const typename Program::Data& data) {
+  wait_for_previous_kernel();
   const i32 b = static_cast<i32>(blockIdx.x) / grid.heads;
   const i32 h = static_cast<i32>(blockIdx.x) % grid.heads;
   Program::fill_count_table(data, context_of(grid.batch, b, h, sequence_of(grid.batch, b)), blockIdx.y);
@@ -100,6 +101,7 @@ MASKL_INLINE void summarise_span(const Plan& plan, const Data& data, i32 span) {
 template <class Program>
 MASKL_INLINE void summarise_kernel(const Plan& plan, const typename Program::Data& data) {
   let_next_kernel_start();
+  wait_for_previous_kernel();
   // Clearing this for the next kernel saves a launch.
   if (blockIdx.x == 0 && threadIdx.x == 0 && plan.tried_count != nullptr) *plan.tried_count = 0;
   const i32 query_blocks = plan.grid.heads * plan.grid.query_spans.slots;

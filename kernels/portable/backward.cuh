@@ -85,8 +85,9 @@ class PortableBackward {
   MASKL_INLINE void run() {
     if (uniform(tile_of(0).exists())) {
       const i32 existing = item_.sequence.kv.len - item_.first_row;
-      copy<keys>(shared_.k, Config::head_dim, args_.k, row_of<Element>(args_.k, corner_of_keys(), 0), 0, existing);
-      copy<keys>(shared_.v, Config::value_dim, args_.v, row_of<Element>(args_.v, corner_of_keys(), 0), 0, existing);
+      const Corner at = corner_of_keys();
+      copy<keys>(shared_.k, Config::head_dim, args_.k, at, row_of<Element>(args_.k, at, 0), 0, existing);
+      copy<keys>(shared_.v, Config::value_dim, args_.v, at, row_of<Element>(args_.v, at, 0), 0, existing);
       start_step(tile_of(0));
       for (u32 step = 0; take_step(step);) ++step;
     }
@@ -126,21 +127,29 @@ class PortableBackward {
     return has_more;
   }
 
+  /// `origin` is the row at `at`.
   template <i32 rows, class Tile>
-  MASKL_INLINE void copy(Tile& tile, i32 columns, const Strided& tensor, const Element* origin, i32 first,
+  MASKL_INLINE void copy(Tile& tile, i32 columns, const Strided& tensor, Corner at, const Element* origin, i32 first,
                          i32 end) const {
     constexpr i32 my_rows = rows / Config::warps;
-    copy_rows<my_rows>(tile, warp_ * my_rows, columns, rows_from(origin, tensor, first + warp_ * my_rows, end));
+    const i32 mine = first + warp_ * my_rows;
+    if constexpr (rows_are_ordered) {
+      at.row += mine;
+      copy_rows<my_rows>(tile, warp_ * my_rows, columns, ordered_rows_from<Element>(tensor, at, end - mine));
+    } else {
+      copy_rows<my_rows>(tile, warp_ * my_rows, columns, rows_from(origin, tensor, mine, end));
+    }
   }
 
   MASKL_INLINE void start_step(const QueuedTile& tile) const {
     const u32 head = tile.head;
     const i32 end = item_.sequence.q.len;
     const float* statistics = statistics_of<Config>(args_, block_of(tile)).shift;
-    copy<queries>(shared_.q, Config::head_dim, args_.q, shared_.first_q + head * args_.q.head_stride, tile.first_column,
-                  end);
-    copy<queries>(shared_.d_out, Config::value_dim, args_.d_out, shared_.first_d_out + head * args_.d_out.head_stride,
+    const Corner at{0, 0, item_.first_head + static_cast<i32>(head), item_.b};
+    copy<queries>(shared_.q, Config::head_dim, args_.q, at, shared_.first_q + head * args_.q.head_stride,
                   tile.first_column, end);
+    copy<queries>(shared_.d_out, Config::value_dim, args_.d_out, at,
+                  shared_.first_d_out + head * args_.d_out.head_stride, tile.first_column, end);
     if (threadIdx.x < sizeof(shared_.statistics) / chunk_bytes) {
       copy_chunk(reinterpret_cast<float*>(&shared_.statistics) + 4 * threadIdx.x, statistics + 4 * threadIdx.x, true);
     }

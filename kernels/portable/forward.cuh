@@ -25,6 +25,8 @@ class PortableForward {
  public:
   struct Shared {
     Queries q;
+    SharedTile<Element, Config::splits_queries ? Config::tile_rows : 1, Config::splits_queries ? Config::head_dim : 1>
+        crossed_q;
     SharedTile<Element, step_keys, Config::head_dim> k;
     Values v;
     TileQueue queue;
@@ -75,6 +77,7 @@ class PortableForward {
     u32 step = uniform(max(tile_of(0).first_column + tile_keys - item_.sequence.kv.len, 0) / step_keys);
     copy_queries();
     copy_keys(step);
+    if constexpr (Config::splits_queries) split_queries();
     for (bool has_more = true; has_more; ++step) {
       const bool overhangs = first_key(step) + step_keys > item_.sequence.kv.len;
       const bool is_masked = uniform(tile_of(step).is_partial || overhangs);
@@ -97,10 +100,36 @@ class PortableForward {
   }
 
   MASKL_INLINE void copy_queries() const {
-    copy_rows<my_rows>(
-        shared_.q, warp_ * my_rows, Config::head_dim,
-        rows_from(row_of<Element>(args_.q, corner_of_rows(0), 0), args_.q, 0, item_.sequence.q.len - first_row(0)));
+    if constexpr (rows_are_ordered) {
+      return copy_rows<my_rows>(
+          shared_.q, warp_ * my_rows, Config::head_dim,
+          ordered_rows_from<Element>(args_.q, corner_of_rows(0), item_.sequence.q.len - first_row(0)));
+    }
+    copy_rows<my_rows>(shared_.q, warp_ * my_rows, Config::head_dim,
+                       rows_from(row_of<typename Config::Query>(args_.q, corner_of_rows(0), 0), args_.q, 0,
+                                 item_.sequence.q.len - first_row(0)));
   }
+  /// A warp's own rows, which it alone reads.
+  MASKL_INLINE void split_queries() const {
+    wait_for_copies<0>();
+    __syncwarp();
+#pragma unroll 4
+    for (i32 i = lane_index(); i < my_rows * Queries::columns; i += warp_size) {
+      const i32 row = warp_ * my_rows + i / Queries::columns, column = i % Queries::columns;
+      float& value = shared_.q.at[row][column];
+      shared_.crossed_q.at[row][column] = __uint_as_float(crossed_parts<true>(value));
+      value = tf32_part(value);
+    }
+  }
+  MASKL_INLINE auto queries() const {
+    const auto rows = rows_of(shared_.q, warp_ * my_rows);
+    if constexpr (Config::splits_queries) {
+      return SplitFactor<Queries>{rows, rows_of(shared_.crossed_q, warp_ * my_rows)};
+    } else {
+      return rows;
+    }
+  }
+
   MASKL_INLINE void copy_keys(u32 step) const { copy(shared_.k, args_.k, shared_.first_k, step, 0, Config::head_dim); }
   MASKL_INLINE void copy_values(u32 step) const {
     copy(shared_.v, args_.v, shared_.first_v, step, first_value_column<Config>(), used_value_columns<Config>());
@@ -118,6 +147,10 @@ class PortableForward {
       const KeyRow key = paged.find(item_.b, keys, first + lane_index() % rows);
       const Stored* found = paged.template address<Stored>(tensor, key, item_.kv_head);
       copy_rows<rows>(tile, warp_ * rows, columns, rows_found(found != nullptr ? found + first_column : nullptr));
+    } else if constexpr (rows_are_ordered) {
+      copy_rows<rows>(
+          tile, warp_ * rows, columns,
+          ordered_rows_from<Stored>(tensor, {first_column, first, item_.kv_head, item_.b}, keys.len - first));
     } else {
       copy_rows<rows>(tile, warp_ * rows, columns, rows_from(origin + first_column, tensor, first, keys.len));
     }
@@ -143,11 +176,11 @@ class PortableForward {
     return __any_sync(all_lanes, kept != 0);
   }
 
-  MASKL_INLINE float scale() const { return scale_for<Config>(args_, item_.kv_head); }
+  MASKL_INLINE float scale() const { return scale_for<Config>(args_, item_.b, item_.kv_head); }
 
   MASKL_INLINE void compute_scores(u32 step, bool is_masked, Scores& scores) const {
     clear(scores);
-    add_product<Element, Queries::columns>(scores, rows_of(shared_.q, warp_ * my_rows), rows_of(shared_.k, 0));
+    add_product<Element, Queries::columns>(scores, queries(), rows_of(shared_.k, 0));
     if (Score::is_identity && !is_masked && scale() > 0) return;
 #pragma unroll
     for (i32 block = 0; block < blocks; ++block) {
@@ -160,8 +193,8 @@ class PortableForward {
 #pragma unroll
     for (i32 block = 0; block < blocks; ++block) {
       const float to_log2 = unit_of_scores<Score>(scale()) * log2_e;
-      // The longest steps have no register to keep it in.
-      if constexpr (step_keys > 64) softmax_[block].update_is_far(to_log2);
+      // Long steps and pages leave no register to keep it in.
+      if constexpr (step_keys > 64 || (Config::paged && blocks > 1)) softmax_[block].update_is_far(to_log2);
       float factors[2];
       if (softmax_[block].absorb(scores[block], to_log2, factors)) scale_rows(out_[block], factors);
     }
@@ -186,7 +219,7 @@ class PortableForward {
         partial.store_values(out_[block]);
         continue;
       }
-      const FinishedRows finished = finish_rows<Config, Score>(args_, at.head, item_.kv_head, softmax_[block]);
+      const FinishedRows finished = finish_rows<Config, Score>(args_, item_.b, at.head, item_.kv_head, softmax_[block]);
       if (stores_weights) finished.store_lse(args_.results.lse, at, rows);
       at.column = first_value_column<Config>();
       store_directly<Element>(out_[block], finished.factors,

@@ -130,6 +130,21 @@ MASKL_INLINE void add_mma_step(float (&d)[blocks][count], const Left& a, const R
   }
 }
 
+MASKL_INLINE float tf32_part(float value) { return __uint_as_float(__float_as_uint(value) & 0xffffe000U); }
+
+/// With the whole value on one side, the product of the two rests is counted too.
+template <bool is_left>
+MASKL_INLINE u32 crossed_parts(float value) {
+  const float part = tf32_part(value), rest = value - part;
+  return is_left ? pack<BF16>(rest, part) : pack<BF16>(value, rest);
+}
+
+/// A left factor that many products use, so that a second tile keeps the crossed_parts() of its floats.
+template <class Tile>
+struct SplitFactor : TileFactor<Tile, false> {
+  TileFactor<Tile, false> crossed;
+};
+
 /// Two steps of TF32, with each float cut into a high part that TF32 holds and the rest. The products of one factor's
 /// high parts with the other's rests are small enough for bf16, so `crossed` makes one product of both.
 struct SplitFloats {
@@ -138,17 +153,17 @@ struct SplitFloats {
 
   template <bool is_left, bool in_pairs, class Factor>
   MASKL_INLINE void load(const Factor& factor, i32 block, i32 step) {
-    constexpr u32 tf32_bits = 0xffffe000U;
 #pragma unroll
     for (i32 half = 0; half < 2; ++half) {
-      float values[4];
-      factor.template load_floats<is_left, in_pairs>(block, step * product_depth + half * Mma<float>::depth, values);
+      const i32 depth = step * product_depth + half * Mma<float>::depth;
+      float values[4], kept[4];
+      factor.template load_floats<is_left, in_pairs>(block, depth, values);
+      constexpr bool is_split = requires { factor.crossed; };
+      if constexpr (is_split) factor.crossed.template load_floats<is_left, in_pairs>(block, depth, kept);
 #pragma unroll
       for (i32 i = 0; i < 4; ++i) {
-        high[half][i] = __float_as_uint(values[i]) & tf32_bits;
-        const float part = __uint_as_float(high[half][i]), rest = values[i] - part;
-        // With the whole value on one side, the product of the two rests is counted too.
-        crossed[half][i] = is_left ? pack<BF16>(rest, part) : pack<BF16>(values[i], rest);
+        high[half][i] = __float_as_uint(is_split ? values[i] : tf32_part(values[i]));
+        crossed[half][i] = is_split ? __float_as_uint(kept[i]) : crossed_parts<is_left>(values[i]);
       }
     }
   }
@@ -212,7 +227,11 @@ MASKL_INLINE void add_plain_step(float (&d)[blocks][count], const Left& a, const
 template <class Element, i32 depth, i32 blocks, i32 count, class Left, class Right>
 MASKL_INLINE void add_product(float (&d)[blocks][count], const Left& a, const Right& b) {
   constexpr i32 steps = depth / product_depth;
-  constexpr i32 unroll = Left::is_in_registers ? steps : (has_tensor_cores<Element> ? (steps <= 16 ? steps : 4) : 1);
+  constexpr bool is_split = requires { a.crossed; };
+  constexpr i32 unroll = Left::is_in_registers ? steps
+                                               : (has_tensor_cores<Element> ? (steps <= 16 ? steps : 4)
+                                                  : is_split                ? 4
+                                                                            : 1);
   // A split's error is a few times f32's. Over very few dims it does not average out, and gradients magnify it.
   constexpr bool is_deep = Left::is_in_registers || steps > 1;
   constexpr bool splits = is_same<Element, float> && Mma<float>::exists && LoadsFloats<Left> && LoadsFloats<Right>;

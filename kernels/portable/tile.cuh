@@ -73,6 +73,14 @@ MASKL_INLINE auto rows_from(const Stored* origin, const Strided& tensor, i32 fir
   };
 }
 
+/// The same for ordered rows, of which `existing` follow `at`.
+template <class Stored>
+MASKL_INLINE auto ordered_rows_from(const Strided& tensor, Corner at, i32 existing) {
+  return [&tensor, at, existing](i32 row) {
+    return SourceRow<Stored>{row_of<Stored>(tensor, at, row + row_of_lane()), row + row_of_lane() < existing};
+  };
+}
+
 /// The source for rows that the lanes from `first_lane` on have found, one each. Null is a row that does not exist.
 template <class Stored>
 MASKL_INLINE auto rows_found(const Stored* mine, i32 first_lane = 0) {

@@ -88,6 +88,7 @@ struct Pipeline {
   MASKL_INLINE void release(u32 use) { release_if(true, use); }
   /// Without a branch.
   MASKL_INLINE void release_if(bool is_done, u32 use) {
+    __syncwarp();  // elect.sync orders no other lane's reads before the arrival.
     if (elected() & is_done) freed[use % stages].arrive();
   }
 };

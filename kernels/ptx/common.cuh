@@ -5,15 +5,54 @@
 
 namespace maskl::device {
 
-MASKL_INLINE float value_for(const PerHead& values, i32 head) {
-  return values.data != nullptr ? values.data[head * values.stride] : values.value;
+MASKL_INLINE float value_for(const Scales& scales, i32 b, i32 kv_head) {
+  return scales.data != nullptr ? scales.data[b * scales.sequence_stride + kv_head * scales.head_stride] : scales.value;
 }
+
+/// What products of queries and keys are multiplied by.
+template <class Operands>
+MASKL_INLINE float product_scale(const Operands& args, i32 b, i32 kv_head) {
+  return args.scale * value_for(args.q_scale, b, kv_head) * value_for(args.k_scale, b, kv_head);
+}
+
+MASKL_INLINE float value_for(const Sinks& sinks, i32 head) {
+  if (sinks.data == nullptr) return -infinity();
+  const i64 index = head * sinks.stride;
+  if (sinks.element_bytes == sizeof(float)) return static_cast<const float*>(sinks.data)[index];
+  if (sinks.element_bytes == sizeof(double)) return static_cast<float>(static_cast<const double*>(sinks.data)[index]);
+  const unsigned short bits = static_cast<const unsigned short*>(sinks.data)[index];
+  return sinks.is_bf16 ? to_float(BF16{bits}) : to_float(F16{bits});
+}
+
+/// Whether this is a module of a reordered program. Its rows are slots, and neighbours need not lie a stride apart.
+#ifdef MASKL_ORDERED_ROWS
+constexpr bool rows_are_ordered = true;
+
+constexpr i32 widest_row = 576 * sizeof(float) / sizeof(uint4);
+__device__ uint4 row_of_zeros[widest_row], discarded_row[widest_row];
+__device__ u32 bits_of_infinity = 0x7f800000;
+
+MASKL_INLINE void* row_of_padding(Padding padding) {
+  if (padding == Padding::infinity) return &bits_of_infinity;
+  return padding == Padding::zeros ? row_of_zeros : discarded_row;
+}
+#else
+constexpr bool rows_are_ordered = false;
+#endif
 
 template <class T>
 MASKL_INLINE T* row_of(const Strided& tensor, i32 outer, i32 head, i32 row) {
+#ifdef MASKL_ORDERED_ROWS
+  if (tensor.order.tokens != nullptr) {
+    row = token_in(tensor.order, outer, head, row);
+    if (row < 0) return static_cast<T*>(row_of_padding(tensor.padding));
+  }
+#endif
   return static_cast<T*>(tensor.data) + outer * tensor.outer_stride + head * tensor.head_stride +
          row * tensor.row_stride;
 }
+
+MASKL_INLINE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 /// Where a box starts in a tensor.
 struct Corner {

@@ -1,4 +1,4 @@
-// Copies of 16 bytes from global to shared memory, which each thread starts and waits for itself.
+// Small copies from global to shared memory, which each thread starts and waits for itself.
 #pragma once
 
 #include "ptx/shared_memory.cuh"
@@ -8,19 +8,27 @@ namespace maskl::device {
 /// Fills one chunk. It is there after wait_for_copies(), or at once if it had to be widened or the GPU has no cp.async.
 template <class Element, class Stored>
 MASKL_INLINE void copy_chunk(Element* to, const Stored* from, bool exists) {
-  if constexpr (is_same<Stored, E4M3> && is_same<Element, float>) {
+  if constexpr (Float8<Stored> && is_same<Element, float>) {
     const u32 bytes = exists ? __ldg(reinterpret_cast<const u32*>(from)) : 0;
-    const float2 low = unpack<F16>(widen<F16>(bytes)), high = unpack<F16>(widen<F16>(bytes >> 16));
+    const float2 low = unpack<F16>(widen<F16, Stored>(bytes)), high = unpack<F16>(widen<F16, Stored>(bytes >> 16));
     *reinterpret_cast<float4*>(to) = {low.x, low.y, high.x, high.y};
   } else if constexpr (!is_same<Element, Stored>) {
     const uint2 bytes = exists ? __ldg(reinterpret_cast<const uint2*>(from)) : uint2{};
-    *reinterpret_cast<uint4*>(to) = widen_eight<Element>(bytes.x, bytes.y);
+    *reinterpret_cast<uint4*>(to) = widen_eight<Element, Stored>(bytes.x, bytes.y);
   } else if constexpr (instruction_set < 80) {
     *reinterpret_cast<uint4*>(to) = exists ? __ldg(reinterpret_cast<const uint4*>(from)) : uint4{};
   } else {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(exists ? chunk_bytes : 0)
                  : "memory");
+  }
+}
+
+MASKL_INLINE void copy_float(float* to, const float* from) {
+  if constexpr (instruction_set < 80) {
+    *to = __ldg(from);
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
   }
 }
 

@@ -15,10 +15,15 @@ struct BF16 {
 struct E4M3 {
   unsigned char bits;
 };
+struct E5M2 {
+  unsigned char bits;
+};
 
 /// Two of these fill a register.
 template <class T>
 concept HalfFloat = is_same<T, F16> || is_same<T, BF16>;
+template <class T>
+concept Float8 = is_same<T, E4M3> || is_same<T, E5M2>;
 
 MASKL_INLINE float fast_exp2(float x) {
   float y;
@@ -62,6 +67,16 @@ MASKL_INLINE u32 pack(float low, float high) {
   return both;
 }
 
+/// From sm_89. The first goes in the low byte, and what is too large saturates.
+MASKL_INLINE u32 pack_e4m3(const float (&four)[4]) {
+  u32 bytes;
+  asm("{ .reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1; cvt.rn.satfinite.e4m3x2.f32 h, %4, %3;"
+      " mov.b32 %0, {l, h}; }"
+      : "=r"(bytes)
+      : "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]));
+  return bytes;
+}
+
 template <class Element>
 MASKL_INLINE void store_two(Element* to, float2 values) {
   if constexpr (is_same<Element, float>) {
@@ -81,11 +96,13 @@ MASKL_INLINE float2 unpack(u32 both) {
   return values;
 }
 
-/// The two e4m3 values in the low half of `bytes`, as the halves of a register. Both types hold them exactly.
-template <HalfFloat Element>
+/// The two values in the low half of `bytes`, as the halves of a register. Both types hold them exactly.
+template <HalfFloat Element, Float8 Narrow>
 MASKL_INLINE u32 widen(u32 bytes) {
   u32 halves;
-  if constexpr (instruction_set >= 89) {
+  if constexpr (is_same<Narrow, E5M2>) {
+    halves = __byte_perm(bytes, 0, 0x1404);
+  } else if constexpr (instruction_set >= 89) {
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<unsigned short>(bytes)));
   } else {
     // Moved down one bit, a magnitude is an f16 of 2^-8 times the value. Only a NaN's carries when 1 is added.
@@ -103,11 +120,22 @@ MASKL_INLINE u32 widen(u32 bytes) {
 MASKL_INLINE float to_float(float value) { return value; }
 MASKL_INLINE float to_float(BF16 value) { return unpack<BF16>(value.bits).x; }
 MASKL_INLINE float to_float(F16 value) { return unpack<F16>(value.bits).x; }
-MASKL_INLINE float to_float(E4M3 value) { return unpack<F16>(widen<F16>(value.bits)).x; }
+template <Float8 Narrow>
+MASKL_INLINE float to_float(Narrow value) {
+  return unpack<F16>(widen<F16, Narrow>(value.bits)).x;
+}
 
-template <class Element>
+/// Unlike a shift, this costs a conversion from e4m3 nothing.
+MASKL_INLINE u32 high_half(u32 word) {
+  unsigned short high;
+  asm("{ .reg .b16 low; mov.b32 {low, %0}, %1; }" : "=h"(high) : "r"(word));
+  return high;
+}
+
+template <class Element, Float8 Narrow>
 MASKL_INLINE uint4 widen_eight(u32 low, u32 high) {
-  return {widen<Element>(low), widen<Element>(low >> 16), widen<Element>(high), widen<Element>(high >> 16)};
+  return {widen<Element, Narrow>(low), widen<Element, Narrow>(high_half(low)), widen<Element, Narrow>(high),
+          widen<Element, Narrow>(high_half(high))};
 }
 
 }  // namespace maskl::device

@@ -15,10 +15,6 @@ MASKL_INLINE Storage& dynamic_shared() {
   return *reinterpret_cast<Storage*>(memory);
 }
 
-/// Reads a word that is the same for all lanes. Were that known, ptxas would wait for it at once, to move it to a
-/// uniform register.
-MASKL_INLINE u32 read_lazily(const u32& word) { return (&word)[threadIdx.y]; }
-
 /// On Hopper a tile is stored as slabs of 64 elements by all its rows. Within a slab's 128-byte row, 16-byte chunks are
 /// permuted by the row's number, so that eight rows of one chunk fall in different banks.
 constexpr i32 slab_columns = 64;

@@ -109,6 +109,8 @@ MASKL_INLINE i32 sum_before_thread(i32 mine, i32& carried) {
   return sum_before_warp(__shfl_sync(all_lanes, through_mine, warp_size - 1), carried) + through_mine - mine;
 }
 
+MASKL_INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 /// From sm_90, a kernel that is launched to overlap the previous one can start once that one allows it, and must wait
 /// before it touches what that one writes.
 MASKL_INLINE void let_next_kernel_start() {
@@ -121,6 +123,14 @@ MASKL_INLINE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+/// Whether the kernel is to end at once. It then waits as it would have, for the sake of those that follow it.
+MASKL_INLINE bool stops_at(const Gate& gate) {
+  if (gate.is_sorted == nullptr || (__ldg(gate.is_sorted) != 0) == gate.opens_if_sorted) return false;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  return true;
 }
 
 }  // namespace maskl::device

@@ -1,4 +1,4 @@
-// A warpgroup's asynchronous matrix product: 64 rows by a multiple of 16 columns, 16 deep.
+// A warpgroup's asynchronous matrix product: 64 rows by a multiple of 16 columns, 32 bytes deep.
 #pragma once
 
 #include "ptx/fragments.cuh"
@@ -87,7 +87,7 @@ struct Wgmma;
 #define MASKL_ISSUE(type, held, columns, adds, operands, ...)                                                    \
   if constexpr (count == held) {                                                                                 \
     asm volatile("{ .reg .pred adds; setp.ne.u32 adds, %" #adds ", 0;\n"                                         \
-                 "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" MASKL_NAMES##held "}, " \
+                 "wgmma.mma_async.sync.aligned.m64n" #columns type " {" MASKL_NAMES##held "}, " \
                  operands "; }" : MASKL_D##held : __VA_ARGS__);                                                  \
   }
 #define MASKL_FROM_SHARED(type, held, columns, n0, n1, n2, n3, n4, n5, n6)                                       \
@@ -110,9 +110,32 @@ struct Wgmma;
       MASKL_EACH_WIDTH(MASKL_FROM_REGISTERS, type)                                                               \
     }                                                                                                            \
   }
-MASKL_WGMMA_FOR(BF16, "bf16");
-MASKL_WGMMA_FOR(F16, "f16");
+MASKL_WGMMA_FOR(BF16, "k16.f32.bf16.bf16");
+MASKL_WGMMA_FOR(F16, "k16.f32.f16.f16");
+
+#define MASKL_BYTES_FROM_SHARED(type, held, columns, n0, n1, n2, n3, n4, n5, n6)                                 \
+  MASKL_ISSUE(type, held, columns, n2, "%" #n0 ", %" #n1 ", adds, 1, 1", "l"(a), "l"(b), "r"(u32{adds}))
+#define MASKL_BYTES_FROM_REGISTERS(type, held, columns, n0, n1, n2, n3, n4, n5, n6)                              \
+  MASKL_ISSUE(type, held, columns, n5, "{%" #n0 ", %" #n1 ", %" #n2 ", %" #n3 "}, %" #n4 ", adds, 1, 1",         \
+              "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32{adds}))
 // clang-format on
+
+/// It cannot transpose, and keeps only about 14 bits of its sums.
+template <>
+struct Wgmma<E4M3> {
+  using Layout = QuadLayout;
+  static constexpr i32 depth = 2 * product_depth;
+  template <Product product, i32 count>
+  static MASKL_INLINE void from_shared(float* d, u64 a, u64 b, bool adds) {
+    static_assert(product == Product::a_bt);
+    MASKL_EACH_WIDTH(MASKL_BYTES_FROM_SHARED, "k32.f32.e4m3.e4m3")
+  }
+  template <Product product, i32 count>
+  static MASKL_INLINE void from_registers(float* d, const u32* a, u64 b, bool adds) {
+    static_assert(product == Product::a_bt);
+    MASKL_EACH_WIDTH(MASKL_BYTES_FROM_REGISTERS, "k32.f32.e4m3.e4m3")
+  }
+};
 
 template <class Element, i32 count>
 concept OneWgmma = GivesQuads<Wgmma<Element>> && count >

@@ -94,9 +94,11 @@ void Attention::forward(const Plan& plan, const Inputs& inputs, const Outputs& o
   planned.check_values(call);
   const runtime::Operands operands = forward_operands(call, inputs, outputs, options);
   if (!runtime::has_queries(call.batch)) return;
+  runtime::HeldLengths held;
+  const runtime::Problem problem = planned.problem_of(call, options, held);
   if (api::has_workspace(options)) {
-    const std::size_t bytes = api::workspace_bytes_of(call, planned.kind);
-    api::check_workspace(options.workspace, bytes, "workspace_bytes()");
+    const std::size_t bytes = call.variant->kernels().workspace_bytes(problem);
+    api::check_workspace(options.workspace, bytes, planned.bounds ? "workspace_bytes_for()" : "workspace_bytes()");
     planned.check_outside(options.workspace.data, bytes);
     runtime::check_apart({"workspace", options.workspace.data, bytes}, inputs, &outputs);
   }
@@ -104,7 +106,7 @@ void Attention::forward(const Plan& plan, const Inputs& inputs, const Outputs& o
   if (options.check_reads) api::check_reads(call, Need::MaskAndScore, options.stream);
 
   api::Memory scratch(options, call.device());
-  call.variant->kernels().forward(call.problem(planned.kind_for(options)), planned.data, operands, scratch, queue);
+  call.variant->kernels().forward(problem, planned.data, operands, scratch, queue);
   planned.note_use(options.stream);
 }
 

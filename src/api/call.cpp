@@ -16,8 +16,8 @@ void check_parameter(const Param& param, Device device) {
   const auto* tensor = std::get_if<Tensor>(&param.value.held);
   if (tensor == nullptr) return;
   runtime::check_readable(param.name, *tensor, device);
-  if (tensor->dtype == DType::e4m3) {
-    fail(ErrorCode::binding, "'{}' holds e4m3, which is for keys and values alone", param.name);
+  if (is_float8(tensor->dtype)) {
+    fail(ErrorCode::binding, "'{}' holds {}, which is for q, k and v alone", param.name, name_of(tensor->dtype));
   }
   if (tensor->rank > 0 && !std::in_range<std::int32_t>(tensor->strides[tensor->rank - 1])) {
     fail(ErrorCode::limit, "the last stride of '{}' must fit 32 bits; its strides are {}", param.name,
@@ -79,6 +79,13 @@ void check_bare_index(const Call& call, const lang::BareIndex& index) {
   }
 }
 
+/// Planning may be given the table's shape alone.
+runtime::PageTable pages_to_search(const Tensor& table, Device device) {
+  const bool is_readable =
+      table.device == device && reinterpret_cast<std::uintptr_t>(table.data) % sizeof(std::int32_t) == 0;
+  return {is_readable ? static_cast<const std::int32_t*>(table.data) : nullptr, table.strides[0], table.strides[1]};
+}
+
 abi::Batch checked_batch(const Inputs& inputs) {
   const abi::Batch batch = runtime::batch_of(inputs);
   for (const Param& param : inputs.params) check_parameter(param, inputs.q.device);
@@ -92,6 +99,10 @@ Call::Call(const Variants& variants, const runtime::KernelKey& key, const Inputs
       lengths(runtime::room_in(inputs)),
       arguments(),
       variant(&variants.find(key, inputs.params, need, arguments)) {
+  if (inputs.page_table) {
+    pages = pages_to_search(*inputs.page_table, inputs.q.device);
+    page_size = inputs.k.shape[2];
+  }
   if (!runtime::has_queries(batch)) return;
   for (const lang::BareIndex& index : variant->bare_indices()) check_bare_index(*this, index);
   if (std::holds_alternative<std::monostate>(inputs.q_offset.held))

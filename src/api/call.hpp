@@ -29,13 +29,18 @@ struct Call {
             kind.for_backward,
             lengths,
             kind.trusts_reads,
-            kind.stamp};
+            kind.stamp,
+            pages,
+            page_size};
   }
 
   abi::Batch batch;
   abi::LengthRules lengths;
   Arguments arguments;
   const Variant* variant;
+  /// As runtime::Problem has them.
+  runtime::PageTable pages{};
+  std::int64_t page_size = 0;
 };
 
 /// Rounded up, so that scratch space can follow a plan in one workspace.

@@ -92,15 +92,16 @@ void check_inputs(const Attention& attention, const Inputs& inputs) {
 }
 
 std::string emit(const Attention& attention, const EmitOptions& options) {
-  constexpr std::array kernels{"forward", "decode", "latent", "gather", "backward", "plan"};
+  constexpr std::array kernels{"forward", "decode", "latent", "gather", "backward", "table_gradient", "plan"};
   if (std::ranges::find(kernels, options.kernel) == kernels.end()) {
     fail(ErrorCode::argument,
-         "the kernel to emit must be 'forward', 'decode', 'latent', 'gather', 'backward' or 'plan'; got '{}'",
+         "the kernel to emit must be 'forward', 'decode', 'latent', 'gather', 'backward', 'table_gradient' or 'plan'; "
+         "got '{}'",
          options.kernel);
   }
   const ir::Program written = inspect(attention, options.signature.params);
   passes::PipelineOptions pipeline;
-  if (options.kernel == "backward") {
+  if (options.kernel == "backward" || options.kernel == "table_gradient") {
     pipeline.backward = api::differentiable_set(written.graph.parameters(), options.signature.d_params);
   }
   const passes::Optimised program = passes::optimise(written, pipeline);
@@ -117,9 +118,8 @@ Counters counters() { return {counted::compilations, counted::disk_hits}; }
 Environment environment() { return {cpu::find_llvm(), cuda::find_nvrtc(), cuda::find_driver(), cuda::find_gpu()}; }
 
 void convert(const void* from, DType from_dtype, void* to, DType to_dtype, std::int64_t count) {
-  if (!is_real(ir::type_of(from_dtype)) || !is_real(ir::type_of(to_dtype)) || to_dtype == DType::e4m3) {
-    fail(ErrorCode::argument, "convert takes floats to f16, bf16, f32 or f64; got {} to {}", name_of(from_dtype),
-         name_of(to_dtype));
+  if (!is_real(ir::type_of(from_dtype)) || !is_real(ir::type_of(to_dtype))) {
+    fail(ErrorCode::argument, "convert takes floats to floats; got {} to {}", name_of(from_dtype), name_of(to_dtype));
   }
   for (std::int64_t i = 0; i < count; ++i) {
     const double value =

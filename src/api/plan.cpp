@@ -9,7 +9,6 @@
 #include "runtime/arguments/checks.hpp"
 #include "runtime/arguments/layout.hpp"
 #include "runtime/arguments/overlap.hpp"
-#include "runtime/token_orders.hpp"
 
 namespace maskl {
 namespace {
@@ -40,7 +39,7 @@ std::string text_of(const abi::Batch& batch) {
 }
 
 std::string text_of(const runtime::KernelKey& key) {
-  return fmt::format("{} queries of dim {} with {}{} values of dim {}, on {}", name_of(key.dtype), key.head_dim,
+  return fmt::format("{} queries of dim {} with {}{} values of dim {}, on {}", name_of(key.q_dtype), key.head_dim,
                      key.paged ? "paged " : "", name_of(key.kv_dtype), key.value_dim, text_of(key.device));
 }
 
@@ -128,15 +127,16 @@ void check_same_mask(const api::Variant& planned, const api::Variant& given, con
 }
 
 /// A digest of all that the host gives a plan, but for addresses: the fingerprint judges what those hold. Never 0.
-std::uint64_t stamp_of(const api::Call& planned, api::PlanKind kind) {
+std::uint64_t stamp_of(const api::Call& planned, const runtime::Problem& problem) {
   std::uint64_t digest = std::hash<std::string>()(planned.variant->mask_digest());
   const auto add = [&](auto... numbers) {
     ((digest = abi::scramble64(digest ^ static_cast<std::uint64_t>(numbers))), ...);
   };
   const auto& key = planned.variant->key();
-  const abi::Batch& batch = planned.batch;
-  add(key.dtype, key.kv_dtype, key.head_dim, key.value_dim, key.paged);
-  add(batch.sequences, batch.heads, batch.kv_heads, kind.batch_invariant, kind.for_backward);
+  const abi::Batch& batch = problem.batch;
+  add(key.q_dtype, key.kv_dtype, key.head_dim, key.value_dim, key.paged);
+  add(batch.sequences, batch.heads, batch.kv_heads, problem.batch_invariant, problem.for_backward,
+      problem.held != nullptr);
   for (const abi::Axis* axis : {&batch.q, &batch.kv}) {
     std::apply(add, shape_of(*axis));
     add(axis->offset.kind, axis->offset.value);
@@ -152,8 +152,7 @@ std::uint64_t stamp_of(const api::Call& planned, api::PlanKind kind) {
                             };
                             std::visit(add_held, value.held);
                           });
-  return runtime::with_order(digest | 1,
-                             schedule::needs_callers_order(key.dropout, planned.variant->parameters().size()));
+  return digest | 1;
 }
 
 }  // namespace
@@ -171,13 +170,48 @@ PlanState::PlanState(std::shared_ptr<const AttentionState> owner, const api::Cal
   remember(call);
   if (!runtime::has_queries(planned.batch)) return;
   bytes = api::plan_bytes_of(planned, kind);
-  if (api::has_workspace(options)) api::check_workspace(options.workspace, bytes, "plan_bytes()");
-  if (bytes != 0 && !api::has_workspace(options)) tracker = api::backend_of(call.device()).tracking(options.allocator);
+  take_memory(options, "plan_bytes()");
+}
+
+PlanState::PlanState(std::shared_ptr<const AttentionState> owner, const api::Call& largest, const RunOptions& options,
+                     const api::PlanBounds& capacity, std::size_t all_bytes)
+    : attention(std::move(owner)),
+      planned(largest),
+      values(largest.variant->parameters().size()),
+      kind(api::kind_of(options)),
+      status(options.status ? *options.status : attention->status),
+      memory(options, largest.device()),
+      bytes(all_bytes),
+      bounds(capacity) {
+  take_memory(options, "plan_bytes_for()");
+  planned.arguments.fill(nullptr);
+  remember(largest);
+  has_batch = false;
+}
+
+void PlanState::take_memory(const RunOptions& options, const char* query) {
+  if (api::has_workspace(options)) api::check_workspace(options.workspace, bytes, query);
+  if (bytes != 0 && !api::has_workspace(options))
+    tracker = api::backend_of(planned.device()).tracking(options.allocator);
   data = tracker ? memory.take_from(tracker, bytes) : memory.take(bytes);
 }
 
+api::Call PlanState::call_for_update(const Inputs& inputs) const {
+  if (!bounds || inputs.q.rank != 0 || inputs.k.rank != 0) return {attention->variants, inputs, api::Need::Mask};
+  runtime::KernelKey key = planned.variant->key();
+  key.paged = inputs.page_table.has_value();
+  return {attention->variants, key, bounds->completed(inputs, key), api::Need::Mask};
+}
+
+void PlanState::check_has_batch() const {
+  if (has_batch) return;
+  fail(ErrorCode::argument, "a plan that was made for a capacity is empty until its update() is given a step's inputs");
+}
+
 void PlanState::check_shapes(const api::Call& call) const {
-  if (shape_of(planned.batch) != shape_of(call.batch)) {
+  if (bounds) {
+    bounds->check(call.batch);
+  } else if (shape_of(planned.batch) != shape_of(call.batch)) {
     fail(ErrorCode::argument, "the plan was made for {}, but this call has {}", text_of(planned.batch),
          text_of(call.batch));
   }
@@ -193,13 +227,20 @@ void PlanState::check_shapes(const api::Call& call) const {
 }
 
 void PlanState::check_values(const api::Call& call) const {
+  check_has_batch();
   const abi::Batch& before = planned.batch;
-  check_same("q_offset", before.q.offset, call.batch.q.offset);
-  check_same("kv_offset", before.kv.offset, call.batch.kv.offset);
-  check_same("cu_seqlens_q", before.q.starts, call.batch.q.starts);
-  check_same("cu_seqlens_kv", before.kv.starts, call.batch.kv.starts);
-  check_same("q_lens", before.q.used, call.batch.q.used);
-  check_same("kv_lens", before.kv.used, call.batch.kv.used);
+  // What a plan holds a copy of is compared by its contents, when the call runs.
+  const auto is_copied = [&](const abi::Axis& one, const abi::Axis& other) {
+    return bounds && one.offset.data != nullptr && other.offset.data != nullptr;
+  };
+  if (!is_copied(before.q, call.batch.q)) check_same("q_offset", before.q.offset, call.batch.q.offset);
+  if (!is_copied(before.kv, call.batch.kv)) check_same("kv_offset", before.kv.offset, call.batch.kv.offset);
+  if (!bounds) {
+    check_same("cu_seqlens_q", before.q.starts, call.batch.q.starts);
+    check_same("cu_seqlens_kv", before.kv.starts, call.batch.kv.starts);
+    check_same("q_lens", before.q.used, call.batch.q.used);
+    check_same("kv_lens", before.kv.used, call.batch.kv.used);
+  }
   for_each_mask_parameter(planned, call, [&](const std::string& name, std::size_t index, const Value& given) {
     check_same(name, values[index], given);
   });
@@ -221,23 +262,35 @@ void PlanState::check_apart(const Inputs& inputs, const Outputs* outputs, const 
 void PlanState::remember(const api::Call& call) {
   planned.batch = call.batch;
   planned.lengths = call.lengths;
+  planned.pages = call.pages;
+  planned.page_size = call.page_size;
+  has_batch = true;
   for_each_mask_parameter(planned, call, [&](const std::string& /*name*/, std::size_t index, const Value& given) {
     values[index] = given;
     planned.arguments[index] = &values[index];
   });
-  if (runtime::has_queries(planned.batch)) kind.stamp = stamp_of(planned, kind);
+  runtime::HeldLengths held;
+  const runtime::Problem problem = problem_of(planned, {}, held);
+  if (runtime::has_queries(problem.batch)) kind.stamp = stamp_of(planned, problem);
 }
 
-api::PlanKind PlanState::kind_for(const RunOptions& options) const {
+runtime::Problem PlanState::problem_of(const api::Call& call, const RunOptions& options,
+                                       runtime::HeldLengths& held) const {
   api::PlanKind running = kind;
   running.trusts_reads |= options.trust_reads;
-  return running;
+  if (!bounds) return call.problem(running);
+  return bounds->problem_of(call, running, static_cast<std::byte*>(data) + (bytes - bounds->held_bytes()), held);
 }
 
 void PlanState::fill(const RunOptions& options) const {
   const runtime::Queue queue = api::queue_of(options.stream, options.threads);
-  if (!runtime::has_queries(planned.batch)) return;
-  planned.variant->kernels().plan(planned.problem(kind_for(options)), data, queue);
+  runtime::HeldLengths held;
+  const runtime::Problem problem = problem_of(planned, options, held);
+  if (!runtime::has_queries(problem.batch)) return;
+  const runtime::Kernels& kernels = planned.variant->kernels();
+  if (bounds && kernels.plan_bytes(problem) > bytes - bounds->held_bytes())
+    fail(ErrorCode::internal, "a batch within a plan's capacity needs more memory than the plan has");
+  kernels.plan(problem, data, queue);
   note_use(options.stream);
 }
 
@@ -255,6 +308,7 @@ const PlanState& Access::state_of(const Plan& plan) {
 void Plan::update(const RunOptions& options) {
   const detail::PlanState& state = detail::Access::state_of(*this);
   detail::Access::state_of(state.status)->raise_before_call();
+  state.check_has_batch();
   if (options.check_reads) api::check_reads(state.planned, api::Need::Mask, options.stream);
   state.fill(options);
 }
@@ -262,7 +316,7 @@ void Plan::update(const RunOptions& options) {
 void Plan::update(const Inputs& inputs, const RunOptions& options) {
   const detail::PlanState& state = detail::Access::state_of(*this);
   detail::Access::state_of(state.status)->raise_before_call();
-  const api::Call call(state.attention->variants, inputs, api::Need::Mask);
+  const api::Call call = state.call_for_update(inputs);
   state.check_shapes(call);
   state.check_apart(inputs);
   // Whatever can be refused is refused before the plan changes.
@@ -276,6 +330,7 @@ const Status& Plan::status() const { return detail::Access::state_of(*this).stat
 
 BlockMask Plan::block_mask(const BlockMaskOptions& options) const {
   const detail::PlanState& state = detail::Access::state_of(*this);
+  state.check_has_batch();
   BlockMaskOptions chosen = options;
   chosen.trust_reads |= state.kind.trusts_reads;
   return api::block_mask_of(state.planned, chosen);

@@ -65,9 +65,9 @@ ParamType type_of(const Param& param) {
 }
 
 void check_trainable(const runtime::KernelKey& key) {
-  if (!key.paged && key.kv_dtype != DType::e4m3) return;
+  if (!key.paged && key.kv_dtype == key.dtype) return;
   fail(ErrorCode::unsupported, "{} keys and values are for inference, and have no backward",
-       key.paged ? "paged" : "e4m3");
+       key.paged ? "paged" : name_of(key.kv_dtype));
 }
 
 Variant::Variant(const lang::Parsed& parsed, runtime::KernelKey key, std::span<const ParamType> types, Need need,

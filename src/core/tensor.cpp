@@ -14,7 +14,7 @@ struct DTypeInfo {
 };
 
 const DTypeInfo& info_of(DType dtype) {
-  static constexpr std::array<DTypeInfo, 11> table{{{"bool", 1},
+  static constexpr std::array<DTypeInfo, 12> table{{{"bool", 1},
                                                     {"u8", 1},
                                                     {"i8", 1},
                                                     {"i16", 2},
@@ -24,7 +24,8 @@ const DTypeInfo& info_of(DType dtype) {
                                                     {"bf16", 2},
                                                     {"f32", 4},
                                                     {"f64", 8},
-                                                    {"e4m3", 1}}};
+                                                    {"e4m3", 1},
+                                                    {"e5m2", 1}}};
   const auto index = static_cast<std::size_t>(dtype);
   if (index >= table.size()) fail(ErrorCode::argument, "{} is not a dtype", index);
   return table[index];

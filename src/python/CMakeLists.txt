@@ -1,10 +1,8 @@
 # The target maskl_python assembles the whole package, ready to import, in <build>/python/maskl.
-option(MASKL_PYTHON "Build the Python package, which needs Python's headers and nanobind" OFF)
 if(NOT MASKL_PYTHON)
   return()
 endif()
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
@@ -24,7 +22,8 @@ set(package ${PROJECT_BINARY_DIR}/python/maskl)
 # The project's warnings are not for nanobind's own sources.
 get_directory_property(project_options COMPILE_OPTIONS)
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE analysis.cpp arguments.cpp arrays.cpp module.cpp)
+nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE
+                    analysis.cpp arguments.cpp arrays.cpp module.cpp recent_plans.cpp)
 target_compile_options(_native PRIVATE ${project_options})
 target_include_directories(_native SYSTEM PRIVATE ${MASKL_DLPACK_DIR})
 target_link_libraries(_native PRIVATE maskl)

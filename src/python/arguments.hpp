@@ -11,6 +11,12 @@ struct Call {
   RunOptions options{};
 };
 
+template <typename Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
 /// (name, whether a plan depends on what it holds) for each keyword.
 nb::list list_options();
 

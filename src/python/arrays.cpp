@@ -53,11 +53,12 @@ std::optional<DType> dtype_of(DLDataType given) {
     int bits;
     DType dtype;
   };
-  static constexpr std::array<Row, 11> table{{{kDLBfloat, 16, DType::bf16},
+  static constexpr std::array<Row, 12> table{{{kDLBfloat, 16, DType::bf16},
                                               {kDLFloat, 16, DType::f16},
                                               {kDLFloat, 32, DType::f32},
                                               {kDLFloat, 64, DType::f64},
                                               {kDLFloat8_e4m3fn, 8, DType::e4m3},
+                                              {kDLFloat8_e5m2, 8, DType::e5m2},
                                               {kDLBool, 8, DType::boolean},
                                               {kDLUInt, 8, DType::u8},
                                               {kDLInt, 8, DType::i8},

@@ -11,17 +11,13 @@
 #include "analysis.hpp"
 #include "arguments.hpp"
 #include "arrays.hpp"
+#include "maskl/capacity.hpp"
 #include "maskl/experimental.hpp"
 #include "maskl/maskl.hpp"
+#include "recent_plans.hpp"
 
 namespace maskl::python {
 namespace {
-
-template <typename Work>
-auto without_gil(const Work& work) {
-  const nb::gil_scoped_release released;
-  return work();
-}
 
 /// Takes a call's scratch memory from q's framework. The blocks go back after the call, when the GIL is held again;
 /// torch's allocator orders their reuse after the work on the current stream.
@@ -48,10 +44,10 @@ struct ShapedPlan {
   bool trusts_reads;
 };
 
-/// A call's Python arguments are (q, k, v, params, options, stream, status). With one more, q, k, v and a forward
-/// call's out are [batch, length, heads, dim], unless they are packed.
+/// A call's Python arguments are (q, k, v, params, options, stream, status, keeps_plans, heads_third). With the last,
+/// q, k, v and a forward call's out are [batch, length, heads, dim], unless they are packed.
 Tensor heads_second(const Tensor& tensor, const nb::tuple& given) {
-  return given.size() > 7 && tensor.rank == 4 ? tensor.transposed(1, 2) : tensor;
+  return given[8].ptr() == Py_True && tensor.rank == 4 ? tensor.transposed(1, 2) : tensor;
 }
 
 Call call_from(const nb::tuple& given) {
@@ -61,6 +57,14 @@ Call call_from(const nb::tuple& given) {
   Call call = call_of(q, k, v, given[3], nb::cast<nb::dict>(given[4]), nb::cast<std::uintptr_t>(given[5]));
   call.options.status = nb::cast<const Status&>(given[6]);
   return call;
+}
+
+/// The caller's plan, or one that was kept from a call like this one, or null.
+std::shared_ptr<const Plan> plan_for(const Attention& attention, const Call& call, const nb::tuple& given,
+                                     const ShapedPlan* plan, nb::handle allocate) {
+  if (plan != nullptr) return {std::shared_ptr<void>(), &plan->plan};
+  if (given[7].ptr() != Py_True || call.options.workspace.data != nullptr) return nullptr;
+  return recent_plan(attention, call, {.q = given[0], .status = given[6], .allocate = allocate});
 }
 
 void forward(const Attention& attention, const nb::tuple& given, const ShapedPlan* plan, nb::handle out, nb::handle lse,
@@ -74,9 +78,10 @@ void forward(const Attention& attention, const nb::tuple& given, const ShapedPla
   } else {
     call.options.workspace = workspace_of(workspace, call.inputs.q.device);
   }
+  const std::shared_ptr<const Plan> planned = plan_for(attention, call, given, plan, allocate);
   const nb::gil_scoped_release released;
-  if (plan != nullptr) {
-    attention.forward(plan->plan, call.inputs, outputs, call.options);
+  if (planned) {
+    attention.forward(*planned, call.inputs, outputs, call.options);
   } else {
     attention.forward(call.inputs, outputs, call.options);
   }
@@ -100,9 +105,12 @@ void backward(const Attention& attention, const nb::tuple& given, const ShapedPl
   const Outputs outputs{.out = tensor_of(out, "out"), .lse = tensor_of(lse, "lse")};
   const Gradients gradients = gradients_from(given_gradients, call.inputs.q.device);
   call.options.allocator = std::make_shared<FrameworkAllocator>(allocate, given[0]);
+  call.options.for_backward = true;
+  call.options.trust_reads = true;  // Forward has judged them.
+  const std::shared_ptr<const Plan> planned = plan_for(attention, call, given, plan, allocate);
   const nb::gil_scoped_release released;
-  if (plan != nullptr) {
-    attention.backward(plan->plan, call.inputs, outputs, gradients, call.options);
+  if (planned) {
+    attention.backward(*planned, call.inputs, outputs, gradients, call.options);
   } else {
     attention.backward(call.inputs, outputs, gradients, call.options);
   }
@@ -115,6 +123,42 @@ ShapedPlan plan(const Attention& attention, const nb::tuple& given, bool for_bac
   call.options.workspace = workspace_of(workspace, inputs.q.device);
   return {without_gil([&] { return attention.plan(inputs, call.options); }), inputs.q, inputs.k, inputs.v,
           call.options.trust_reads};
+}
+
+/// The call gives the types, the device and the parameters. The sizes are in the order of _capacity.py.
+Capacity capacity_from(const Inputs& like, const nb::list& sizes) {
+  const auto size = [&](std::size_t index) { return nb::cast<std::int64_t>(sizes[index]); };
+  return {.device = like.q.device,
+          .dtype = like.q.dtype,
+          .head_dim = nb::cast<int>(sizes[0]),
+          .value_dim = nb::cast<int>(sizes[1]),
+          .kv_dtype = like.k.dtype,
+          .heads = size(2),
+          .kv_heads = size(3),
+          .batch = size(4),
+          .max_q_len = size(5),
+          .max_kv_len = size(6),
+          .q_tokens = size(7),
+          .kv_tokens = size(8),
+          .page_size = size(9),
+          .params = like.params};
+}
+
+ShapedPlan plan_for_capacity(const Attention& attention, const nb::tuple& given, const nb::list& sizes,
+                             nb::handle workspace) {
+  Call call = call_from(given);
+  const Capacity capacity = capacity_from(call.inputs, sizes);
+  call.options.workspace = workspace_of(workspace, capacity.device);
+  const Tensor unset{.device = capacity.device};
+  return {without_gil([&] { return maskl::plan_for(attention, capacity, call.options); }), unset, unset, unset,
+          call.options.trust_reads};
+}
+
+template <auto size>
+std::size_t bytes_for_capacity(const Attention& attention, const nb::tuple& given, const nb::list& sizes) {
+  const Call call = call_from(given);
+  const Capacity capacity = capacity_from(call.inputs, sizes);
+  return without_gil([&] { return size(attention, capacity, call.options); }) + workspace_alignment;
 }
 
 void update(ShapedPlan& shaped, nb::handle params, const nb::dict& options, std::uintptr_t stream) {
@@ -259,6 +303,9 @@ void define(nb::module_& module) {
            "is_new"_a = false)
       .def("backward", backward, "call"_a, "plan"_a.none(), "out"_a, "lse"_a, "gradients"_a, "allocate"_a)
       .def("plan", plan)
+      .def("plan_for", plan_for_capacity)
+      .def("plan_bytes_for", bytes_for_capacity<plan_bytes_for>)
+      .def("workspace_bytes_for", bytes_for_capacity<workspace_bytes_for>)
       .def("prepare", prepare)
       .def("is_prepared", is_prepared)
       .def("export_bundle", exported)

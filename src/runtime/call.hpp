@@ -13,6 +13,19 @@
 
 namespace maskl::runtime {
 
+/// Key r of sequence b is row r % row_count of page data[b, r / row_count]. A page out of range is not read.
+struct PageTable {
+  const std::int32_t* data = nullptr;
+  std::int64_t sequence_stride = 0;
+  std::int64_t page_stride = 0;
+};
+
+struct HeldLengths;
+struct TensorOrder;
+
+/// The start of a plan's head is left to its seal.
+inline constexpr std::int64_t room_for_seal = 4352;
+
 /// What a plan is made from.
 struct Problem {
   abi::Batch batch{};
@@ -25,6 +38,14 @@ struct Problem {
   bool trusts_reads = false;
   /// A digest of all that the host gives a plan that outlives its call, and else 0.
   std::uint64_t stamp = 0;
+  /// Where a plan looks for shared prefixes, unless its data is null. A call that uses the plan may have another.
+  PageTable pages{};
+  std::int64_t page_size = 0;
+  /// Null unless the plan was made for a capacity, which `batch` then is.
+  const HeldLengths* held = nullptr;
+  std::int64_t plan_head = 0;  ///< The bytes at the plan's start that hold the order of its tokens.
+  int box_tokens = 0;          ///< Of the tile that a lattice's boxes were chosen for.
+  double keys_of_a_row = 0;    ///< How many a row of tiles is expected to visit, where a lattice tells.
 };
 
 /// A tensor indexed [outer, head, row, dim], where outer is the sequence or the page. A packed tensor has one outer
@@ -37,31 +58,35 @@ struct Rows {
   std::int64_t head_stride = 0;
   std::int64_t row_stride = 0;
   std::int64_t dim_stride = 0;
+  const TensorOrder* order = nullptr;  ///< In a call of a reordered program.
 
   bool operator==(const Rows&) const = default;
 };
 
-/// Key r of sequence b is row r % row_count of page data[b, r / row_count]. A page out of range is not read.
-struct PageTable {
-  const std::int32_t* data = nullptr;
+/// A float for each sequence and key head, or `value` for all when data is null.
+struct Scales {
+  const float* data = nullptr;
   std::int64_t sequence_stride = 0;
-  std::int64_t page_stride = 0;
+  std::int64_t head_stride = 0;
+  float value = 1;
 };
 
-/// A float for each head: data[head * stride], or `value` when data is null.
-struct PerHead {
-  const float* data = nullptr;
+/// A logit for each query head, or -inf when data is null.
+struct Sinks {
+  const void* data = nullptr;
   std::int64_t stride = 0;
-  float value = 0;
+  DType dtype = DType::f32;
 };
 
 struct Operands {
   Rows q, k, v, out;
-  Rows lse;  ///< Null data when it is not wanted.
+  Rows lse;     ///< Null data when it is not wanted.
+  Rows q_tail;  ///< Null data unless each query is in two parts.
+  int tail_dim = 0;
   PageTable pages;
   float scale = 1;
-  PerHead k_scale, v_scale;  ///< By key head.
-  PerHead sinks;             ///< By query head; -inf without sinks.
+  Scales q_scale, k_scale, v_scale;
+  Sinks sinks;
   /// Drops nothing and scales by 1, unless the signature has dropout.
   abi::Dropout dropout{.seed_address = nullptr, .seed = 0, .threshold = 0, .kept_scale = 1};
   bool clears_unused = false;  ///< Rows of no sequence get the output 0 and the LSE -inf.
@@ -70,14 +95,20 @@ struct Operands {
   abi::u32* has_non_finite = nullptr;
 };
 
+/// Row-major, in the argument's shape.
+struct ParameterGradient {
+  void* data = nullptr;
+  DType dtype = DType::f32;  ///< Or the argument's own, if that is f16 or bf16.
+};
+
 /// What backward reads and writes besides Operands, whose out and lse it reads. It overwrites every element of what
 /// it writes: rows that no sequence uses get zeros.
 struct GradientOperands {
   Rows d_out;
   Rows d_lse;  ///< Null data stands for zeros.
   Rows dq, dk, dv;
-  /// By parameter: row-major, in the argument's shape. Null unless it is one of the signature's d_params.
-  std::array<float*, ir::max_parameters> d_params{};
+  /// By parameter. Null data unless it is one of the signature's d_params.
+  std::array<ParameterGradient, ir::max_parameters> d_params{};
   float* d_sinks = nullptr;  ///< [heads], or null.
   bool deterministic = false;
 };

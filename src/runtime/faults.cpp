@@ -59,7 +59,8 @@ std::string account_of(const abi::Fault& fault) {
     case Cause::stale_plan:
       return "the plan is stale: a length, an offset or a parameter of the mask was changed after it was made";
     case Cause::foreign_plan:
-      return "the plan's memory was since overwritten, or planned again with other shapes, bounds or host scalars";
+      return "the plan's memory was since overwritten, or planned again with other shapes, bounds or host scalars, "
+             "or for a larger batch";
   }
   return "there is no fault";
 }

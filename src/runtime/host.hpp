@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <utility>
 
 #include "compiler/ir/interpreter.hpp"
+#include "core/floats.hpp"
 #include "runtime/call.hpp"
 
 namespace maskl::runtime {
@@ -33,8 +35,15 @@ inline std::optional<std::int64_t> index_of(const Rows& rows, const PageTable& p
   return index_of(rows, page, head, row % rows.row_count);
 }
 
-inline float value_of(const PerHead& values, std::int64_t head) {
-  return values.data != nullptr ? values.data[head * values.stride] : values.value;
+inline float value_of(const Scales& scales, std::int64_t b, std::int64_t kv_head) {
+  return scales.data != nullptr ? scales.data[b * scales.sequence_stride + kv_head * scales.head_stride] : scales.value;
+}
+
+inline float value_of(const Sinks& sinks, std::int64_t head) {
+  if (sinks.data == nullptr) return -std::numeric_limits<float>::infinity();
+  const std::int64_t index = head * sinks.stride;
+  return sinks.dtype == DType::f64 ? static_cast<float>(static_cast<const double*>(sinks.data)[index])
+                                   : load_float(sinks.data, sinks.dtype, index);
 }
 
 /// How many different sequences and heads a value has.

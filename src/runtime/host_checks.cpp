@@ -10,6 +10,7 @@
 #include "core/fail.hpp"
 #include "core/out_of_memory.hpp"
 #include "runtime/faults.hpp"
+#include "runtime/held_lengths.hpp"
 #include "runtime/host.hpp"
 
 namespace maskl::runtime {
@@ -18,7 +19,7 @@ namespace {
 using abi::Cause;
 
 std::string numbers_behind(const abi::Fault& fault, const Problem& problem) {
-  const abi::Batch& batch = problem.batch;
+  const abi::Batch& batch = given_batch(problem);
   const abi::Axis& axis = fault.subject == 0 ? batch.q : batch.kv;
   const abi::i32 b = fault.sequence;
   if (fault.cause == Cause::starts_decrease || fault.cause == Cause::starts_overrun) {
@@ -80,15 +81,17 @@ bool keeps_any(ir::Interpreter& may_keep, ir::Interpreter& keeps, ir::Point at) 
 }  // namespace
 
 void check_lengths(const Problem& problem) {
-  for (abi::i32 b = 0; b < problem.batch.sequences; ++b) {
-    const abi::Fault fault = fault_in_sequence(problem.batch, problem.lengths, b);
+  const abi::Batch& batch = given_batch(problem);
+  for (abi::i32 b = 0; b < batch.sequences; ++b) {
+    const abi::Fault fault = fault_in_sequence(batch, problem.lengths, b);
     if (fault.cause != Cause::none) raise(fault, numbers_behind(fault, problem));
   }
 }
 
 std::uint64_t fingerprint_of(const ir::Graph& graph, const Problem& problem) {
   std::uint64_t sum = 0;
-  for (abi::i32 b = 0; b < problem.batch.sequences; ++b) sum += fingerprint_of_sequence(problem.batch, b);
+  const abi::Batch& batch = given_batch(problem);
+  for (abi::i32 b = 0; b < batch.sequences; ++b) sum += fingerprint_of_sequence(batch, b);
   abi::u32 tables = 0;
   for (std::size_t i = 0; i < graph.parameters().size(); ++i) {
     const auto* tensor = graph.parameters()[i].in_mask ? std::get_if<Tensor>(&problem.arguments[i]->held) : nullptr;

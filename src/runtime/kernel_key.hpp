@@ -1,6 +1,7 @@
 // What selects machine code besides the program. A caller's Signature becomes one once it has been checked.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -8,10 +9,14 @@
 
 namespace maskl::runtime {
 
+/// What a program's q and kv count: the caller's tokens, or the slots of a lattice's boxes or of sorted groups.
+enum class TokenOrder : std::uint8_t { callers, boxes, groups };
+
 /// Every field has its final value. The parameters' types are in the program.
 struct KernelKey {
   Device device{};
-  DType dtype = DType::bf16;
+  DType dtype = DType::bf16;  ///< Of the output, and of all else that is not an 8-bit float.
+  DType q_dtype = dtype;
   DType kv_dtype = dtype;
   int head_dim = 0;  ///< 0 for a block mask, which reads no q, k or v.
   int value_dim = head_dim;
@@ -19,6 +24,7 @@ struct KernelKey {
   bool dropout = false;
   bool backward = false;
   std::vector<std::string> d_params{};  ///< The parameters whose gradients backward computes.
+  TokenOrder order = TokenOrder::callers;
 
   bool operator==(const KernelKey&) const = default;
 };

@@ -1,10 +1,14 @@
 #include "runtime/reordering.hpp"
 
 #include <algorithm>
+#include <array>
+#include <optional>
 #include <utility>
 
+#include "compiler/schedule/override.hpp"
 #include "core/lazy.hpp"
-#include "runtime/permuted_tensors.hpp"
+#include "runtime/in_order_backward.hpp"
+#include "runtime/ordered_call.hpp"
 #include "runtime/token_orders.hpp"
 
 namespace maskl::runtime {
@@ -12,251 +16,201 @@ namespace {
 
 using schedule::Boxes;
 
-/// Takes a call's scratch memory, and leaves all but the first `own` bytes to the kernels that it wraps.
+enum class Size : std::uint8_t { plan, workspace, backward_workspace, deterministic_workspace };
+
+/// All that a reordered program's memory depends on, in a batch whose sequences are alike.
+const std::vector<std::int64_t>& shapes_of(const Problem& problem, Size size) {
+  const abi::Batch& batch = problem.batch;
+  thread_local std::vector<std::int64_t> key;
+  key.assign({static_cast<std::int64_t>(size), batch.sequences, batch.heads, batch.kv_heads, batch.q.max_len,
+              batch.kv.max_len});
+  for (const bool flag : {problem.batch_invariant, problem.for_backward, problem.trusts_reads, problem.stamp != 0})
+    key.push_back(flag ? 1 : 0);
+  for (const Value* argument : problem.arguments) {
+    const Tensor* tensor = argument != nullptr ? std::get_if<Tensor>(&argument->held) : nullptr;
+    key.push_back(tensor != nullptr ? tensor->rank : -1);
+    if (tensor == nullptr) continue;
+    for (const auto& numbers : {tensor->shape, tensor->strides})
+      key.insert(key.end(), numbers.begin(), numbers.begin() + tensor->rank);
+  }
+  return key;
+}
+
+/// Serves two programs, of which only one will run. The first allocates copies of all the tensors that the second does.
+template <class MostBytes>
 class SharedScratch final : public Scratch {
  public:
-  SharedScratch(Scratch& whole, std::size_t own, std::size_t theirs)
-      : whole_(whole), own_(static_cast<std::byte*>(whole.take(own + theirs))), theirs_(own_ + own) {}
+  SharedScratch(Scratch& whole, MostBytes most_bytes) : whole_(whole), most_bytes_(most_bytes) {}
 
-  void* own() const { return own_; }
-  void* take(std::size_t /*bytes*/) override { return theirs_; }
-  void* allocate(std::size_t bytes) override { return whole_.allocate(bytes); }
+  void* take(std::size_t /*bytes*/) override {
+    if (!taken_) taken_ = whole_.take(most_bytes_());
+    return *taken_;
+  }
+  void* allocate(std::size_t bytes) override {
+    if (!allocated_) allocated_ = whole_.allocate(bytes);
+    return *allocated_;
+  }
 
  private:
   Scratch& whole_;
-  std::byte* own_;
-  std::byte* theirs_;
+  MostBytes most_bytes_;
+  std::optional<void*> taken_, allocated_;
 };
 
-/// A plan is that of whichever program runs.
+/// Past its head, a plan is that of whichever program runs.
 class ReorderingKernels final : public Kernels {
  public:
-  ReorderingKernels(std::unique_ptr<Kernels> plain, schedule::LatticeForm form, KernelKey key, KernelMakers makers)
+  ReorderingKernels(std::unique_ptr<Kernels> plain, schedule::OrderForm form, KernelKey key, KernelMakers makers)
       : plain_(std::move(plain)),
         key_(std::move(key)),
         makers_(makers),
-        permuter_(makers.permuter(key_)),
-        orders_(std::move(form), permuter_->costs()) {}
+        orders_(std::move(form), makers.costs(key_)),
+        orderer_(makers.orderer(orders_.form(), key_)) {}
 
   void prepare() const override {
     plain_->prepare();
     reordered().prepare();
-    permuter_->prepare();
+    orderer_->prepare();
   }
   void prepare_backward() const override {
     plain_->prepare_backward();
     reordered().prepare_backward();
-    permuter_->prepare();
+    orderer_->prepare();
   }
   bool is_prepared() const override {
-    return plain_->is_prepared() && reordered_.is_made() && reordered().is_prepared() && permuter_->is_prepared();
+    return plain_->is_prepared() && reordered_.is_made() && reordered().is_prepared() && orderer_->is_prepared();
   }
 
   std::size_t plan_bytes(const Problem& problem) const override {
-    return most_of(problem, plain_->plan_bytes(problem),
-                   [&](const Boxes&, const Problem& in_slots) { return reordered().plan_bytes(in_slots); });
+    return most_of(problem, Size::plan,
+                   [](const Kernels& kernels, const Problem& own) { return kernels.plan_bytes(own); });
   }
-
   std::size_t workspace_bytes(const Problem& problem) const override {
-    return most_of(problem, plain_->workspace_bytes(problem), [&](const Boxes& boxes, const Problem& in_slots) {
-      return forward_copies(problem, boxes) + reordered().workspace_bytes(in_slots);
-    });
+    return most_of(problem, Size::workspace,
+                   [](const Kernels& kernels, const Problem& own) { return kernels.workspace_bytes(own); });
   }
-
   std::size_t backward_workspace_bytes(const Problem& problem, bool deterministic) const override {
-    const std::size_t plain = plain_->backward_workspace_bytes(problem, deterministic);
-    return most_of(problem, plain, [&](const Boxes& boxes, const Problem& in_slots) {
-      return backward_copies(problem, boxes) + reordered().backward_workspace_bytes(in_slots, deterministic);
+    const Size size = deterministic ? Size::deterministic_workspace : Size::backward_workspace;
+    return most_of(problem, size, [&](const Kernels& kernels, const Problem& own) {
+      return kernels.backward_workspace_bytes(own, deterministic);
     });
   }
 
   void plan(const Problem& problem, void* plan, const Queue& queue) const override {
-    if (const std::optional<Boxes> boxes = orders_.choose(problem)) {
-      reordered().plan(ReorderedProblem(problem, *boxes).get(), plan, queue);
-    } else {
-      plain_->plan(problem, plan, queue);
-    }
+    const std::optional<Boxes> boxes = orders_.choose(problem);
+    if (!boxes) return plain_->plan(problem, plan, queue);
+    const OrderedCall call(orders_.form(), problem, *boxes, orderer_->label_bytes(problem), plan);
+    prepare_first(call);
+    orderer_->fill(problem, call.tables(), call.label_memory(), queue);
+    const auto in_slots = [&] { reordered().plan(call.in_slots(), plan, queue); };
+    if (!has_groups()) return in_slots();
+    // For sorted ids, the kernels that do nothing then start while the others run.
+    const auto in_order = [&] { plain_->plan(call.in_order(), plan, queue); };
+    orderer_->run_if({call.tables().is_sorted, false}, false, std::cref(in_order));
+    orderer_->run_if({call.tables().is_sorted, true}, true, std::cref(in_slots));
   }
 
   void forward(const Problem& problem, const void* plan, const Operands& given, Scratch& scratch,
                const Queue& queue) const override {
     const std::optional<Boxes> boxes = orders_.choose(problem);
-    if (!boxes) {
-      plain_->forward(problem, plan, given, scratch, queue);
-      return;
-    }
-    const ReorderedProblem in_slots(problem, *boxes);
-    SharedScratch shared(scratch, forward_copies(problem, *boxes), reordered().workspace_bytes(in_slots.get()));
+    if (!boxes) return plain_->forward(problem, plan, given, scratch, queue);
+    OrderedCall call(orders_.form(), problem, *boxes, orderer_->label_bytes(problem), plan);
     Operands operands = given;
-    PermutedTensors tensors(key_, problem.batch, *boxes, shared.own());
-    tensors.add_forward(operands);
-    tensors.copy_in(*permuter_, queue);
-    reordered().forward(in_slots.get(), plan, operands, shared, queue);
-    tensors.copy_back(*permuter_, queue);
+    call.order_forward(key_, operands);
+    SharedScratch shared(scratch, [&] { return workspace_bytes(problem); });
+    Scratch& memory = has_groups() ? shared : scratch;
+    run(
+        call, [&] { reordered().forward(call.in_slots(), plan, operands, memory, queue); },
+        [&] { plain_->forward(call.in_order(), plan, given, memory, queue); });
   }
 
   void backward(const Problem& problem, const void* plan, const Operands& given,
                 const GradientOperands& given_gradients, Scratch& scratch, const Queue& queue) const override {
     const std::optional<Boxes> boxes = orders_.choose(problem);
-    if (!boxes) {
-      plain_->backward(problem, plan, given, given_gradients, scratch, queue);
-      return;
-    }
-    const ReorderedProblem in_slots(problem, *boxes);
-    SharedScratch shared(scratch, backward_copies(problem, *boxes),
-                         reordered().backward_workspace_bytes(in_slots.get(), given_gradients.deterministic));
+    if (!boxes) return plain_->backward(problem, plan, given, given_gradients, scratch, queue);
+    OrderedCall call(orders_.form(), problem, *boxes, orderer_->label_bytes(problem), plan);
     Operands operands = given;
     GradientOperands gradients = given_gradients;
-    PermutedTensors tensors(key_, problem.batch, *boxes, shared.own());
-    tensors.add_backward(operands, gradients);
-    tensors.copy_in(*permuter_, queue);
-    reordered().backward(in_slots.get(), plan, operands, gradients, shared, queue);
-    tensors.copy_back(*permuter_, queue);
+    if (has_groups()) prepare_first(call);
+    call.order_backward(key_, operands, gradients);
+    SharedScratch shared(scratch, [&] { return backward_workspace_bytes(problem, gradients.deterministic); });
+    Scratch& memory = has_groups() ? shared : scratch;
+    run(
+        call, [&] { reordered().backward(call.in_slots(), plan, operands, gradients, memory, queue); },
+        [&] { plain_->backward(call.in_order(), plan, given, given_gradients, memory, queue); });
   }
 
  private:
+  bool has_groups() const { return !orders_.form().is_lattice; }
+
   const Kernels& reordered() const {
     return reordered_.get([&] {
-      return makers_.kernels(schedule::reorder(orders_.form(), key_.backward ? &key_.d_params : nullptr), key_);
+      return makers_.kernels(schedule::reorder(orders_.form(), key_.backward ? &key_.d_params : nullptr),
+                             reordered_key(key_, orders_.form()));
     });
+  }
+
+  void prepare_first(const OrderedCall& call) const {
+    if (orderer_->is_prepared()) return;
+    const std::array<Orderer::Request, 2> requests{{{reordered(), call.in_slots()}, {*plain_, call.in_order()}}};
+    orderer_->prepare_with(std::span(requests).first(has_groups() ? 2 : 1));
+  }
+
+  /// Only the plan knows whether it has sorted its groups.
+  template <class InSlots, class InOrder>
+  void run(const OrderedCall& call, const InSlots& in_slots, const InOrder& in_order) const {
+    if (!has_groups()) return in_slots();
+    orderer_->run_if({call.tables().is_sorted, true}, false, std::cref(in_slots));
+    orderer_->run_if({call.tables().is_sorted, false}, false, std::cref(in_order));
   }
 
   /// Scalars and offsets choose the boxes, but may change in a plan that keeps its memory.
   template <class BytesOf>
-  std::size_t most_of(const Problem& problem, std::size_t bytes, BytesOf bytes_of) const {
-    if (!orders_.may_reorder(problem)) return bytes;
-    Boxes boxes;
-    for (int level = 0; level < schedule::padding_levels; ++level) {
-      boxes.sides[0].slots = static_cast<abi::i32>(schedule::slots_for(problem.batch.q.max_len, level));
-      boxes.sides[1].slots = static_cast<abi::i32>(schedule::slots_for(problem.batch.kv.max_len, level));
-      for (const schedule::BoxCosts::Tile& tile : orders_.costs().tiles) {
-        boxes.tokens = tile.tokens;
-        bytes = std::max(bytes, bytes_of(boxes, ReorderedProblem(problem, boxes).get()));
+  std::size_t most_of(const Problem& problem, Size size, BytesOf bytes_of) const {
+    if (!orders_.may_reorder(problem)) return bytes_of(*plain_, problem);
+    const std::size_t label_bytes = orderer_->label_bytes(problem);
+    if (has_groups()) {
+      const OrderedCall call(orders_.form(), problem, padded_sides(problem.batch, 0, 0), label_bytes);
+      return std::max(bytes_of(*plain_, call.in_order()), bytes_of(reordered(), call.in_slots()));
+    }
+    const auto in_boxes = [&] { return most_in_boxes(problem, label_bytes, bytes_of); };
+    return std::max(bytes_of(*plain_, problem),
+                    schedule::forces_anything() ? in_boxes() : sizes_.get(shapes_of(problem, size), in_boxes));
+  }
+
+  template <class BytesOf>
+  std::size_t most_in_boxes(const Problem& problem, std::size_t label_bytes, BytesOf bytes_of) const {
+    std::size_t bytes = 0;
+    for (int of_keys = 0; of_keys < schedule::padding_levels; ++of_keys) {
+      for (int of_queries = 0; of_queries <= of_keys; ++of_queries) {
+        Boxes boxes = padded_sides(problem.batch, of_queries, of_keys);
+        for (const schedule::BoxCosts::Tile& tile : orders_.costs().tiles) {
+          boxes.tokens = tile.tokens;
+          bytes = std::max(bytes,
+                           bytes_of(reordered(), OrderedCall(orders_.form(), problem, boxes, label_bytes).in_slots()));
+        }
       }
     }
     return bytes;
   }
 
-  std::size_t forward_copies(const Problem& problem, const Boxes& boxes) const {
-    Operands operands;
-    PermutedTensors tensors(key_, problem.batch, boxes, nullptr);
-    tensors.add_forward(operands);
-    return tensors.bytes();
-  }
-
-  std::size_t backward_copies(const Problem& problem, const Boxes& boxes) const {
-    Operands operands;
-    GradientOperands gradients;
-    PermutedTensors tensors(key_, problem.batch, boxes, nullptr);
-    tensors.add_backward(operands, gradients);
-    return tensors.bytes();
-  }
-
   std::unique_ptr<Kernels> plain_;
   KernelKey key_;
   KernelMakers makers_;
-  std::unique_ptr<Permuter> permuter_;
   TokenOrders orders_;
+  std::unique_ptr<Orderer> orderer_;
   Lazy<Kernels> reordered_;
-};
-
-/// For a program that needs the caller's order. Given another's reordered plan, it plans again in its workspace.
-class InOrderKernels final : public Kernels {
- public:
-  InOrderKernels(std::unique_ptr<Kernels> plain, schedule::LatticeForm form, KernelKey key, KernelMakers makers)
-      : plain_(std::move(plain)),
-        key_(std::move(key)),
-        makers_(makers),
-        orders_(std::move(form), makers.permuter(key_)->costs()) {}
-
-  void prepare() const override { plain_->prepare(); }
-  void prepare_backward() const override {
-    plain_->prepare_backward();
-    planner().prepare();
-  }
-  bool is_prepared() const override {
-    return plain_->is_prepared() && (!key_.backward || (planner_.is_made() && planner().is_prepared()));
-  }
-
-  std::size_t plan_bytes(const Problem& problem) const override { return plain_->plan_bytes(problem); }
-  std::size_t workspace_bytes(const Problem& problem) const override {
-    return most_replanned(problem) + plain_->workspace_bytes(problem);
-  }
-  std::size_t backward_workspace_bytes(const Problem& problem, bool deterministic) const override {
-    return most_replanned(problem) + plain_->backward_workspace_bytes(problem, deterministic);
-  }
-
-  void plan(const Problem& problem, void* plan, const Queue& queue) const override {
-    plain_->plan(problem, plan, queue);
-  }
-
-  void forward(const Problem& problem, const void* plan, const Operands& operands, Scratch& scratch,
-               const Queue& queue) const override {
-    if (!is_reordered(problem)) {
-      plain_->forward(problem, plan, operands, scratch, queue);
-      return;
-    }
-    const Problem own = replanned(problem);
-    SharedScratch shared(scratch, most_replanned(problem), plain_->workspace_bytes(own));
-    planner().plan(own, shared.own(), queue);
-    plain_->forward(own, shared.own(), operands, shared, queue);
-  }
-
-  void backward(const Problem& problem, const void* plan, const Operands& operands, const GradientOperands& gradients,
-                Scratch& scratch, const Queue& queue) const override {
-    if (!is_reordered(problem)) {
-      plain_->backward(problem, plan, operands, gradients, scratch, queue);
-      return;
-    }
-    const Problem own = replanned(problem);
-    SharedScratch shared(scratch, most_replanned(problem),
-                         plain_->backward_workspace_bytes(own, gradients.deterministic));
-    planner().plan(own, shared.own(), queue);
-    plain_->backward(own, shared.own(), operands, gradients, shared, queue);
-  }
-
- private:
-  bool is_reordered(const Problem& problem) const { return problem.stamp != 0 && orders_.choose(problem); }
-
-  Problem replanned(Problem problem) const {
-    problem.stamp = 0;
-    problem.for_backward = key_.backward;
-    // Forward has judged the reads.
-    problem.trusts_reads |= key_.backward;
-    return problem;
-  }
-
-  std::size_t most_replanned(const Problem& problem) const {
-    return orders_.may_reorder(problem) ? aligned_size(planner().plan_bytes(replanned(problem))) : 0;
-  }
-
-  /// Kernels for backward make no plans.
-  const Kernels& planner() const {
-    if (!key_.backward) return *plain_;
-    return planner_.get([&] {
-      const schedule::LatticeForm& form = orders_.form();
-      KernelKey forward = key_;
-      forward.backward = false;
-      forward.d_params.clear();
-      return makers_.kernels(passes::optimise({form.simple.graph, form.written_mask, form.written_score}), forward);
-    });
-  }
-
-  std::unique_ptr<Kernels> plain_;
-  KernelKey key_;
-  KernelMakers makers_;
-  TokenOrders orders_;
-  Lazy<Kernels> planner_;
+  RecentValues<std::size_t> sizes_;
 };
 
 }  // namespace
 
 std::unique_ptr<Kernels> make_reordering_kernels(passes::Optimised program, const KernelKey& key, KernelMakers makers) {
-  std::optional<schedule::LatticeForm> form = lattice_of(program, key);
-  const bool keeps_order = schedule::needs_callers_order(key.dropout, program.graph.parameters().size());
+  std::optional<schedule::OrderForm> form = order_form_of(program, key);
+  const bool keeps_order = form && stores_a_gradient(program);
   std::unique_ptr<Kernels> plain = makers.kernels(std::move(program), key);
   if (!form) return plain;
-  if (keeps_order) return std::make_unique<InOrderKernels>(std::move(plain), std::move(*form), key, makers);
+  if (keeps_order) return make_in_order_backward(std::move(plain), std::move(*form), key, makers);
   return std::make_unique<ReorderingKernels>(std::move(plain), std::move(*form), key, makers);
 }
 

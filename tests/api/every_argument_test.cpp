@@ -38,8 +38,8 @@ class FullCall {
                    floats({11, 2, 3}), {{"bias", floats({4})}}, floats({4})};
     } else {
       in.page_table = ints({2, 3});
-      in.k_scale = floats({2});
-      in.v_scale = floats({2});
+      in.k_scale = floats({2, 2});
+      in.v_scale = floats({2, 2});
     }
     options.workspace = {take(DType::u8, {}).data, memory_.size() - used_};
   }
@@ -160,9 +160,9 @@ TEST_CASE("every tensor's pointer, device, dtype, rank, sizes and strides are ch
       if (!apply(*tensor)) continue;
       const std::string message = call.refusal();
       CAPTURE(trains, name, what, message);
-      // An e4m3 k is valid, and then v is at fault.
+      // An e4m3 k is valid, and then v is at fault. So is an e4m3 q, and then out is.
       CHECK((has(message, name) || has(message, "is not a dtype") || has(message, "a device is") ||
-             has(message, "'v' must hold e4m3")));
+             has(message, "'v' must hold e4m3") || has(message, "'out' must hold bf16")));
     }
   }
 }

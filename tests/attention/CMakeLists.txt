@@ -7,6 +7,7 @@ target_link_libraries(attention_harness PUBLIC maskl::maskl)
 file(GLOB cases CONFIGURE_DEPENDS *.cpp)
 add_library(attention_cases OBJECT ${cases})
 target_compile_options(attention_cases PRIVATE -O0)
+maskl_reuse_headers(attention_cases tests)
 target_link_libraries(attention_cases PUBLIC attention_harness maskl_test_main maskl_random_program maskl_lang)
 
 if(MASKL_CPU)

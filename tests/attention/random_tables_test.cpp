@@ -2,7 +2,8 @@
 #include <algorithm>
 #include <random>
 
-#include "attention/harness/gradients.hpp"
+#include "attention/harness/forced.hpp"
+#include "attention/harness/narrow_gradients.hpp"
 #include "support/catch.hpp"
 #include "support/written.hpp"
 
@@ -34,6 +35,7 @@ class DrawnScore {
     inputs.kv_offset = kv_offset_ = one_of<std::int64_t>({0, 0, 0, 3});
     source.mask = one_of<std::string>({"", "kv <= q + 40", "(q + 2 * kv) % 5 != 0"});
     source.score = combined("score", read(static_cast<Read>(seed % classes)));
+    kernel = one_of<std::string>({"", "split", "Hopper backward", "portable backward,split", "sweeps"});
     for (std::int64_t more = below(engine_, 3); more > 0; --more) {
       source.score = combined(source.score, read(static_cast<Read>(engine_() % classes)));
     }
@@ -42,6 +44,7 @@ class DrawnScore {
   Source source;
   Inputs inputs;
   std::vector<std::string> learned;
+  std::string kernel;  ///< To force, where there is such a one.
 
  private:
   template <class T>
@@ -71,14 +74,25 @@ class DrawnScore {
       case Read::by_query: return {one_of<Axis>({query(), {"q % 11", 11}})};
       case Read::by_key: return {one_of<Axis>({key(), {"kv // 4", 40}})};
       case Read::by_distance: return {distance()};
-      case Read::tile: return {query(), key()};
+      case Read::tile:
+        // The last has indices that wrap.
+        return one_of<std::vector<Axis>>({{query(), key()},
+                                          {query(), key()},
+                                          {key(), query()},
+                                          {{"q - q_offset - 9", shape_.q_len}, {"kv - 70", 144}}});
       case Read::gathered:
         return one_of<std::vector<Axis>>(
-            {{key(), query()}, {{"(7 * q + 3 * kv) % 31", 31}}, {{"q // 8", 20}, {"kv // 8", 20}}});
+            {{{"2 * q + kv", 460}}, {{"(7 * q + 3 * kv) % 31", 31}}, {{"q // 8", 20}, {"kv // 8", 20}}});
       case Read::bucketed:
         if (below(engine_, 3) == 0) return {buckets({query()}), buckets({key()})};
         return {below(engine_, 2) == 0 ? buckets({distance()}) : buckets({query(), key()})};
-      case Read::by_lattice: return {{"q // 12 - kv // 12 + 14", 29}, {"q % 12 - kv % 12 + 11", 23}};
+      case Read::by_lattice:
+        return one_of<std::vector<Axis>>(
+            {{{"q // 12 - kv // 12 + 14", 29}, {"q % 12 - kv % 12 + 11", 23}},
+             {{"q // 32 - kv // 32 + 5", 11}, {"q % 32 - kv % 32 + 31", 63}},
+             {{"(q // 7 - kv // 7 + 22) * 13 + q % 7 - kv % 7 + 6", 590}},
+             {{"q // 12 - kv // 12", 29}, {"q % 12 - kv % 12 + 11", 23}},
+             {{"clamp(q // 12 - kv // 12, -2, 2) + 2", 5}, {"abs(q % 12 - kv % 12)", 12}}});
     }
     return {};
   }
@@ -149,15 +163,20 @@ TEST_CASE("tables indexed in every way give accurate outputs and gradients", "[r
       Arena arena;
       const DrawnScore drawn(seed, arena);
       const Inputs& in = drawn.inputs;
-      CAPTURE(drawn.source.mask, drawn.source.score, name_of(in.q.dtype), in.q.shape, in.k.shape);
+      CAPTURE(drawn.source.mask, drawn.source.score, name_of(in.q.dtype), in.q.shape, in.k.shape, drawn.kernel);
+      const Forced forced(drawn.kernel);
+      // Each class has its gradients in both dtypes, in each mode.
+      const bool is_even_round = seed / classes % 2 == 0;
+      const auto usual_gradients = is_even_round ? poisoned_narrow_gradients : poisoned_gradients;
+      const auto ordered_gradients = is_even_round ? poisoned_gradients : poisoned_narrow_gradients;
       const Attention attention = compile(drawn.source);
-      const Gradients usual = poisoned_gradients(arena, in, drawn.learned);
+      const Gradients usual = usual_gradients(arena, in, drawn.learned);
       const Outputs outputs = train(arena, attention, in, usual);
       CHECK(fault_in(outputs, attention, in) == no_fault);
       CHECK(fault_in(usual, outputs, attention, in) == no_fault);
 
-      const Gradients first = poisoned_gradients(arena, in, drawn.learned);
-      Gradients second = poisoned_gradients(arena, in, drawn.learned);
+      const Gradients first = ordered_gradients(arena, in, drawn.learned);
+      Gradients second = ordered_gradients(arena, in, drawn.learned);
       second.d_out = first.d_out;
       const Outputs again = train(arena, attention, in, first, {.threads = 1, .deterministic = true});
       CHECK(fault_in(first, again, attention, in) == no_fault);

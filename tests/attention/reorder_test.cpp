@@ -1,4 +1,4 @@
-// Lattices, with their tokens copied into boxes. The cost model would leave inputs this small in order.
+// Lattices, with their tokens in boxes. The cost model would leave inputs this small in order.
 #include <cmath>
 #include <limits>
 #include <random>
@@ -109,6 +109,7 @@ TEST_CASE("random lattices are right in boxes, both ways", "[reorder][random]") 
                                 .dtype = tested_dtype()});
       in.params = drawn.params;
       in.q_offset = align_end;
+      if (seed % 4 == 3) in.dropout = 0.2F, in.seed = 5;
       if (seed % 3 == 0) in.kv_offset = seed % 2 == 0 ? 7 : -40;
       CHECK(is_reordered(attention, in));
       check_both_ways(arena, attention, in, poisoned_gradients(arena, in), {.deterministic = seed % 2 == 1});
@@ -137,6 +138,30 @@ TEST_CASE("in boxes, scores, tables and sinks see true positions", "[reorder]") 
   CHECK(std::isfinite(get(*gradients.d_sinks, {1})));
 }
 
+TEST_CASE("global tokens leave their boxes, as far as there is room", "[reorder]") {
+  const Forced forced("reorder");
+  Arena arena;
+  Inputs in = arena.inputs({.q_len = 247, .batch = 2, .heads = 1, .dim = 64, .dtype = tested_dtype()});
+  const Tensor is_global = arena.zeros(DType::i32, {2, 247});
+  for (const std::int64_t token : {0, 77, 246}) set(is_global, {0, token}, 1);
+  for (std::int64_t token = 5; token < 240; ++token) set(is_global, {1, token}, 1);
+  in.params = {{"w", 19}, {"g", is_global}};
+  const Attention attention = compile({.mask = words("g[b, q] > 0 || (", image, ") || (g[b, kv] > 0 && kv != q + 9)")});
+  REQUIRE(order_of(attention, in).ends_with("with global tokens apart"));
+  check_both_ways(arena, attention, in, poisoned_gradients(arena, in));
+}
+
+TEST_CASE("boxes of keys start where a window does, and may overhang on any side", "[reorder]") {
+  const Forced forced("reorder");
+  const Attention attention = compile({.mask = image});
+  for (const auto& [height, width] : {std::pair{24, 32}, {21, 30}}) {
+    Arena arena;
+    Inputs in = arena.inputs({.q_len = height * width, .heads = 1, .dim = 64, .dtype = tested_dtype()});
+    in.params = {{"w", width}};
+    CHECK(fault_of(arena, attention, in) == no_fault);
+  }
+}
+
 TEST_CASE("a reordered plan serves other scores and dropout, and the other way round", "[reorder][plan]") {
   const Forced forced("reorder");
   const bool plans_with_dropout = GENERATE(false, true);
@@ -148,7 +173,7 @@ TEST_CASE("a reordered plan serves other scores and dropout, and the other way r
   Inputs dropping = plain;
   dropping.dropout = 0.3F;
   dropping.seed = 11;
-  CHECK(!is_reordered(attention, dropping));
+  CHECK(is_reordered(attention, dropping));
   CHECK(!is_reordered(attention, plain, {.batch_invariant = true}));
   const Plan plan = planner.plan(arena.send(plans_with_dropout ? dropping : plain), {.for_backward = true});
   for (const Inputs& in : {plain, dropping}) {
@@ -172,7 +197,7 @@ TEST_CASE("a new width fits a plan's memory, and compiles nothing", "[reorder][p
   Arena arena;
   const Attention attention = compile({.mask = image});
   Inputs in = small_image(arena);
-  // Every other element, which no wide copy can move.
+  // Every other element, which must be copied first.
   in.q = arena.normal(tested_dtype(), {1, 2, 247, 128});
   in.q.shape[3] = 64;
   in.q.strides[3] = 2;
@@ -223,7 +248,7 @@ TEST_CASE("in boxes, a masked NaN stays out, and bad reads and stale plans are f
 }
 
 TEST_CASE("the spellings of a lattice get one box, and masks that gain nothing none", "[reorder][explain]") {
-  const std::string boxes = "copied into boxes of 8 x 8 in a lattice of 256 x 256";
+  const std::string boxes = "in boxes of 8 x 8 in a lattice of 256 x 256";
   for (const char* mask : {"abs(q // 256 - kv // 256) <= 8 && abs(q % 256 - kv % 256) <= 8",
                            "max(abs((q >> 8) - (kv >> 8)), abs((q & 255) - (kv & 255))) < 9",
                            "def x(i) = i - i // 256 * 256; -8 <= x(q) - x(kv) <= 8 && abs(kv // 256 - q // 256) <= 8",
@@ -238,6 +263,9 @@ TEST_CASE("the spellings of a lattice get one box, and masks that gain nothing n
             .ends_with("in a lattice of 16 x 48 x 80"));
   CHECK(order_of(compile({.mask = "window(4096) && (kv - q) % 6 == 0"}), shaped(30000, 8, 128)).find("dilated by 6") !=
         std::string::npos);
+  const Attention with_globals = compile({.mask = "neighbourhood2d(256, 256, 17, 1, 1) || kv % 1000 == 0 || q < 4"});
+  CHECK(experimental::explain(with_globals, shaped(65536, 8, 64), {}, "sm_90a").parts.front().split > 1);
+  CHECK(order_of(with_globals, shaped(65536, 8, 64)) == boxes + ", with global tokens apart");
   for (const char* mask : {"causal", "causal && chunk(512)", "window(64) && (q - kv) % 2 == 0",
                            "causal && (q - kv) % 16 != 5", "q % 8192 // 32 >= kv % 8192 // 32"}) {
     CAPTURE(mask);

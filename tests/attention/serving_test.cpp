@@ -1,4 +1,4 @@
-// The layouts of a serving engine: packed batches, padded and paged caches, decoding, fp8 and sinks.
+// The layouts of a serving engine: packed batches, padded and paged caches, decoding and sinks.
 #include <cmath>
 #include <numeric>
 
@@ -162,21 +162,6 @@ TEST_CASE("pages beyond element 2^31 of a pool are read", "[paged][large]") {
   CHECK(fault_in(run(arena, causal, in), causal, plain) == no_fault);
 }
 
-TEST_CASE("e4m3 caches are scaled by a number or by head", "[fp8]") {
-  Arena arena;
-  const Attention causal = compile({.mask = "causal"});
-  Inputs plain =
-      padded(arena, {.q_len = GENERATE(1, 140), .kv_len = 300, .batch = 2, .heads = 4, .kv_heads = 2}, {300, 170});
-  plain.k = arena.normal(DType::e4m3, {2, 2, 300, 128});
-  plain.v = arena.normal(DType::e4m3, {2, 2, 300, 128});
-  plain.k_scale = 0.75;
-  plain.v_scale = arena.list({3, -2}, DType::f32);
-  CHECK(fault_of(arena, causal, plain) == no_fault);
-  std::swap(plain.k_scale, plain.v_scale);
-  plain.scale = 0.03F;
-  CHECK(fault_in(run(arena, causal, paged(arena, plain, 16)), causal, plain) == no_fault);
-}
-
 TEST_CASE("a sink takes weight from every row, and is an empty row's LSE", "[sinks]") {
   Arena arena;
   const Attention causal = compile({.mask = "causal"});
@@ -187,6 +172,21 @@ TEST_CASE("a sink takes weight from every row, and is an empty row's LSE", "[sin
   const Outputs outputs = run(arena, causal, in);
   CHECK(fault_in(outputs, causal, in) == no_fault);
   CHECK(get(*outputs.lse, {1, 0, 0}) == Approx(3));
+}
+
+TEST_CASE("sinks may be any float, with any stride", "[sinks]") {
+  Arena arena;
+  const Attention causal = compile({.mask = "causal"});
+  Inputs in = padded(arena, {.q_len = GENERATE(2, 40), .kv_len = 50, .heads = 2}, {45});
+  in.sinks = arena.list({3, -2}, DType::f32);
+  const Outputs expected = run(arena, causal, in);
+  for (const DType dtype : {DType::f16, DType::bf16, DType::f64}) {
+    in.sinks = arena.list({3, 7, -2}, dtype);
+    in.sinks->shape[0] = in.sinks->strides[0] = 2;
+    const Outputs outputs = run(arena, causal, in);
+    CHECK(same_bits(outputs, expected));
+    CHECK(fault_in(outputs, causal, in) == no_fault);
+  }
 }
 
 }  // namespace maskl::test

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "attention/harness/forced.hpp"
 #include "attention/harness/gradients.hpp"
 #include "runtime/cache/hash.hpp"
 #include "support/catch.hpp"
@@ -56,6 +57,11 @@ TEST_CASE("a fresh bundle plans, decodes, trains and merges without NVRTC") {
   CHECK(fault_in(merged, attention, in) == no_fault);
 
   CHECK(training_fault(arena, attention, in, poisoned_gradients(arena, in, {"gain"})) == no_fault);
+  if (!allow_compiling) {
+    const Forced forced("reorder");
+    in.params.front().value = arena.uniform(DType::i32, {150}, 0, 2);
+    CHECK(fault_of(arena, attention, in) == no_fault);
+  }
   attention.prepare(bundle.signatures.at(0));  // Also what those calls did not need.
   CHECK(attention.is_prepared(bundle.signatures.at(0)));
   CHECK(kernels_made() == 0);

@@ -290,3 +290,31 @@ TEST_CASE("a mask's properties follow its scalars, of which a double keeps every
   properties.size = 0;
   CHECK(maskl_properties(attention.get(), nullptr, 0, &properties) == MASKL_ERROR_ARGUMENT);
 }
+
+TEST_CASE("a plan for a capacity is made from sizes, and updated without q, k and v", "[c]") {
+  const Handle causal = compiled("causal");
+  auto capacity = sized<maskl_capacity>();
+  capacity.dtype = MASKL_F32;
+  capacity.head_dim = 4;
+  capacity.heads = 1;
+  capacity.batch = 3;
+  capacity.max_q_len = capacity.max_kv_len = 50;
+  std::size_t plan_bytes = 0, scratch_bytes = 1;
+  CHECK(maskl_plan_bytes_for(causal.get(), &capacity, nullptr, &plan_bytes) == MASKL_OK);
+  CHECK(maskl_workspace_bytes_for(causal.get(), &capacity, nullptr, &scratch_bytes) == MASKL_OK);
+  CHECK((plan_bytes > 0 && scratch_bytes == 0));
+  maskl_plan* plan = nullptr;
+  REQUIRE(maskl_plan_create_for(causal.get(), &capacity, nullptr, &plan) == MASKL_OK);
+
+  Problem problem;
+  CHECK(maskl_forward(causal.get(), plan, &problem.inputs, &problem.outputs, nullptr) == MASKL_ERROR_ARGUMENT);
+  CHECK(says("empty until"));
+  const int32_t length = 8;
+  const maskl_tensor lengths = view(&length, MASKL_I32, {1});
+  auto step = sized<maskl_inputs>();
+  step.q_lens = step.kv_lens = &lengths;
+  CHECK(maskl_plan_update(plan, &step, nullptr) == MASKL_OK);
+  CHECK(maskl_forward(causal.get(), plan, &problem.inputs, &problem.outputs, nullptr) == MASKL_OK);
+  CHECK(problem.kept(5) == 6);
+  maskl_plan_destroy(plan);
+}

@@ -124,3 +124,10 @@ def test_long_work_shows_progress_on_a_terminal(masklc):
         Path("slow.npy").read_bytes()
     os.close(screen)
     assert b"... 1 s" in shown
+
+
+def test_check_answers_what_an_engine_asks_of_a_mask(masklc):
+    known = masklc.json("check", "causal && (kv < 4 || window(w))", "--bind", "w=100")["properties"]
+    safe = {"looks_ahead": False, "varies_by_sequence": False, "reads_lengths": False}
+    assert known == {**safe, "window": 100, "sink_keys": 4}
+    assert masklc.json("check", "kv < n[b]")["properties"] == {**safe, "looks_ahead": True, "varies_by_sequence": True}

@@ -36,6 +36,23 @@ TEST_CASE("every f16 and bf16 widens exactly, and narrowing rounds to nearest ev
   CHECK(first_fault(0x7f80, 7, 127, float_from_bf16, bf16_from_float) == 0x7f80);
 }
 
+TEST_CASE("8-bit floats narrow to the nearest, ties to even, and never saturate", "[floats]") {
+  const auto check = [](auto widen, auto narrow, int largest) {
+    for (int bits = 0; bits < largest; ++bits) {
+      const float middle = (widen(bits) + widen(bits + 1)) / 2;
+      CHECK(narrow(-widen(bits)) == (bits | 0x80));
+      CHECK(narrow(std::nextafter(middle, 0.0F)) == bits);
+      CHECK(narrow(middle) == bits + bits % 2);
+      CHECK(narrow(std::nextafter(middle, 2 * middle)) == bits + 1);
+    }
+    CHECK(std::isnan(widen(narrow(NAN))));
+    CHECK(!std::isfinite(widen(narrow(2 * widen(largest)))));
+  };
+  check(float_from_e4m3, e4m3_from_float, 0x7e);
+  check(float_from_e5m2, e5m2_from_float, 0x7b);
+  CHECK(float_from_e5m2(0x7b) == 57344);
+}
+
 TEST_CASE("every e4m3 widens exactly, and its largest encoding is NaN", "[floats]") {
   for (std::uint8_t bits = 0; bits < 0x7f; ++bits) CHECK(float_from_e4m3(bits | 0x80) == -decoded(bits, 3, 7));
   CHECK(float_from_e4m3(0x7e) == 448);

@@ -36,8 +36,10 @@ struct Variant {
 std::string source_of(const Variant& variant) {
   const ir::Program program = lang::Parsed({variant.mask, variant.score}).lower({}, lang::Purpose::Inspect).program;
   passes::PipelineOptions options;
-  if (variant.kernel == "backward" || variant.kernel == "statistics" || variant.kernel.starts_with("scatter"))
+  if (variant.kernel == "backward" || variant.kernel == "statistics" ||
+      variant.kernel.find("scatter") != std::string::npos)
     options.backward.emplace();
+  if (variant.kernel == "table_gradient") options.backward.emplace().set(program.graph.parameters().size() - 1);
   const runtime::KernelKey key = runtime::key_of(variant.signature);
   for (const std::string& source : module_sources(passes::optimise(program, options), key, variant.arch)) {
     if (source.find("maskl_" + variant.kernel + "(") != std::string::npos) return source;
@@ -76,22 +78,32 @@ TEST_CASE("Hopper's kernels compile without spills") {
     check({"sm_90a", kernel});
     check({"sm_90a", kernel, {.dtype = DType::f16, .head_dim = 64}, relative_bias});
   }
+  check({"sm_90a", "table_gradient", {.head_dim = 32}, "score + pair[h, q, kv]", "causal"});
+  check({"sm_90a", "decode", {.kv_dtype = DType::e4m3, .paged = true}});
   check({"sm_90a", "settle"});
   check({"sm_90a", "settle", {}, "", "causal && kv // 64 in top[q // 64]"});
   for (const char* mask : other_masks) check({"sm_90a", "forward", {.head_dim = 64}, "", mask});
   check({"sm_90a", "forward", {.head_dim = 96, .kv_dtype = DType::e4m3, .paged = true}});
+  check({"sm_90a", "forward", {.dtype = DType::e4m3}, "", "causal"});
   check({"sm_90a", "forward", {.head_dim = 192, .value_dim = 128}});
   check({"sm_90a", "forward", {.head_dim = 80}, "", "causal"});
   check({"sm_90a", "forward", {.head_dim = 256}, alibi});
   check({"sm_90a", "backward", {}, softcap});
   check({"sm_90a", "backward", {.head_dim = 192, .value_dim = 128}});
   check({"sm_90a", "backward", {.head_dim = 256}, softcap});
+  check({"sm_90a", "backward", {.head_dim = 512}});
 }
 
 TEST_CASE("the gathering kernels compile without spills", "[gather]") {
   check({"sm_90a", "latent", {.head_dim = 576, .value_dim = 512, .paged = true}, "", "causal"});
-  for (const char* kernel : {"gather", "runs", "scatter_keys", "scatter_rows"})
+  for (const char* kernel : {"gather", "team", "runs", "scatter_keys", "scatter_rows"})
     check({"sm_90a", kernel, {}, "", listed_blocks});
+  for (const char* kernel : {"hopper_runs", "hopper_scatter_rows"}) {
+    check({"sm_90a", kernel, {}, "", "causal && (chunk(512) || kv // 512 in top[h, q])"});
+  }
+  const Signature scaled_rows{.head_dim = 576, .value_dim = 512, .kv_dtype = DType::u8, .paged = true};
+  check({"sm_90a", "latent", scaled_rows, "", "kv in top[b]"});
+  check({"sm_80", "gather", scaled_rows, "", "causal"});
   check({"sm_75", "gather", {.dtype = DType::f16}, "", listed_blocks});
 }
 
@@ -109,6 +121,15 @@ TEST_CASE("the portable kernels compile without spills for every architecture") 
   for (const char* arch : portable_archs) {
     for (const char* kernel : attention_kernels) check({arch, kernel, {.dtype = DType::f16}});
     check({arch, "settle"});
+  }
+  check({"sm_80", "forward", {.dtype = DType::e4m3, .head_dim = 64, .paged = true}});
+}
+
+TEST_CASE("decoding with shared prefixes compiles without spills", "[prefix]") {
+  for (const char* arch : {"sm_75", "sm_120"}) {
+    check({arch, "decode", {.dtype = DType::f16, .paged = true}});
+    check({arch, "list"});
+    check({arch, "hold"});
   }
 }
 
@@ -137,6 +158,8 @@ TEST_CASE("every common variant compiles without spills", "[.][every_variant]") 
     check({arch, kernel, {.dtype = dtype, .head_dim = 512}});
     check({arch, kernel, {.dtype = dtype, .paged = true}});
     check({arch, kernel, {.dtype = dtype, .kv_dtype = DType::e4m3, .paged = true}});
+    check({arch, kernel, {.dtype = dtype, .kv_dtype = DType::e5m2, .paged = true}});
+    check({arch, kernel, {.dtype = DType::e4m3, .paged = true}});
   }
 }
 

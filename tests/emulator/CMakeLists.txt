@@ -9,6 +9,9 @@ target_compile_options(maskl_emulator PRIVATE -O2 -ftree-vectorize -fno-math-err
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   target_compile_options(maskl_emulator PRIVATE -march=native)
 endif()
+if(MASKL_PRECOMPILE)
+  target_precompile_headers(maskl_emulator PRIVATE machine/warp.hpp)
+endif()
 set_target_properties(maskl_emulator PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
                                                 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/emulator)
 
@@ -30,7 +33,7 @@ add_dependencies(test_emulator maskl_emulator)
 
 maskl_emulated_test(emulator "" test_emulator)
 maskl_emulated_test(emulated_sm_90 "" test_attention_gpu
-                    "[faults],[nan],[tiny],[packed],[paged]~[large],[decode]~[large],[dropout],the deterministic mode*,each backward tile*,dQ is right*,long rows need*,rows whose keys*,a score reads*")
+                    "[faults],[nan],[tiny],[packed],[paged]~[large],[decode]~[large],[dropout],[fp8]~[long]~[dims],[capacity]~[graph],the deterministic mode*,each backward tile*,dQ is right*,long rows need*,rows whose keys*,a score reads*")
 maskl_emulated_test(emulated_without_pools MASKL_EMULATOR_POOLS=0 test_attention_gpu "a packed batch*")
-maskl_emulated_test(emulated_sm_86 MASKL_EMULATOR_SM=86 test_attention_gpu "a packed batch*,one paged call*")
+maskl_emulated_test(emulated_sm_86 MASKL_EMULATOR_SM=86 test_attention_gpu "a packed batch*,e4m3 queries take logits*,one paged call*")
 maskl_emulated_test(emulated_sm_75 MASKL_EMULATOR_SM=75 test_attention_gpu "a packed batch*,one paged call*")

@@ -42,6 +42,7 @@ TEST_CASE("a kernel's mistake is a fault that names it") {
                                     {"reads_too_early", "race on shared address"},
                                     {"forgets_a_copy", "a copy that is still in flight"},
                                     {"miscounts_bytes", "lacks 0 of 1 arrivals and 64 bytes"},
+                                    {"skips_a_phase", "nothing has waited for the previous phase"},
                                     {"changes_a_source", "changed while it was in flight"},
                                     {"skips_a_fence", "no fence.proxy.async"},
                                     {"overwrites_an_operand", "a read by a wgmma"}}) {

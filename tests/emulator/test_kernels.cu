@@ -43,6 +43,15 @@ KERNEL(miscounts_bytes) {
   data[0] = words[1];
 }
 
+KERNEL(skips_a_phase) {
+  __shared__ Barrier done;
+  if (threadIdx.x != 0) return;
+  done.init(1);
+  done.arrive();
+  if (!errs) done.wait(0);
+  done.arrive();
+}
+
 KERNEL(changes_a_source) {
   __shared__ alignas(16) u32 words[16];
   __shared__ Barrier landed;

@@ -1,5 +1,5 @@
 // The input is "MASK" or "MASK@SCORE". It is refused with a diagnostic, or else it reaches CUDA source, and the passes
-// keep what the plain interpreter makes of it.
+// keep what the plain interpreter makes of it, and any call of it gets a sound schedule.
 #include <limits>
 
 #include "backends/cuda/backend.hpp"
@@ -7,6 +7,7 @@
 #include "compiler/passes/simplify.hpp"
 #include "fuzz.hpp"
 #include "passes/tile_machine.hpp"
+#include "schedules.hpp"
 #include "support/random_program.hpp"
 
 namespace maskl::test {
@@ -64,10 +65,13 @@ void check_bounds(const Compiled& compiled, std::mt19937_64& random) {
   require(proved == Block::partial || proved == judge.by_trial(tile), "a proof about a tile is true");
 }
 
-void check_source(const passes::Optimised& program, const char* kernel) {
-  const std::string source = cuda::emit(program, {.dtype = DType::bf16, .head_dim = 64}, {.kernel = kernel});
-  const std::string_view body = std::string_view(source).substr(source.find("namespace"));
-  require(body.find_first_of("#\\'") == std::string_view::npos, "no directive or escape reaches the source");
+void check_source(const std::string& source) {
+  const std::string_view body = std::string_view(source).substr(std::min(source.find("namespace"), source.size()));
+  require(body.find_first_of("#\\") == std::string_view::npos, "no directive or escape reaches the source");
+  for (std::size_t at = 0; (at = body.find('\'', at + 1)) != std::string_view::npos;) {
+    const std::size_t line = body.rfind('\n', at) + 1;
+    require(body.substr(line, at - line).find("//") != std::string_view::npos, "only a comment has an apostrophe");
+  }
   std::string open;
   for (const char letter : body) {
     if (letter == '(' || letter == '{') open += letter == '(' ? ')' : '}';
@@ -93,7 +97,13 @@ void compile(const Source& source, std::mt19937_64& random) {
   check_meaning(compiled, random);
   if (!options.fold_score_into_mask) check_bounds(compiled, random);
   require(!ir::print(compiled.optimised.graph, compiled.optimised.mask.value).empty(), "a mask can be printed");
-  check_source(compiled.optimised, std::array{"plan", "forward", "decode", "backward"}[kernel]);
+  check_source(cuda::emit(compiled.optimised, {.dtype = DType::bf16, .head_dim = 64},
+                          {.kernel = std::array{"plan", "forward", "decode", "backward"}[kernel]}));
+  if (kernel == 3) {
+    check_source(check_schedule(Compiled(source, params), &compiled.optimised, random));
+  } else {
+    check_source(check_schedule(compiled, nullptr, random));
+  }
 }
 
 void check_refusal(const Error& error, const Source& source) {

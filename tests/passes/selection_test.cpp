@@ -91,6 +91,18 @@ TEST_CASE("a list that does not bound the keys is no selection", "[selection]") 
   }
 }
 
+TEST_CASE("a table is a selection only where tiles would suit it badly", "[selection]") {
+  for (const char* mask : {"top[q, kv // 8] != 0", "window(3) || 0 != top[q // 2, kv >> 4]", "top[h, kv // 8] != 0"}) {
+    CAPTURE(mask);
+    CHECK(Selected(mask).selection.value().is_table);
+  }
+  for (const char* mask : {"top[q, kv] != 0", "top[q // 16, kv // 8] != 0", "top[b, kv // 8] != 0",
+                           "top[q, kv // 8] == 0", "top[kv // 8, q] != 0"}) {
+    CAPTURE(mask);
+    CHECK_FALSE(Selected(mask).selection);
+  }
+}
+
 TEST_CASE("a selection knows which rows share a list", "[selection]") {
   const auto heads = [](const char* mask) { return Selected(mask).selection.value().heads_per_list(24, 2); };
   CHECK(heads("kv in top[q]") == 12);

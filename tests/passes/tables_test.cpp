@@ -14,11 +14,16 @@ TEST_CASE("a read's class follows from its indices, whatever their spelling") {
       {"h, kv - q", "by diagonal"},
       {"h, q + n - kv", "by diagonal"},
       {"h, abs(3 * q - 3 * kv) // 5", "by diagonal"},
-      {"h, 2 * q - kv", "gathered for each pair"},
+      {"h, 2 * q - kv", "by a query's offset plus a key's"},
+      {"h, q // 14 - kv // 14 + 13, q % 14 - kv % 14 + 13", "by a query's offset plus a key's"},
+      {"(q // n - kv // n + n - 1) * (2 * n - 1) + q % n - kv % n + n - 1, h", "by a query's offset plus a key's"},
+      {"h, abs(q // 14 - kv // 14)", "gathered for each pair"},
+      {"h, q * kv", "gathered for each pair"},
       {"b, h // 2, q, kv", "a tile"},
       {"q - q_offset, kv - kv_offset", "a tile"},
-      {"kv, q", "gathered for each pair"},
-      {"q % 2, q, kv", "gathered for each pair"},
+      {"kv, q", "a tile"},
+      {"b % 4, q_start + q - q_offset, kv + n, h", "a tile"},
+      {"q % 2, q, kv", "by a query's offset plus a key's"},
   }));
   CAPTURE(index);
   const passes::Optimised program = passes::optimise(

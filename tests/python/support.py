@@ -99,6 +99,12 @@ def assert_output(got, expected):
     assert (got.double() - expected).norm() <= BOUNDS[got.dtype] * expected.norm()
 
 
+def assert_e4m3_output(got, expected):
+    """Of queries in e4m3, which only a GPU multiplies in that type."""
+    assert got.dtype == torch.bfloat16
+    assert (got.double() - expected).norm() <= (4e-2 if got.is_cuda else BOUNDS[got.dtype]) * expected.norm()
+
+
 def assert_attention(got, *args, **keywords):
     """Judges an output, or an output and its log-sum-exp, by `reference` on the other arguments."""
     out, lse = reference(*args, **keywords)

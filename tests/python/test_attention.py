@@ -9,6 +9,7 @@ import maskl
 import numpy as np
 import pytest
 import torch
+from maskl._torch import TORCH
 from support import assert_attention, causal, grid, ints, learned, no_new_kernels, on_gpu, qkv, raises, randn
 
 DOCUMENTS = "q >= kv && doc[q] == doc[kv]"
@@ -133,14 +134,21 @@ def test_a_stale_plan_is_refused_until_it_is_updated(device):
     assert_attention(attention(q, k, v, params=params, plan=plan), q, k, v, keep)
 
 
-def test_a_call_that_repeats_is_planned_once_and_any_other_anew(device):
-    attention, inputs = maskl.compile("q - kv < w && kv - q < 7"), qkv(device, 50)
-    for _ in range(2):
-        attention(*inputs, params={"w": 9})
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        assert torch.equal(attention(*inputs, params={"w": 9}), attention(*inputs, params={"w": np.int64(9)}))
-    assert "maskl.plan" not in {event.key for event in profile.key_averages()}
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_call_that_repeats_takes_no_memory_for_a_plan(device, trains, monkeypatch):
+    attention, inputs = maskl.compile("q - kv < w && kv - q < 7"), [x.requires_grad_(trains) for x in qkv(device, 50)]
+    taken, results, allocate = [], [], TORCH.allocate
+    monkeypatch.setattr(type(TORCH), "allocate", lambda _, q, size: taken[-1].append(size) or allocate(q, size))
+    for w in (9, 9, np.int64(9)):
+        taken.append([])
+        out = attention(*inputs, params={"w": w}, deterministic=True)
+        results.append((out, torch.autograd.grad(out, inputs, out) if trains else ()))
+    assert len(taken[2]) == len(taken[0]) - (2 if trains else 1)
+    torch.testing.assert_close(results[2], results[0], rtol=0, atol=0)
 
+
+def test_a_kept_plan_serves_no_other_call(device):
+    attention = maskl.compile("q - kv < w && kv - q < 7")
     in_memory = torch.tensor(0, device=device)
     for w, offset, length in product([9, 9.0, 20, in_memory], [0, 5], [50, 20]):
         q, k, v = qkv(device, length)
@@ -148,6 +156,11 @@ def test_a_call_that_repeats_is_planned_once_and_any_other_anew(device):
             in_memory.data += 1
             out = attention(q, k, v, params={"w": w}, q_offset=offset)
             assert_attention(out, q, k, v, lambda b, h, q, kv, w=w: (q - kv < w) & (kv - q < 7), q_offset=offset)
+
+    attention = maskl.compile("q - kv < left && kv - q < right")
+    for params in [{"left": 3, "right": 9}] * 3 + [{"right": 3, "left": 9}] * 3:
+        out = attention(q, k, v, params=params)
+        assert_attention(out, q, k, v, lambda b, h, q, kv, p=params: (q - kv < p["left"]) & (kv - q < p["right"]))
 
 
 def test_no_kept_plan_misses_a_table_by_which_the_score_masks(device):

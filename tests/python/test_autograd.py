@@ -164,6 +164,21 @@ def test_checkpointing_hides_no_update_of_a_plan(device, reentrant):
         other_thread.submit(lambda: step().sum().backward()).result()
 
 
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_backward_pass_that_raises_hides_no_update_from_the_next(device, reentrant):
+    inputs, params = learned(*qkv(device)), {"w": torch.tensor(30, device=device)}
+    plan = WINDOW.plan(*inputs, params=params)
+    step = partial(checkpoint, partial(WINDOW, params=params, plan=plan), use_reentrant=reentrant)
+    too_early = step(*inputs).sum()
+    plan.update()
+    q = inputs[0].clone()
+    q.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        step(q, *inputs[1:]).sum().backward()
+    with raises("argument", "updated between forward and backward"):
+        too_early.backward()
+
+
 @pytest.mark.parametrize("depth", [1, 2])
 def test_reentrant_checkpoints_may_be_differentiated_on_another_thread_as_on_a_gpu(depth):
     inputs, params = learned(*qkv("cpu")), {"w": torch.tensor(30)}

@@ -216,9 +216,9 @@ def test_each_query_keeps_its_own_block_and_its_best_earlier_ones(device, exampl
 
 def test_each_query_keeps_the_latent_tokens_that_the_indexer_ranks_first(device, example):
     selection = example("selection")
-    q, latent = randn(device, 1, 4, 90, 576), randn(device, 1, 1, 90, 576)
+    q, latent = learned(randn(device, 1, 4, 90, 576), randn(device, 1, 1, 90, 576))
     index_q, index_k, weights = (randn(device, 1, *shape).float().abs() for shape in ((3, 90, 8), (1, 90, 8), (3, 90)))
     affinity = torch.einsum("bhqd,bkd,bhq->bqk", index_q, index_k[:, 0], weights)
     dense = among_best(affinity, torch.ones(90, 90, dtype=torch.bool, device=device).tril(), 10)
     out = selection.attend_to_tokens(q, latent, selection.deepseek_tokens(index_q, index_k, weights, 10), 512)
-    assert_attention(out, q, latent, latent[..., :512], looked_up(dense))
+    assert_gradients(out, [q, latent], lambda q, k: reference(q, k, k[..., :512], looked_up(dense)))

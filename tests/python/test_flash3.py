@@ -1,7 +1,19 @@
 import pytest
 import torch
 from maskl import flash3
-from support import assert_attention, assert_gradients, causal, ints, learned, qkv, raises, randn, reference, turned
+from support import (
+    assert_attention,
+    assert_e4m3_output,
+    assert_gradients,
+    causal,
+    ints,
+    learned,
+    qkv,
+    raises,
+    randn,
+    reference,
+    turned,
+)
 
 
 def swapped(*tensors):
@@ -45,7 +57,8 @@ def test_descales_multiply_float8_inputs(device, shared, packed):
         for x, descale in zip(swapped(*inputs), descales, strict=True)
     ]
     assert out.dtype == torch.bfloat16
-    assert_attention(out.view(2, 30, 4, 64).transpose(1, 2), *scaled, None, lambda s, *_: 5 * torch.tanh(s / 5))
+    expected, _ = reference(*scaled, None, lambda s, *_: 5 * torch.tanh(s / 5))
+    assert_e4m3_output(out.view(2, 30, 4, 64).transpose(1, 2), expected)
     with raises("argument", r"k_descale must be float32 \[2, 2\]"):
         flash3.flash_attn_func(*inputs, k_descale=descales[0, 0])
 

@@ -125,10 +125,10 @@ def test_calls_follow_changes_to_captured_tensors(device, mode):
 
 
 def test_layers_share_one_plan():
-    blocks = create_block_mask(lambda b, h, q, kv: q == kv, 2, None, 1100, 1100, "cpu")
+    blocks = create_block_mask(lambda b, h, q, kv: q == kv, 2, None, 4100, 4100, "cpu")
     plans = []
     for _ in range(2):
-        flex_attention(*qkv("cpu", 1100, heads=2), block_mask=blocks)
+        flex_attention(*qkv("cpu", 4100, heads=2), block_mask=blocks)
         plans += [plan for _, plan in blocks._plans._plans.values()]
     assert len(plans) == 2 and plans[0] is plans[1]
 

@@ -158,6 +158,17 @@ def test_a_nan_in_a_masked_pair_reaches_no_gradient(device):
     assert_gradients(out, inputs, lambda q, k, v, gain: reference(q, k, v, causal, lambda s, *_: s * gain))
 
 
+def test_a_narrow_table_of_pairs_needs_no_wider_gradient(device, monkeypatch):
+    table = randn(device, 4, LENGTH, LENGTH).bfloat16()
+    q, k, v, narrow, wide = learned(*qkv(device), table, table.float())
+    backward, written = maskl._passes.backward, []
+    monkeypatch.setattr(maskl._passes, "backward", lambda *given: (written.append(given[-1][5]["t"]), backward(*given)))
+    for t in (narrow, wide):
+        maskl.attention(q, k, v, "causal", "score + t[h, q, kv]", params={"t": t}).square().sum().backward()
+    assert written[0].dtype == torch.bfloat16
+    assert (narrow.grad - wide.grad).norm() < 4e-3 * wide.grad.norm()
+
+
 def test_the_deterministic_mode_is_bitwise_repeatable(device):
     inputs = learned(*qkv(device, 700, batch=1, kv_heads=1))
     d_out = randn(device, *inputs[0].shape)

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from support import raises
-from transformers.masking_utils import create_causal_mask
+from transformers.masking_utils import create_bidirectional_mask, create_causal_mask
 
 maskl.hf.register()
 
@@ -202,6 +202,35 @@ def test_sinks_apply_under_either_name():
         torch.testing.assert_close(got.transpose(1, 2), maskl.attention(q, k, v, "causal", sinks=sinks))
 
 
+def test_each_row_may_have_a_sink_of_its_own():
+    *qkv, sinks = inputs = [torch.randn(2, 2, 9, dim, requires_grad=True) for dim in (16, 16, 16, 1)]
+    got, _ = transformers.AttentionInterface()["maskl"](torch.nn.Module(), *qkv, None, is_causal=False, sinks=sinks)
+    expected = (torch.cat([qkv[0] @ qkv[1].mT / 4, sinks], -1).softmax(-1)[..., :-1] @ qkv[2]).transpose(1, 2)
+    torch.testing.assert_close(*[(out, torch.autograd.grad(out.square().sum(), inputs)) for out in (got, expected)])
+
+
+def test_padding_serves_any_number_of_queries():
+    config = transformers.BertConfig(attn_implementation="maskl")
+    real = torch.arange(9) < torch.tensor([[9], [4]])
+    mask = create_bidirectional_mask(config, torch.empty(2, 9, 0), real)
+    q, (k, v) = torch.randn(2, 2, 5, 16), torch.randn(2, 2, 2, 9, 16)
+    got, _ = transformers.AttentionInterface()["maskl"](torch.nn.Module(), q, k, v, mask)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, real[:, None, None])
+    torch.testing.assert_close(got.transpose(1, 2), expected)
+
+
+def test_a_flag_that_only_eager_attention_has_ever_met_is_not_believed():
+    from transformers.models.bert.modeling_bert import BertSelfAttention
+    from transformers.models.bridgetower.modeling_bridgetower import BridgeTowerSelfAttention
+
+    x = torch.randn(1, 6, 24)
+    for layer_class, other in ((BridgeTowerSelfAttention, "eager"), (BertSelfAttention, "sdpa")):
+        layer = layer_class(transformers.BertConfig(hidden_size=24, attn_implementation="maskl"), is_causal=True).eval()
+        got = layer(x)[0]
+        layer.config._attn_implementation = other
+        torch.testing.assert_close(got, layer(x)[0])
+
+
 @pytest.mark.parametrize("name", SPARSE)
 def test_models_that_choose_their_keys_match_eager(name):
     pair = Pair(name, **SMALL | SPARSE[name])
@@ -306,8 +335,6 @@ def test_a_users_text_is_never_dropped():
 @pytest.mark.parametrize("mask", [None, "causal && (kv % 7 == 0 || window(3))"])
 def test_continuous_batching_gives_the_tokens_of_generate(mask):
     pytest.importorskip("psutil")
-    if "paged|sdpa" not in transformers.AttentionInterface():
-        pytest.skip("this transformers lets generate_batch use only its own implementations")
     pair = Pair("gemma2")
     pair.ours.get_input_embeddings().weight.data *= 0.1  # or it only repeats its last token
     maskl.hf.set_attention(pair.ours, mask)
@@ -315,11 +342,9 @@ def test_continuous_batching_gives_the_tokens_of_generate(mask):
     prompts = [pair.tokens[0], pair.tokens[1, :9]]
     expected = [pair.ours.generate(each[None], settings)[0, len(each) :].tolist() for each in prompts]
     sizes = transformers.ContinuousBatchingConfig(num_blocks=16, block_size=16, max_batch_tokens=32)
-    pair.ours.set_attn_implementation("paged|maskl")
     got = pair.ours.generate_batch([each.tolist() for each in prompts], settings, sizes, progress_bar=False)
     assert [each.generated_tokens for each in got.values()] == expected
-    with raises("argument", "generate_batch"):
-        pair.ours(pair.tokens)
+    assert pair.ours.config._attn_implementation == "maskl"
     maskl.hf.set_attention(pair.ours, "prefix(4)")
     refused = pair.ours.generate_batch([prompts[1].tolist()], settings, sizes, progress_bar=False)
     assert not any(each.generated_tokens for each in refused.values())

@@ -1,5 +1,7 @@
 """The package as a new process sees it, and the examples in the manual."""
 
+import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -39,6 +41,16 @@ def test_the_package_carries_masklc():
     launch = "from maskl._masklc import main; main()"
     assert maskl.__version__ in python(launch, "--version").stdout
     assert python(launch, "check", "q >=").returncode == 1
+
+
+def test_every_public_name_is_in_the_reference_with_a_docstring():
+    page = (ROOT / "tools/docs/python.rst").read_text()
+    found = [getattr(maskl, name) for name in re.findall(r"auto(?:function|class):: maskl\.(\w+)$", page, re.MULTILINE)]
+    for module in map(importlib.import_module, re.findall(r"automodule:: (\S+)", page)):
+        found += [getattr(module, name) for name in module.__all__]
+    exported = re.findall(r"import (\w+) as \1$", inspect.getsource(maskl), re.MULTILINE)
+    assert [name for name in exported if f"maskl.{name}\n" not in page] == []
+    assert [each for each in found if not each.__doc__] == []
 
 
 @pytest.mark.parametrize(

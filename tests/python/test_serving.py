@@ -4,8 +4,21 @@ import math
 from itertools import pairwise
 
 import maskl
+import pytest
 import torch
-from support import assert_attention, assert_output, causal, ints, no_new_kernels, on_gpu, qkv, raises, randn, reference
+from support import (
+    assert_attention,
+    assert_e4m3_output,
+    assert_output,
+    causal,
+    ints,
+    no_new_kernels,
+    on_gpu,
+    qkv,
+    raises,
+    randn,
+    reference,
+)
 
 
 def as_batch(packed):
@@ -55,17 +68,30 @@ def test_a_paged_cache_matches_its_gathered_pages(device):
     )
 
 
-def test_fp8_pages_are_scaled(device):
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_fp8_pages_are_scaled(device, dtype):
     cache = PagedCache(device)
-    k, v = cache.k.to(torch.float8_e4m3fn), cache.v.to(torch.float8_e4m3fn)
+    k, v = cache.k.to(dtype), cache.v.to(dtype)
     v_scale = torch.tensor([0.5, 3.0], device=device)
     out = maskl.attention(cache.q, k, v, "causal", k_scale=0.75, v_scale=v_scale, **cache.options)
     assert_output(out, cache.expected(k.float() * 0.75, v.float() * v_scale[:, None, None]))
 
 
-def test_sinks_join_the_softmax(device):
+def test_e4m3_queries_are_scaled_by_sequence_and_give_bfloat16(device):
+    q, k, v = (each.to(torch.float8_e4m3fn) for each in qkv(device, 70))
+    scales = {name: torch.rand(2, 1, device=device) + 0.5 for name in ("q_scale", "k_scale", "v_scale")}
+    scaled = [each.double() * scale[..., None, None] for each, scale in zip((q, k, v), scales.values(), strict=True)]
+    assert_e4m3_output(maskl.attention(q, k, v, "causal", **scales), reference(*scaled, causal)[0])
+    with raises("argument", r"'q_scale' must broadcast to \[batch, kv_heads\] = \[2, 2\]; got \[4\]"):
+        maskl.attention(q, k, v, q_scale=torch.ones(4, device=device))
+    with raises("argument", "'q' holds e4m3, so 'k' must too"):
+        maskl.attention(q, k.bfloat16(), v.bfloat16())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sinks_join_the_softmax(device, dtype):
     q, k, v = qkv(device)
-    sinks = torch.randn(4, device=device)
+    sinks = torch.randn(4, device=device, dtype=dtype)
     assert_attention(maskl.attention(q, k, v, "causal", sinks=sinks, return_lse=True), q, k, v, causal, sinks=sinks)
 
 
@@ -126,3 +152,30 @@ def test_a_plan_lives_in_torchs_memory_and_calls_leave_none_behind(device):
     attention(q, k, v, plan=attention.plan(q, k, v))
     after = torch.cuda.memory_stats()
     assert 2 <= after["allocation.all.allocated"] - before[0] <= after["allocation.all.freed"] - before[1]
+
+
+def test_one_plan_serves_every_batch_within_its_capacity(device):
+    cache, attention = PagedCache(device), maskl.compile("window(width[b])")
+    sizes = {"heads": 4, "kv_heads": 2, "head_dim": 64, "batch": 5, "max_q_len": 1, "max_kv_len": 999, "page_size": 16}
+    shapes = {"width": torch.empty(5, dtype=torch.int32, device="meta")}
+    capacity = maskl.Capacity(dtype=cache.q.dtype, device=device, params=shapes, **sizes)
+    home, scratch = (
+        torch.empty(size(capacity), dtype=torch.uint8, device=device)
+        for size in (attention.plan_bytes_for, attention.workspace_bytes_for)
+    )
+    plan, params = attention.plan_for(capacity, workspace=home), {"width": ints(device, [100] * 5)}
+    expected = cache.expected(cache.k, cache.v, 100)
+    for batch in (2, 1):
+        step = {
+            "params": params,
+            "page_table": cache.table[:batch],
+            "kv_lens": cache.lengths[:batch],
+            "q_offset": "end",
+        }
+        plan.update(**step)
+        assert_output(
+            attention(cache.q[:batch], cache.k, cache.v, plan=plan, workspace=scratch, **step), expected[:batch]
+        )
+    plan.check()
+    with raises("argument", "made with 'width' as"):
+        plan.update(params={"width": params["width"][:1]})

@@ -75,6 +75,7 @@ MASKS = {
     ),
     "shapes": lambda b, h, q, kv: DOC[h.new_zeros(h.shape), q] + DOC[b].shape[0] // len(TOP[b, q]) > kv,
     "a number and a tensor as bounds": lambda b, h, q, kv: q.clamp(4, 9) + torch.clamp(q, ONE * 3, kv) > 14,
+    "a bound below the dtype's range": lambda b, h, q, kv: BYTES[q].clamp(-100, 200) > BYTES[kv],
     "in place": in_place,
     "true division": lambda b, h, q, kv: (q / 4 >= kv / 3) ^ (7 / (kv + 1) > ONE / (q + 1) + THIRD),
     "floors": lambda b, h, q, kv: ((q - kv) // -5 == (kv - q) % -3) | (17 // (q + 1) > 50 % (kv + 1)),
@@ -191,6 +192,10 @@ SCORES = {
     "rows that decompose": lambda s, b, h, q, kv: (
         (PLACES[q] * s).logsumexp(0) + F.hardtanh(PLACES[kv]).sum() + (PLACES[:2] @ PLACES[q]).softmax(0)[1]
     ),
+    "a row times a matrix": lambda s, b, h, q, kv: (
+        ((PLACES[q] * s) @ PLACES[:2].T).tanh().sum() + F.linear(PLACES[kv], PLACES[:2], GATE[:2])[1]
+    ),
+    "a flat index": lambda s, b, h, q, kv: s * torch.take(PLACES, q + kv - 30),
     "an embedding": lambda s, b, h, q, kv: s + F.embedding((q - kv).abs(), PLACES, padding_idx=2)[h],
 }
 

@@ -17,8 +17,11 @@ def on_whole_tensors(function, *arguments):
 
 
 def under_vmap(function, *arguments):
-    with TransformGetItemToIndex():
-        return torch.vmap(function)(*[each.flatten() for each in arguments]).view(arguments[0].shape)
+    try:
+        with TransformGetItemToIndex():
+            return torch.vmap(function)(*[each.flatten() for each in arguments]).view(arguments[0].shape)
+    except RuntimeError:  # torch 2.10 cannot map a subscript that has more than tensors
+        return on_each_pair(function, *arguments)
 
 
 def assert_mask_is_torchs(mask_mod, note="", evaluate=under_vmap):

@@ -2,6 +2,7 @@
 # Builds the fuzz targets of tests/fuzz under ASan and UBSan, and runs them. The input of a finding is saved, and the
 # target runs it again when given that file.
 #   tools/checks/fuzz.sh                       a brief run from a fixed seed, as CI does
+#   tools/checks/fuzz.sh --build               only builds for that
 #   tools/checks/fuzz.sh SECONDS [TARGET...]   that much CPU time for each, on a corpus that grows from run to run
 source "$(dirname "$0")/../scripts/common.sh"
 
@@ -9,11 +10,13 @@ seconds=${1:-} targets=("${@:2}")
 ((${#targets[@]})) || targets=(language bindings stored)
 
 # A brief run takes less time than optimising would.
-if [[ -z $seconds ]]; then folder=$build/fuzz-brief level=-O0; else folder=$build/fuzz level=-O1; fi
-need clang libclang-rt-dev
+if [[ -z ${seconds#--build} ]]; then folder=$build/fuzz-brief level=-O0; else folder=$build/fuzz level=-O1; fi
+need clang libclang-rt-dev lld
 MASKL_BUILD_DIR=$folder CC=clang CXX=clang++ tools/build.sh -DMASKL_FUZZ=ON -DMASKL_CPU=OFF -DCMAKE_BUILD_TYPE=Fuzz \
+  -DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld \
   -DCMAKE_CXX_FLAGS_FUZZ="$level -gline-tables-only -D_GLIBCXX_ASSERTIONS -fsanitize=address,undefined,fuzzer-no-link \
 -fno-sanitize-recover=all" "${targets[@]/#/fuzz_}"
+[[ $seconds != --build ]] || exit 0
 
 # libFuzzer's own limit counts the time in which a busy machine does other work.
 stop_after_cpu_time() {

@@ -9,11 +9,17 @@ export MASKL_NVRTC_DIR=${1:-$PWD/.deps/nvrtc-12.8/nvidia/cuda_nvrtc/lib}
 # MaskL would go on to another.
 compgen -G "$MASKL_NVRTC_DIR/libnvrtc.so.1[23]" >/dev/null || { echo "There is no NVRTC in $MASKL_NVRTC_DIR" >&2 && exit 1; }
 
+nvdisasm=.deps/nvdisasm/nvidia/cu13/bin/nvdisasm
+[[ -x $nvdisasm ]] || unpack_wheels .deps/nvdisasm 'nvidia-cuda-nvdisasm==13.2.*'
+
 status=0
-# try KERNEL HEAD_DIM MASK [FLAG...]: the library warns of a serialised kernel, so any message fails.
+# try KERNEL HEAD_DIM MASK [FLAG...]: the library warns of a serialised kernel, so any message fails. In the SASS, only
+# a product that ends its group names gsb0, and in a serialised kernel each does.
 try() {
-  local said
-  said=$("$build/bin/masklc" emit cubin --arch sm_90a -o /dev/null --kernel "$1" --head-dim "${@:2}" 2>&1) || status=1
+  local said cubin=$build/serialisation.cubin
+  said=$("$build/bin/masklc" emit cubin --arch sm_90a -o "$cubin" --kernel "$1" --head-dim "${@:2}" 2>&1) || status=1
+  $nvdisasm -c "$cubin" | awk '/GMMA/ && !/gsb0/ { overlaps = 1 } END { exit !overlaps }' ||
+    said+=" every product in its SASS is waited for"
   [[ -z $said ]] || status=1
   echo "$*: ${said:-ok}"
 }

@@ -21,6 +21,7 @@ function(maskl_layer name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
   add_library(maskl_${name} STATIC ${sources})
   target_link_libraries(maskl_${name} PUBLIC ${ARGN})
+  maskl_reuse_headers(maskl_${name} library)
 endfunction()
 
 # maskl_embed(TARGET FUNCTION FOLDER PATTERN...) defines maskl::FUNCTION(), which returns those files' names and text.

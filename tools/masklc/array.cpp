@@ -17,14 +17,6 @@ using maskl::experimental::convert;
 
 constexpr std::int64_t elements_per_task = 1 << 16;
 
-/// For magnitudes up to 448.
-std::uint8_t nearest_e4m3(float value) {
-  constexpr int least_exponent = -6, mantissa_bits = 3;
-  const int exponent = std::max(std::ilogb(value), least_exponent);
-  const long steps = std::lrint(std::ldexp(std::abs(value), mantissa_bits - exponent));
-  return static_cast<std::uint8_t>((value < 0 ? 0x80 : 0) + ((exponent - least_exponent) << mantissa_bits) + steps);
-}
-
 }  // namespace
 
 std::string to_text(const Shape& shape) {
@@ -76,11 +68,7 @@ Array Array::normal(DType dtype, Shape shape, std::uint64_t seed) {
       values[index - begin] = radius * std::cos(angle);
       values[index - begin + 1] = radius * std::sin(angle);
     }
-    if (dtype == DType::e4m3) {
-      std::transform(values.begin(), values.end() - 1, array.data<std::uint8_t>() + begin, nearest_e4m3);
-    } else {
-      convert(values.data(), DType::f32, array.address_of(begin), dtype, end - begin);
-    }
+    convert(values.data(), DType::f32, array.address_of(begin), dtype, end - begin);
   });
   return array;
 }

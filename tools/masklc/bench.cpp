@@ -42,7 +42,7 @@ class Workload {
         q_(normal(call.dtype, sizes_.q(), 0), call.device),
         k_(normal(call.kv_dtype, sizes_.k(), 1), call.device),
         v_(normal(call.kv_dtype, sizes_.v(), 2), call.device),
-        out_({call.dtype, tokens_first(sizes_.out())}, call.device) {
+        out_({output_dtype(call.dtype), tokens_first(sizes_.out())}, call.device) {
     call.inputs.q = heads_first(q_.view());
     call.inputs.k = heads_first(k_.view());
     call.inputs.v = heads_first(v_.view());

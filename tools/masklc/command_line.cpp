@@ -122,11 +122,20 @@ class Flags {
            "Whether a text table's first row and column are labels, where its numbers leave that open");
   }
 
+  void cache_dtype() {
+    const auto add = [&](DType dtype, const std::string& help) {
+      const auto store = [&chosen = options_.kv_dtype, dtype] { chosen = dtype; };
+      return command_.add_flag_callback(std::string("--") + maskl::name_of(dtype), store, help)->group(group_);
+    };
+    CLI::Option* e4m3 = add(DType::e4m3, "Keys and values are 8-bit floats");
+    add(DType::e5m2, "The same, with more range and less precision")->excludes(e4m3);
+  }
+
   void signature() {
     group_ = "Shapes";
     count("--head-dim", options_.head_dim, 1, most_dims, "The size of a query or key (128)");
     count("--value-dim", options_.value_dim, 1, most_dims, "The size of a value (--head-dim)");
-    choice("--dtype", "bf16|fp16|fp32", options_.dtype,
+    choice("--dtype", "bf16|fp16|fp32|e4m3", options_.dtype,
            {{"bf16", DType::bf16},
             {"bfloat16", DType::bf16},
             {"fp16", DType::f16},
@@ -134,7 +143,8 @@ class Flags {
             {"float16", DType::f16},
             {"fp32", DType::f32},
             {"f32", DType::f32},
-            {"float32", DType::f32}},
+            {"float32", DType::f32},
+            {"e4m3", DType::e4m3}},
            "The type of q, k and v (that of the files, else bf16; fp32 when running on the CPU)");
   }
 
@@ -151,7 +161,7 @@ class Flags {
     text("--lens", "LIST", options_.lens, "Each sequence's queries and keys: a list or a file");
     text("--q-lens", "LIST", options_.q_lens, "Each sequence's queries (--lens)");
     text("--kv-lens", "LIST", options_.kv_lens, "Each sequence's keys (--lens)");
-    flag("--e4m3", options_.e4m3, "Keys and values are 8-bit floats");
+    cache_dtype();
     flag("--sinks", options_.sinks, "Give each head a sink logit of 0");
     flag("--batch-invariant", options_.batch_invariant, "Make each sequence's result independent of its batch");
   }
@@ -255,7 +265,8 @@ class CommandLine {
                                   {"cubin", Format::cubin},
                                   {"llvm", Format::llvm}};
     flags.choice("FORMAT", "ir|cuda|ptx|cubin|llvm", options_.emit.format, formats, "What to print")->required();
-    flags.text("--kernel", "NAME", options_.emit.kernel, "forward, decode, latent, gather, backward or plan (forward)");
+    flags.text("--kernel", "NAME", options_.emit.kernel,
+               "forward, decode, latent, gather, backward, table_gradient or plan (forward)");
     flags.text("--arch", "NAME", options_.emit.arch, "The GPU to compile for (sm_90a)");
     flags.flag("--trace", options_.trace, "With ir, also list the simplifier's rewrites");
     flags.output("FILE", "Write the code there");
@@ -329,7 +340,7 @@ class CommandLine {
     flags.choice("--layout", "contiguous|paged|both", options_.paged,
                  {{"contiguous", false}, {"paged", true}, {"both", std::nullopt}},
                  "How keys and values lie; packed ones are contiguous (both; with --backward, contiguous)");
-    flags.flag("--e4m3", options_.e4m3, "Keys and values are 8-bit floats");
+    flags.cache_dtype();
   }
 
   void add_housekeeping_commands() {

@@ -54,7 +54,7 @@ Report export_bundle(const Options& options) {
   const Program program(options);
   const Sizes sizes = sizes_of(options, 0);
   const DType dtype = options.dtype.value_or(DType::bf16);
-  const DType kv_dtype = options.e4m3 ? DType::e4m3 : dtype;
+  const DType kv_dtype = options.kv_dtype.value_or(dtype);
   const std::vector<ParamType> types = parameter_types(program, options);
 
   Report report;

@@ -14,7 +14,9 @@ Gradients::Gradients(const Call& call, const Array& d_out, bool token_major)
     const Binding* binding = call.problem.program.find(name);
     const Array* array = binding != nullptr ? std::get_if<Array>(&binding->value) : nullptr;
     const Shape shape = array != nullptr ? array->shape() : Shape();
-    written_.emplace_back("d_" + name, Resident({maskl::DType::f32, shape}, call.device));
+    // A gradient that is coarser than q would miss the bound that --verify takes from q.
+    const bool is_like_q = array != nullptr && array->dtype() == call.dtype;
+    written_.emplace_back("d_" + name, Resident({is_like_q ? call.dtype : maskl::DType::f32, shape}, call.device));
   }
 }
 

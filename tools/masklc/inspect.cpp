@@ -87,7 +87,7 @@ Report emit(const Options& options) {
   request.signature = {.dtype = options.dtype.value_or(request.signature.dtype),
                        .head_dim = static_cast<int>(sizes.head_dim),
                        .value_dim = static_cast<int>(sizes.value_dim),
-                       .kv_dtype = options.e4m3 ? std::optional(maskl::DType::e4m3) : std::nullopt,
+                       .kv_dtype = options.kv_dtype,
                        .paged = sizes.keys.layout == Layout::paged,
                        .params = program.bound_types(),
                        .dropout = options.dropout > 0,

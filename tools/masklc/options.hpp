@@ -63,7 +63,8 @@ struct Options {
   std::optional<Layout> layout, q_layout;
   std::optional<std::int64_t> page_size;
   std::string lens, q_lens, kv_lens;
-  bool e4m3 = false, sinks = false, batch_invariant = false;
+  std::optional<maskl::DType> kv_dtype;
+  bool sinks = false, batch_invariant = false;
 
   // export
   std::vector<std::string> types, archs;

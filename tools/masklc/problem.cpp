@@ -79,7 +79,7 @@ Call::Call(const Problem& posed, Device where, std::optional<DType> element)
     : problem(posed),
       device(where),
       dtype(element.value_or(posed.options.dtype.value_or(on_gpu() ? DType::bf16 : DType::f32))),
-      kv_dtype(posed.options.e4m3 ? DType::e4m3 : dtype),
+      kv_dtype(posed.options.kv_dtype.value_or(dtype)),
       run_options{.check_reads = posed.options.check_reads,
                   .batch_invariant = posed.options.batch_invariant,
                   .threads = posed.options.threads,

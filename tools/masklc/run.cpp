@@ -76,7 +76,8 @@ Report attend(const Problem& problem, const std::optional<Operands>& given, mask
   std::optional<Progress> progress("running attention");
   const Operands operands = given ? *given : random_operands(problem.sizes, call.dtype, options.seed);
   const Resident q(operands.q, device), k(operands.k, device), v(operands.v, device);
-  const Resident out({call.dtype, problem.sizes.out()}, device), lse({DType::f32, problem.sizes.lse()}, device);
+  const Resident out({output_dtype(call.dtype), problem.sizes.out()}, device),
+      lse({DType::f32, problem.sizes.lse()}, device);
   call.inputs.q = q.view();
   call.inputs.k = k.view();
   call.inputs.v = v.view();
@@ -95,7 +96,7 @@ Report attend(const Problem& problem, const std::optional<Operands>& given, mask
   if (verifying) verify(problem, operands, result, sums, report);
   if (!options.backward) return report;
 
-  const Array d_out = Array::normal(call.dtype, problem.sizes.out(), random_bits(options.seed, 3));
+  const Array d_out = Array::normal(result.dtype(), problem.sizes.out(), random_bits(options.seed, 3));
   if (verifying) keep_only_verified_rows(problem, d_out);
   const Gradients gradients(call, d_out);
   problem.program.attention.backward(call.inputs, {.out = out.view(), .lse = lse.view()}, gradients.on_device(),

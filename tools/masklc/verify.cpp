@@ -17,6 +17,7 @@ using maskl::experimental::RowIndex;
 constexpr double infinity = std::numeric_limits<double>::infinity();
 
 double accuracy_bound(maskl::DType dtype) {
+  if (dtype == maskl::DType::e4m3) return 4e-2;
   return dtype == maskl::DType::bf16 ? 4e-3 : dtype == maskl::DType::f16 ? 6e-4 : 1e-5;
 }
 
@@ -113,7 +114,7 @@ void verify(const Problem& problem, const Operands& operands, const Array& out, 
 
   const auto worst = std::ranges::max_element(errors, {}, &Errors::out);
   const auto worst_lse = std::ranges::max_element(errors, {}, &Errors::lse);
-  const double bound = problem.options.tolerance.value_or(accuracy_bound(out.dtype()));
+  const double bound = problem.options.tolerance.value_or(accuracy_bound(operands.q.dtype()));
   const bool passed = worst->out <= bound && worst_lse->lse <= bound;
   report.line("verify", "{}: error {:.2e} in the worst head and {:.2e} in LSE, bound {:.0e}, on {} rows of each head",
               passed ? "passed" : "FAILED", worst->out, worst_lse->lse, bound,

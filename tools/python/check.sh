@@ -1,7 +1,7 @@
 #!/bin/bash
 # Builds the Python package, checks its types and runs its tests, in a virtual environment under .deps/python.
-#   tools/python/check.sh [BUILD_DIR]
-#   tools/python/check.sh --install     only makes the environment
+#   tools/python/check.sh [--install | --build | --built]     stops after making the environment, or after building; or
+#                                                             takes the package as it is
 source "$(dirname "$0")/../scripts/common.sh"
 
 venv=$PWD/.deps/python
@@ -18,14 +18,10 @@ if ! cmp -s $requirements "$venv/installed.txt"; then
 fi
 [[ ${1:-} == --install ]] && exit
 
-build=${1:-$build}
-MASKL_BUILD_DIR=$build tools/build.sh -DMASKL_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python" maskl_python
+[[ ${1:-} == --built ]] || tools/build.sh -DMASKL_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python" maskl_python
+[[ ${1:-} == --build ]] && exit
 
 say "mypy and pytest"
 unset PYTHONDONTWRITEBYTECODE  # uv installs no bytecode, and several tests import torch anew
-"$venv/bin/mypy" &
-mypy=$!
-status=0
-PYTHONPATH=$(realpath "$build")/python "$venv/bin/python" -m pytest -q tests/python || status=$?
-wait $mypy
-exit $status
+run_pytest() { PYTHONPATH=$(realpath "$build")/python "$venv/bin/python" -m pytest -q tests/python; }
+side_by_side run_pytest "$venv/bin/mypy"

@@ -39,8 +39,10 @@ def recipes(build: Path) -> dict[Path, Recipe]:
     for entry in json.loads((build / "compile_commands.json").read_text()):
         words = shlex.split(entry["command"])
         output = words.index("-o")
-        # The optimisation level means nothing here, and clang-tidy is not to repeat the compiler's warnings.
-        flags = tuple(word for word in words[1:output] if not re.match(r"-O|-W(?!p,)", word))
+        # The optimisation level means nothing here, and clang-tidy is not to repeat the compiler's warnings, nor can it
+        # read GCC's precompiled headers.
+        ignored = r"-O|-W(?!p,)|-include$|.*/cmake_pch\.hxx$"
+        flags = tuple(word for word in words[1:output] if not re.match(ignored, word))
         source = Path(entry["file"]).resolve()
         if source.is_relative_to(Path.cwd()):
             target = words[output + 1].partition(".dir/")[0]
@@ -96,17 +98,18 @@ def main() -> int:
 
     known = recipes(args.build)
     groups: dict[Recipe, list[Path]] = defaultdict(list)
-    unbuilt: list[Path] = []
+    unbuilt: list[tuple[Recipe, list[Path]]] = []
     for source in sorted(source.resolve() for source in args.sources):
         recipe = device_recipe(source) if source.suffix == ".cuh" else known.get(source)
-        (groups[recipe] if recipe else unbuilt).append(source)
+        if recipe:
+            groups[recipe].append(source)
+        else:  # This build leaves it out, so it borrows a neighbour's flags.
+            neighbour = max(known, key=lambda other: len(os.path.commonpath([other, source])))
+            unbuilt.append((known[neighbour], [source]))
 
     with ThreadPoolExecutor(args.jobs) as pool:
-        joined = [pool.submit(check, *group) for group in sorted(groups.items(), key=lambda group: -len(group[1]))]
-        # For a file that this build leaves out, clang-tidy borrows a neighbour's flags.
-        alone = [pool.submit(run_tidy, "-p", args.build, "--extra-arg=-w", source) for source in unbuilt]
-        findings = [finding for job in joined for finding in job.result()]
-        findings += [finding for job in alone if (finding := job.result())]
+        units = sorted([*groups.items(), *unbuilt], key=lambda unit: -len(unit[1]))
+        findings = [finding for job in [pool.submit(check, *unit) for unit in units] for finding in job.result()]
     sys.stdout.writelines(dict.fromkeys(findings))
     print(f"clang-tidy checked {len(args.sources)} files: {'FAILED' if findings else 'no findings'}")
     return int(bool(findings))

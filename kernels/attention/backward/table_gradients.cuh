@@ -1,5 +1,6 @@
 // How the gradients of a score's reads leave a warp's pairs. What a read's index depends on tells which pairs share an
-// element, and those are summed on chip. A square is 16 keys by 16 queries, or eight of a thread's accumulators.
+// element, and those are summed on chip. A square is 16 keys by 16 queries, or eight of a thread's accumulators. Most
+// reads by query and key are left to tables/kernel.cuh.
 #pragma once
 
 #include "attention/backward/lane.cuh"
@@ -42,11 +43,6 @@ struct SquareDiagonals {
   Lane lane;
 
   MASKL_INLINE i32 mine() const { return 8 * (lane.index % 4 - 1) - lane.index / 4; }
-  /// The lane that has the diagonal of this thread's accumulator i.
-  MASKL_INLINE i32 lane_of(i32 i) const {
-    const i32 from_first = lane.column(bit_of_accumulator(i)) - lane.row(row_of_accumulator(i)) + 15;
-    return 4 * (7 - from_first % 8) + from_first / 8;
-  }
 
   MASKL_INLINE float sum(const float* square) const {
     float by_eights[4] = {};
@@ -83,7 +79,22 @@ class ReadGradient {
   MASKL_INLINE ReadGradient(const ExactSums& sums, const typename Score::Data& data, const PlaceOfPairs& place)
       : sums_(sums), data_(data), place_(place), head_(Score::head(data, place.c)) {}
 
-  /// For any reach but a pair's or a tile's. `first` is the square's first accumulator.
+  /// A square may come a pair at a time.
+  MASKL_INLINE void add_pair(i32 i, float weight, float d_score, float by_read) {
+    if constexpr (reach == Reach::query || reach == Reach::distance) {
+      square_[i] = if_weighted(weight, d_score * by_read);
+    } else {
+      // Left to itself, the compiler keeps all the conditions until the sum is needed.
+      asm volatile("{ .reg .pred p; setp.eq.f32 p, %1, 0f00000000; @!p fma.rn.f32 %0, %2, %3, %0; }"
+                   : "+f"(rows_[row_of_accumulator(i)])
+                   : "f"(weight), "f"(d_score), "f"(by_read));
+    }
+  }
+  MASKL_INLINE void end_square(i32 first) {
+    if constexpr (reach == Reach::query || reach == Reach::distance) add_square(first, square_);
+  }
+
+  /// For any reach but a pair's. `first` is the square's first accumulator.
   MASKL_INLINE void add_square(i32 first, const float* amounts) {
     if constexpr (reach == Reach::query) {
       float columns[4];
@@ -112,22 +123,24 @@ class ReadGradient {
         return add(at(0, 0), rows_[0] + rows_[1]);
       }
     }
-    if constexpr (reach == Reach::tile) {
-      if (sums_.digits == nullptr) return add_tile(amounts);
-    }
-    if constexpr (reach == Reach::head || reach == Reach::key) {
+    if constexpr (reach == Reach::query && count % (2 * square_accumulators) == 0) {
+      // Additions take branches, which would keep the shuffles of one sum from hiding under another's.
+      float sums[count / (2 * square_accumulators)];
 #pragma unroll
-      for (i32 first = 0; first < count; first += square_accumulators) add_square(first, amounts + first);
-    } else {
-#pragma unroll(reach == Reach::query || reach == Reach::distance ? count : 1)
+      for (i32 i = 0; i < count; i += 2 * square_accumulators)
+        sums[i / (2 * square_accumulators)] = column_sum(amounts + i);
+#pragma unroll
+      for (i32 i = 0; i < count; i += 2 * square_accumulators)
+        add(at(0, 2 * i + lane_.column(lane_.index / 4)), sums[i / (2 * square_accumulators)]);
+    } else if constexpr (reach == Reach::pair) {
+#pragma unroll 1
       for (i32 first = 0; first < count; first += square_accumulators) {
-        if constexpr (reach == Reach::tile || reach == Reach::pair) {
-          add_square_of_pairs(first, amounts);
-        } else {
-          add_square(first, amounts);
-        }
+        add_square_of_pairs(first, amounts);
         rotate<square_accumulators>(amounts);
       }
+    } else {
+#pragma unroll
+      for (i32 first = 0; first < count; first += square_accumulators) add_square(first, amounts + first);
     }
   }
 
@@ -156,34 +169,15 @@ class ReadGradient {
     run_.add(sums_, one.gradient, applies_slope ? weighted(amount, one.by_read) : amount);
   }
 
-  template <i32 count>
-  MASKL_INLINE void add_tile(const float (&amounts)[count]) const {
-    const Context& c = place_.c;
-    const auto tile = Score::tile_view(data_, c, c.sequence.q.offset + place_.first_query + lane_.column(0),
-                                       c.sequence.kv.offset + place_.first_key + lane_.row(0));
-    const float slope = at(0, 0).by_read;
-    const auto add = [&](const float* sum, i32 i) {
-      asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(amounts[i] * slope));
-    };
-    // An addition under a condition takes a branch, so strips that lie wholly inside the table have their own code.
-    const bool is_inside =
-        u64{tile.first_query} + (2 * count - 7) < tile.queries && u64{tile.first_key} + 8 < tile.keys;
-    if (__all_sync(all_lanes, is_inside) != 0) {
-      const float* sums = tile.gradient + (u64{tile.first_query} * tile.keys + tile.first_key);
+  /// Two squares have a column for each lane.
+  MASKL_INLINE float column_sum(const float* amounts) const {
+    float columns[8];
 #pragma unroll
-      for (i32 bit = 0; bit < count / 2; ++bit) {
-        add(sums, accumulator_of(0, bit));
-        add(sums + 8, accumulator_of(1, bit));
-        sums = opaque(sums + u64{tile.keys} * (bit % 2 == 0 ? 1 : 7));
-      }
-      return;
-    }
-#pragma unroll
-    for (i32 i = 0; i < count; ++i) {
-      const i32 bit = bit_of_accumulator(i), key = 8 * row_of_accumulator(i);
-      const u32 row = tile.row(8 * (bit / 2) + bit % 2);
-      if (row < tile.entries(key).len) add(tile.gradient + (u64{row} * tile.keys + tile.column(key)), i);
-    }
+    for (i32 bit = 0; bit < 8; ++bit) columns[bit] = amounts[accumulator_of(0, bit)] + amounts[accumulator_of(1, bit)];
+    fold<8>(lane_, columns, 16);
+    fold<4>(lane_, columns, 8);
+    fold<2>(lane_, columns, 4);
+    return columns[0];
   }
 
   /// Whether all diagonals read one element, as those beyond a clamp do.
@@ -198,26 +192,12 @@ class ReadGradient {
     return __all_sync(all_lanes, is_alike) != 0;
   }
 
-  /// Many an index that is no function of the distance is one within most squares: by blocks, or by the axes of an
-  /// image.
   MASKL_INLINE void add_square_of_pairs(i32 first, const float* amounts) {
-    const i32 diagonal = min(diagonals_.mine(), warp_rows - 1);
-    const Read of_diagonal = at(max(-diagonal, 0), 2 * first + max(diagonal, 0));
-    Read reads[square_accumulators];
-    bool is_alike = reach == Reach::pair;
-#pragma unroll
-    for (i32 i = 0; i < square_accumulators; ++i) {
-      reads[i] = at(lane_.row(row_of_accumulator(i)), 2 * first + lane_.column(bit_of_accumulator(i)));
-      if constexpr (reach == Reach::pair) {
-        is_alike &= reinterpret_cast<u64>(reads[i].gradient) ==
-                    __shfl_sync(all_lanes, reinterpret_cast<u64>(of_diagonal.gradient), diagonals_.lane_of(i));
-      }
-    }
-    if (reach == Reach::pair && __all_sync(all_lanes, is_alike) != 0) return add(of_diagonal, diagonals_.sum(amounts));
     // Those of one diagonal follow each other.
     constexpr i32 order[square_accumulators] = {2, 3, 0, 6, 1, 7, 4, 5};
 #pragma unroll
-    for (const i32 i : order) add(reads[i], amounts[i]);
+    for (const i32 i : order)
+      add(at(lane_.row(row_of_accumulator(i)), 2 * first + lane_.column(bit_of_accumulator(i))), amounts[i]);
   }
 
   const ExactSums& sums_;
@@ -228,9 +208,10 @@ class ReadGradient {
   const SquareDiagonals diagonals_{lane_};
   GradientRun run_;
   float rows_[2] = {};
+  float square_[square_accumulators];
 };
 
-MASKL_INLINE constexpr bool is_summed_by_squares(Reach reach) { return reach != Reach::tile && reach != Reach::pair; }
+MASKL_INLINE constexpr bool is_summed_by_squares(Reach reach) { return reach != Reach::pair; }
 
 template <class Score>
 MASKL_INLINE constexpr i32 count_reads_by_pairs() {
@@ -245,9 +226,14 @@ struct SquareGradients {
   MASKL_INLINE SquareGradients(const ExactSums& sums, const typename Score::Data& data, const PlaceOfPairs& place)
       : mine(sums, data, place), rest(sums, data, place) {}
 
-  MASKL_INLINE void add(i32 first, const float (&amounts)[most_classified_reads][square_accumulators]) {
-    if constexpr (is_summed_by_squares(Score::reach_of(read))) mine.add_square(first, amounts[read]);
-    rest.add(first, amounts);
+  MASKL_INLINE void add_pair(i32 i, float weight, float d_score, const Derived<Score::reads>& score) {
+    if constexpr (is_summed_by_squares(Score::reach_of(read)))
+      mine.add_pair(i, weight, d_score, score.of[read].by_read);
+    rest.add_pair(i, weight, d_score, score);
+  }
+  MASKL_INLINE void end_square(i32 first) {
+    mine.end_square(first);
+    rest.end_square(first);
   }
   MASKL_INLINE void finish() {
     if constexpr (is_summed_by_squares(Score::reach_of(read))) mine.finish();
@@ -261,7 +247,8 @@ struct SquareGradients {
 template <class Score, i32 read>
 struct SquareGradients<Score, read, false> {
   MASKL_INLINE SquareGradients(const ExactSums&, const typename Score::Data&, const PlaceOfPairs&) {}
-  MASKL_INLINE void add(i32, const float (&)[most_classified_reads][square_accumulators]) {}
+  MASKL_INLINE void add_pair(i32, float, float, const Derived<Score::reads>&) {}
+  MASKL_INLINE void end_square(i32) {}
   MASKL_INLINE void finish() {}
 };
 

@@ -21,6 +21,7 @@ class Keepers {
     stride_ = grid.key_spans.per_sequence;
   }
 
+  MASKL_INLINE const TileWord& word(i32 key_tile) const { return words_[static_cast<i64>(key_tile) * stride_]; }
   MASKL_INLINE bool keeps(i32 key_tile) const { return (word(key_tile).kept & bit_) != 0; }
   MASKL_INLINE bool drops(i32 key_tile) const { return (word(key_tile).dropped & bit_) != 0; }
 
@@ -45,8 +46,6 @@ class Keepers {
   }
 
  private:
-  MASKL_INLINE const TileWord& word(i32 key_tile) const { return words_[static_cast<i64>(key_tile) * stride_]; }
-
   const TileWord* words_;
   i32 stride_;
   u32 bit_;

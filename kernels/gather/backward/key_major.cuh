@@ -58,8 +58,8 @@ MASKL_INLINE void differentiate_item(const ListBackwardArguments& args, const ty
     add_product<Element, warp_rows>(dv, as_factor<Element>(weights), columns_of(rows.narrow, 0));
     add_product<Element, warp_rows>(dk, as_factor<Element>(d_scores), columns_of(rows.wide, 0));
   }
-  add_to_rows<Config::head_dim>(args.dk, keys.indices, 0, dk[0]);
-  add_to_rows<Config::value_dim>(args.dv, keys.indices, 0, dv[0]);
+  add_to_rows<Config, Config::head_dim>(args.dk, keys.indices, 0, dk[0]);
+  add_to_rows<Config, Config::value_dim>(args.dv, keys.indices, 0, dv[0]);
 }
 
 /// Blocks take the items in order, so that the rows which they share stay in L2.

@@ -4,6 +4,7 @@
 
 #include "abi/key_major.h"
 #include "attention/backward/differentiate.cuh"
+#include "gather/backward/sums.cuh"
 #include "gather/finder.cuh"
 #include "portable/products.cuh"
 
@@ -11,37 +12,55 @@ namespace maskl::device {
 
 constexpr i32 list_backward_warps = list_tile_keys / chunk_keys;
 
-/// Of the row at `at`.
-MASKL_INLINE i32 index_in(const RowSums& sums, Corner at) {
-  return (at.outer * sums.rows + at.row) * sums.heads + at.head;
+/// Whether the mask keeps a pair, as one of a list's or else of the remainder's.
+template <class Lists>
+MASKL_INLINE bool keeps_in(const typename Lists::Data& mask, const Context& c, bool is_listed, i32 q, i32 kv) {
+  return Lists::has_others && !is_listed ? Lists::keeps_other(mask, c, q, kv) : Lists::keeps_listed(mask, c, q, kv);
 }
 
-/// Adds a warp's accumulators, which begin at `first_column`, to the rows with those indices. Negative ones get
-/// nothing.
-template <i32 dim, i32 count>
-MASKL_INLINE void add_to_rows(const RowSums& sums, const i32 (&indices)[2], i32 first_column,
-                              const float (&values)[count]) {
-  constexpr i32 columns = round_up(dim, product_depth);
-#pragma unroll
-  for (i32 which = 0; which < 2; ++which) {
-    float* row = sums.data + i64{indices[which]} * columns + first_column + 2 * column_of_bit(0);
-#pragma unroll
-    for (i32 group = 0; group < count / 8; ++group) {
-      if (indices[which] < 0 || (columns % list_tile_keys != 0 && first_column + group * product_depth >= columns))
-        continue;
-      const auto value = [&](i32 i) { return values[accumulator_of(which, 4 * group + i)]; };
-      float* to = row + group * product_depth;
-      if constexpr (instruction_set >= 90) {
-        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(value(0)), "f"(value(1)),
-                     "f"(value(2)), "f"(value(3)));
-      } else {
-#pragma unroll
-        for (i32 i = 0; i < 4; ++i) atomicAdd(to + i, value(i));
-      }
+/// Takes a thread's pairs one by one, and adds to the gradients of the score's parameters.
+template <class Config, class Score>
+class PairGradients {
+ public:
+  MASKL_INLINE PairGradients(const ListBackwardArguments& args, const typename Score::Data& score, const KeyList& list)
+      : args_(args), score_(score), list_(list) {}
+
+  /// Turns a product into its weight, and that weight's gradient into the score's.
+  MASKL_INLINE void differentiate(const RowStatistics& row, i32 kv, bool is_kept, float& product, float& gradient) {
+    const Context c = context_of(args_.plan.batch, list_.b, row.head, list_.sequence);
+    const i32 q = row.position;
+    const auto head = Score::head(score_, c);
+    const auto score = Score::derive(score_, c, head, Score::query(score_, c, head, q), Score::key(score_, c, head, kv),
+                                     kv - q, product * args_.scale);
+    const float bits = Score::is_identity ? fmaf(product, args_.scale * log2_e, row.shift)
+                                          : fmaf(score.value + row.shift, log2_e, row.residue);
+    const float weight = is_kept ? fast_exp2(bits) : 0;
+    const DropoutPattern<Config::dropout> pattern(args_.dropout, c);
+    const float factor =
+        dropout_factor<Config::dropout>(args_.dropout, pattern.keeps(pattern.query(q), pattern.key(kv)));
+    const float d_weight = gradient * factor - row.delta;
+    product = weight * factor;
+    gradient = weighted(weight, d_weight * score.by_score);
+    if (Config::is_exact && args_.dq.data == nullptr) return;
+#pragma unroll(Score::is_large ? 1 : 16)
+    for (i32 read = 0; read < Score::reads; ++read) {
+      runs_[read].add(args_.parameter_sums, score.of[read].gradient,
+                      weighted(weight, d_weight * score.of[read].by_read));
     }
   }
-  __syncwarp();
-}
+
+  /// Called by the whole warp.
+  MASKL_INLINE void finish() {
+#pragma unroll(Score::is_large ? 1 : 16)
+    for (i32 read = 0; read < Score::reads; ++read) runs_[read].finish(args_.parameter_sums);
+  }
+
+ private:
+  const ListBackwardArguments& args_;
+  const typename Score::Data& score_;
+  const KeyList& list_;
+  GradientRun runs_[Score::reads > 0 ? Score::reads : 1];
+};
 
 /// Tiles are filled with zeros to a width that the warps can share out.
 template <class Config, i32 rows>
@@ -123,7 +142,7 @@ class PairStep {
     add_product<Element, round_up(Config::value_dim, product_depth)>(
         d_scores, rows_of(shared_.keys.narrow, warp_ * chunk_keys), rows_of(rows.narrow, 0));
 
-    GradientRun runs[Score::reads > 0 ? Score::reads : 1];
+    PairGradients<Config, Score> gradients(args_, score_, list_);
     constexpr i32 at_once = Score::reads > 0 || Score::is_long ? 2 : 4;
 #pragma unroll 1
     for (i32 first = 0; first < 4; first += at_once) {
@@ -133,13 +152,16 @@ class PairStep {
 #pragma unroll
         for (i32 which = 0; which < 2; ++which) {
           const i32 i = accumulator_of(which, bit);
-          differentiate_pair(row, keys, which, runs, weights[0][i], d_scores[0][i]);
+          const Context c = context_of(args_.plan.batch, list_.b, row.head, list_.sequence);
+          const i32 kv = keys.positions[which];
+          const bool is_kept = (row.number != 0) & (keys.indices[which] >= 0) &
+                               keeps_in<Lists>(mask_, c, keys.is_listed, row.position, kv);
+          gradients.differentiate(row, kv, is_kept, weights[0][i], d_scores[0][i]);
         }
       }
       if constexpr (at_once < 4) rotate<2 * at_once>(weights[0]), rotate<2 * at_once>(d_scores[0]);
     }
-#pragma unroll(Score::is_large ? 1 : 16)
-    for (i32 read = 0; read < Score::reads; ++read) runs[read].finish(args_.parameter_sums);
+    gradients.finish();
 #pragma unroll
     for (i32 i = 0; i < chunk_keys / 2; i += 2) {
       const i32 key = warp_ * chunk_keys + row_in_warp(row_of_accumulator(i));
@@ -154,40 +176,13 @@ class PairStep {
   }
   MASKL_INLINE void flush_dq(u32 step, const QuerySums& dq) const {
     const RowStatistics* rows = statistics_of(step);
-    add_to_rows<Config::head_dim>(args_.dq, {rows[row_in_warp(0)].number - 1, rows[row_in_warp(1)].number - 1},
-                                  warp_ * warp_columns, dq[0]);
+    add_to_rows<Config, Config::head_dim>(args_.dq, {rows[row_in_warp(0)].number - 1, rows[row_in_warp(1)].number - 1},
+                                          warp_ * warp_columns, dq[0]);
   }
 
  private:
   MASKL_INLINE RowStatistics* statistics_of(u32 step) const { return shared_.statistics[step % (Config::stages + 1)]; }
   MASKL_INLINE auto& d_scores_of(u32 step) const { return shared_.d_scores[step % least(Config::stages, 2)]; }
-
-  /// Turns a product into its weight, and that weight's gradient into the score's.
-  MASKL_INLINE void differentiate_pair(const RowStatistics& row, const ThreadKeys& keys, i32 which, GradientRun* runs,
-                                       float& product, float& gradient) const {
-    const Context c = context_of(args_.plan.batch, list_.b, row.head, list_.sequence);
-    const i32 q = row.position, kv = keys.positions[which];
-    const bool is_other = Lists::has_others && !keys.is_listed;
-    const bool is_kept = (row.number != 0) & (keys.indices[which] >= 0) &
-                         (is_other ? Lists::keeps_other(mask_, c, q, kv) : Lists::keeps_listed(mask_, c, q, kv));
-    const auto head = Score::head(score_, c);
-    const auto score = Score::derive(score_, c, head, Score::query(score_, c, head, q), Score::key(score_, c, head, kv),
-                                     kv - q, product * args_.scale);
-    const float bits = Score::is_identity ? fmaf(product, args_.scale * log2_e, row.shift)
-                                          : fmaf(score.value + row.shift, log2_e, row.residue);
-    const float weight = is_kept ? fast_exp2(bits) : 0;
-    const DropoutPattern<Config::dropout> pattern(args_.dropout, c);
-    const float factor =
-        dropout_factor<Config::dropout>(args_.dropout, pattern.keeps(pattern.query(q), pattern.key(kv)));
-    const float d_weight = gradient * factor - row.delta;
-    product = weight * factor;
-    gradient = weighted(weight, d_weight * score.by_score);
-#pragma unroll(Score::is_large ? 1 : 16)
-    for (i32 read = 0; read < Score::reads; ++read) {
-      runs[read].add(args_.parameter_sums, score.of[read].gradient,
-                     weighted(weight, d_weight * score.of[read].by_read));
-    }
-  }
 
   const ListBackwardArguments& args_;
   const typename Lists::Data& mask_;

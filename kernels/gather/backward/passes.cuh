@@ -6,6 +6,11 @@
 
 namespace maskl::device {
 
+template <class Config>
+struct InListTiles : Config {
+  static constexpr i32 tile_columns = list_tile_keys;
+};
+
 /// A warp sums the weights of one row, straight from device memory. See attention/backward/residues.cuh.
 template <class Config, class Lists, class Score>
 MASKL_INLINE float sum_of_weights(const ListBackwardArguments& args, const typename Lists::Data& mask,
@@ -20,7 +25,7 @@ MASKL_INLINE float sum_of_weights(const ListBackwardArguments& args, const typen
   float sum = 0;
 #pragma unroll 1
   for (i32 chunk = 0; chunk < list_backward_warps; ++chunk) {
-    KeyFinder<Config, Lists> finder(args, mask, segment, chunk);
+    KeyFinder<InListTiles<Config>, Lists> finder(args, mask, segment, chunk);
 #pragma unroll 1
     for (i32 step = steps_in(segment.list, list_tile_keys); step > 0; --step) {
       const FoundKeys<Element> key = finder.next();
@@ -89,10 +94,23 @@ MASKL_INLINE void row_statistics_kernel(const ListBackwardArguments& args, const
                             residue,
                             index + 1,
                             place.head,
-                            list.sequence.q.offset + place.query};
-  if (args.d_sinks != nullptr && sink != -infinity()) {
-    atomicAdd(args.d_sinks + place.head, -__expf(sink - lse + residue * ln_2) * delta);
+                            list.sequence.q.offset + place.query,
+                            sink != -infinity() ? -__expf(sink - lse + residue * ln_2) * delta : 0};
+}
+
+/// A full block for each head, which adds in a fixed order.
+template <class Config>
+MASKL_INLINE void sum_sinks_kernel(const SinkSumsArguments& args) {
+  __shared__ float warp_sums[warp_size];
+  float sum = 0;
+  for (i32 token = threadIdx.x; token < args.tokens; token += full_block_threads) {
+    sum += args.statistics[token * gridDim.x + blockIdx.x].d_sink;
   }
+  sum = warp_sum(sum);
+  if (lane_index() == 0) warp_sums[threadIdx.x / warp_size] = sum;
+  __syncthreads();
+  sum = warp_sum(warp_sums[lane_index()]);
+  if (threadIdx.x == 0) args.d_sinks[blockIdx.x] = sum;
 }
 
 /// Turns sums into a gradient. Rows that no sequence uses were never added to. A thread takes 16 columns.
@@ -106,13 +124,14 @@ MASKL_INLINE void finish_sums_kernel(const FinishSumsArguments& args) {
   const Corner at{static_cast<i32>(in_token % groups) * product_depth, static_cast<i32>(token % args.rows),
                   static_cast<i32>(in_token / groups), static_cast<i32>(token / args.rows)};
   if (token >= args.outers * args.rows) return;
-  const float* sums = args.sums.data + i64{index_in(args.sums, at)} * groups * product_depth + at.column;
+  const i32 index = index_in(args.sums, at);
+  const i64 first = i64{index} * groups * product_depth + at.column;
   struct alignas(chunk_bytes) Eight {
     Element at[8];
   } halves[2];
 #pragma unroll
   for (i32 i = 0; i < 4; ++i) {
-    const float4 four = at.row < args.sums.rows ? reinterpret_cast<const float4*>(sums)[i] : float4{};
+    const float4 four = at.row < args.sums.rows ? sums_of_lane<Config>(args.sums, index, first, i) : float4{};
     store_two(&halves[0].at[2 * i], {four.x * args.factor, four.y * args.factor});
     store_two(&halves[1].at[2 * i], {four.z * args.factor, four.w * args.factor});
   }

@@ -13,8 +13,21 @@ MASKL_INLINE void scatter_product(const RowSums& sums, const ThreadKeys& keys, c
   for (i32 first = 0; first < dim; first += list_tile_keys) {
     float product[1][list_tile_keys / 2] = {};
     add_product<Element, warp_rows>(product, as_factor<Element>(pairs), columns_of(of_rows, first));
-    add_to_rows<dim>(sums, keys.indices, first, product[0]);
+    add_to_rows<Config, dim>(sums, keys.indices, first, product[0]);
   }
+}
+
+/// Cuts a segment down to this pass's steps, and returns whether there are any. Neighbouring lists tend to span the
+/// same keys, so their shares do too.
+MASKL_INLINE bool take_pass(const ListBackwardArguments& args, Segment& segment) {
+  if (args.passes == 1) return true;
+  const i32* runs = args.plan.runs + i64{segment.id} * args.plan.room;
+  const i32 span = segment.list.runs > 0 ? runs[segment.list.runs - 1] - runs[0] : 0;
+  const i32 passes = min(span / args.pass_keys + 1, args.passes);
+  const i32 each = ceil_div(segment.steps, passes);
+  segment.first_step = args.pass * each;
+  segment.steps = min(each, segment.steps - segment.first_step);
+  return segment.steps > 0;
 }
 
 /// A block for each row tile of each list. Several share an SM, and hide each other's copies.
@@ -25,7 +38,7 @@ MASKL_INLINE void scatter_keys_kernel(const ListBackwardArguments& args, const t
   static_assert(Config::stages == 1);
   auto& shared = pinned_shared<PairStorage<Config>, Config::shared_bytes>();
   Segment segment;
-  if (!Segments<Config>(args).next(segment)) return;
+  if (!Segments<Config>(args).next(segment) || !take_pass(args, segment)) return;
   const Step step(args, mask, score, shared, segment.list);
   const i32 row = segment.first_row + step.my_row();
   step.copy_row(0, ListRow::at(args.plan, segment.list, row), row < segment.end_row);

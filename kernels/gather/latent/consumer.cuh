@@ -51,6 +51,7 @@ class LatentConsumer {
  private:
   MASKL_INLINE i32 thread() const { return warp_ * warp_size + lane_index(); }
   static MASKL_INLINE void release(Barrier& barrier) {
+    __syncwarp();
     if (elected()) barrier.arrive();
   }
   MASKL_INLINE BufferHalf& my_half(u32 step) const { return shared_.halves[step % 2][leading_half(args_, step) ^ me_]; }
@@ -125,6 +126,7 @@ class LatentConsumer {
   MASKL_INLINE void finish_values(u32 step, bool were_multiplied = true) {
     wait_for_products<still_running>();
     pin(out_);
+    __syncwarp();
     if (elected() & were_multiplied) my_half(step).freed.arrive();
   }
 

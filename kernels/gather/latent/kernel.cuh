@@ -11,8 +11,8 @@ template <class Config, class Lists, class Score>
 MASKL_INLINE void latent_kernel(const GatherArguments& args, const typename Lists::Data& mask,
                                 const typename Score::Data& score) {
   // The warpgroups' registers add up to the 3 x 168 that the block was launched with.
-  constexpr i32 producer_registers = 72;
-  constexpr i32 consumer_registers = 216;
+  constexpr i32 producer_registers = Config::has_scaled_rows ? 88 : 72;
+  constexpr i32 consumer_registers = Config::has_scaled_rows ? 208 : 216;
 
   let_next_kernel_start();
   auto& shared = initialised_storage<LatentStorage<Config>, Config::shared_bytes>();

@@ -1,14 +1,15 @@
 // A selection's list, cleaned of repeats and of entries that name no key, in time linear in its length.
 #pragma once
 
-#include "abi/gather.h"
+#include "gather/plan/slots.cuh"
 #include "language/reads.cuh"
 
 namespace maskl::device {
 
 constexpr i32 listing_warps = listing_threads / warp_size;
 
-/// Writes the runs that a list's entries name, in their order. Of equal entries the first counts.
+/// Writes the runs that a list's entries name, in their order. Of equal entries the first counts. A table's entries are
+/// the blocks that it chooses.
 template <class Lists>
 class Entries {
   using Data = typename Lists::Data;
@@ -28,6 +29,48 @@ class Entries {
     const i32 width = abs(clamped(size_, -keys, keys));
     list.run_keys = Lists::run_keys != 0 ? Lists::run_keys : max(width != 0 ? width : keys, 1);
   }
+
+  MASKL_INLINE void list_by_thread() {
+    if constexpr (Lists::is_table) {
+      const BlockRange blocks = blocks_over(shift_, Lists::run_keys, list_.sequence.kv);
+#pragma unroll 8
+      for (i32 i = 0; i < blocks.count; ++i) {
+        if (!at(entries_, blocks.first + i)) continue;
+        const KeyRun run = keys_named(blocks.first + i, shift_, size_, list_.sequence.kv);
+        if (list_.runs < plan_.room) runs_[list_.runs] = first_key_of(run);
+        ++list_.runs;
+        chosen_ = hull_of(chosen_, run);
+      }
+    } else {
+#pragma unroll 1
+      for (i32 i = 0; i < count_; ++i) {
+        const KeyRun run = run_at(i);
+        bool is_new = run.first < run.end;
+#pragma unroll 1
+        for (i32 earlier = 0; earlier < i; ++earlier) is_new &= entries_[earlier] != entries_[i];
+        if (is_new || plan_.keeps_places) runs_[list_.runs++] = is_new ? first_key_of(run) : no_run;
+      }
+    }
+  }
+
+  /// A table's blocks come in order, so no place depends on how many follow.
+  MASKL_INLINE void list_table_by_warp() {
+    const BlockRange blocks = blocks_over(shift_, Lists::run_keys, list_.sequence.kv);
+#pragma unroll 4
+    for (i32 i = lane_index(); i - lane_index() < blocks.count; i += warp_size) {
+      const bool is_chosen = (at(entries_, blocks.first + i) != 0) & (i < blocks.count);
+      const u32 writers = __ballot_sync(all_lanes, is_chosen);
+      const i32 place = list_.runs + __popc(writers & low_bits(lane_index()));
+      const KeyRun run = is_chosen ? keys_named(blocks.first + i, shift_, size_, list_.sequence.kv) : KeyRun{};
+      if (is_chosen && place < plan_.room) runs_[place] = first_key_of(run);
+      list_.runs += __popc(writers);
+      chosen_ = hull_of(chosen_, run);
+    }
+    chosen_ = hull_over_warp(chosen_);
+  }
+
+  /// Of a table: a run that holds all the chosen keys.
+  MASKL_INLINE KeyRun chosen() const { return chosen_; }
 
   MASKL_INLINE void list_by_warp() {
     if (count_ == 0) return;
@@ -89,6 +132,8 @@ class Entries {
     return index < count_ ? run : KeyRun{};
   }
 
+  MASKL_INLINE i32 first_key_of(KeyRun run) const { return run.first > 0 ? run.first : run.end - list_.run_keys; }
+
   MASKL_INLINE u32 insert(SeenRun* table, u32 first_key, u32 index) const {
     constexpr u32 golden_ratio = 0x9E3779B9U;
     u32 place = __umulhi(first_key * golden_ratio, plan_.table_entries);
@@ -106,10 +151,8 @@ class Entries {
 
   /// Returns how many runs lie before the next warp's worth.
   MASKL_INLINE i32 write(i32 written, u32 writers, KeyRun run, bool is_new) const {
-    constexpr i32 gap = -position_limit;
-    const i32 first_key = run.first > 0 ? run.first : run.end - list_.run_keys;
     if ((writers >> lane_index() & 1) != 0) {
-      runs_[written + __popc(writers & low_bits(lane_index()))] = is_new ? first_key : gap;
+      runs_[written + __popc(writers & low_bits(lane_index()))] = is_new ? first_key_of(run) : no_run;
     }
     return written + __popc(writers);
   }
@@ -121,6 +164,7 @@ class Entries {
   const i32 count_;
   const i64 shift_, size_;
   i32* const runs_;
+  KeyRun chosen_{};
 };
 
 }  // namespace maskl::device

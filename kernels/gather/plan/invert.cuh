@@ -1,5 +1,5 @@
-// Key-major order: for each run of keys, the queries that list it. Their order within a bin is left to chance, since no
-// row's result depends on its neighbours.
+// Key-major order: for each run of keys, the queries that list it. Their order within a bin is left to chance, unless
+// they are sorted afterwards: no row's result depends on its neighbours, but the last bits of a key's gradient do.
 #pragma once
 
 #include "abi/key_major.h"
@@ -25,13 +25,14 @@ MASKL_INLINE void bin_others(const ListPlan& plan, const Inversion& inversion, i
   const bool has_earlier = query % inversion.chunk_queries != 0;
   const bool has_later = (query + 1) % inversion.chunk_queries != 0 && query + 1 < list.sequence.q.len;
   const KeyList earlier = plan.lists[max(id - 1, 0)], later = plan.lists[min(id + 1, plan.count - 1)];
-  const auto reaches = [](const KeyList& other, i32 key) {
-    return (key >= other.others[0].first && key < other.others[0].end) ||
-           (key >= other.others[1].first && key < other.others[1].end);
+  const i32 size = inversion.item_keys;
+  const auto reaches = [&](const KeyList& other, i32 key) {
+    const auto meets = [&](KeyRun run) { return max(run.first, key) < min(run.end, key + size); };
+    return meets(other.others[0]) || meets(other.others[1]);
   };
 #pragma unroll
   for (const KeyRun run : list.others) {
-    for (i32 key = run.first; key < run.end; key += list_tile_keys) {
+    for (i32 key = run.first < run.end ? run.first / size * size : run.end; key < run.end; key += size) {
       Bin& bin = bins[run_bins(list, list.sequence.kv.len) + key / list_tile_keys];
       if (!has_earlier || !reaches(earlier, key)) atomicMax(&bin.flipped_first_query, position_limit - query);
       if (has_later && reaches(later, key)) continue;
@@ -42,25 +43,60 @@ MASKL_INLINE void bin_others(const ListPlan& plan, const Inversion& inversion, i
   }
 }
 
-/// A thread for each run of each list, and one for its remainder. It runs twice: to count, and then to place.
+/// `threads` threads share out each list's runs, and the first also takes its remainder. It runs twice: to count, and
+/// then to place. Lanes that have the same bin add to it together, since every query may list one block.
 template <bool places>
 MASKL_INLINE void invert_kernel(const ListPlan& plan, const Inversion& inversion) {
+  const u32 threads = inverting_threads_for(plan.room);
   const u32 thread = blockIdx.x * inverting_threads + threadIdx.x;
-  const i32 id = static_cast<i32>(thread / (plan.room + 1));
-  const i32 place = static_cast<i32>(thread % (plan.room + 1));
-  if (id >= plan.count) return;
-  const KeyList list = plan.lists[id];
-  if (list.queries == 0) return;
-  Bin* bins = bins_of(plan, inversion, id, list);
-  if (!places && place == plan.room && inversion.bins_others) bin_others(plan, inversion, id, list, bins);
-  if (place >= list.runs) return;
-  const i32 first_key = plan.runs[static_cast<i64>(id) * plan.room + place];
-  Bin& bin = bins[(first_key + list.run_keys - 1) / list.run_keys];
-  if (places) {
-    inversion.pairs[atomicAdd(&bin.next_pair, 1)] = list.first_query * plan.room + place;
-  } else if (atomicAdd(&bin.pairs, 1) == 0) {
-    bin.first_list = id - list.first_query;
-    bin.first_key = first_key;
+  const i32 id = static_cast<i32>(thread / threads);
+  const KeyList list = plan.lists[min(id, plan.count - 1)];
+  const bool is_used = id < plan.count && list.queries > 0;
+  Bin* bins = is_used ? bins_of(plan, inversion, id, list) : nullptr;
+  if (!places && is_used && thread % threads == 0 && inversion.bins_others) bin_others(plan, inversion, id, list, bins);
+  const i32 runs = is_used ? list.runs : 0;
+#pragma unroll 1
+  for (i32 place = static_cast<i32>(thread % threads); uniform(place < runs); place += threads) {
+    const i32 first_key = place < runs ? plan.runs[static_cast<i64>(id) * plan.room + place] : no_run;
+    Bin* bin = first_key != no_run ? bins + (first_key + list.run_keys - 1) / list.run_keys : nullptr;
+    const u32 alike = __match_any_sync(all_lanes, bin != nullptr ? static_cast<i32>(bin - inversion.bins) : -1);
+    const i32 leader = highest_bit(alike);
+    const bool leads = bin != nullptr && lane_index() == leader;
+    const i32 before = leads ? atomicAdd(places ? &bin->next_pair : &bin->pairs, __popc(alike)) : 0;
+    if constexpr (places) {
+      const i32 index = __shfl_sync(all_lanes, before, leader) + __popc(alike & low_bits(lane_index()));
+      if (bin != nullptr) inversion.pairs[index] = list.first_query * plan.room + place;
+    } else if (leads && before == 0) {
+      bin->first_list = id - list.first_query;
+      bin->first_key = first_key;
+    }
+  }
+}
+
+/// Full blocks take the bins in turn, and put their queries in order. The runs' places are lost.
+MASKL_INLINE void sort_pairs_kernel(const ListPlan& plan, const Inversion& inversion) {
+  __shared__ u32 present[most_chunk_queries / warp_size];
+  const i32 thread = static_cast<i32>(threadIdx.x);
+  const i32 words = ceil_div(inversion.chunk_queries, warp_size);
+  for (i32 index = blockIdx.x; index < inversion.bin_count; index += gridDim.x) {
+    const Bin bin = inversion.bins[index];
+    if (bin.pairs < 2) continue;
+    i32* pairs = inversion.pairs + (bin.next_pair - bin.pairs);
+    const i32 origin = pairs[0] / plan.room / inversion.chunk_queries * inversion.chunk_queries;
+    for (i32 word = thread; word < words; word += full_block_threads) present[word] = 0;
+    __syncthreads();
+    for (i32 i = thread; i < bin.pairs; i += full_block_threads) {
+      const u32 query = pairs[i] / plan.room % inversion.chunk_queries;
+      atomicOr(&present[query / warp_size], 1U << query % warp_size);
+    }
+    __syncthreads();
+    for (i32 word = thread, written = 0; word - thread < words; word += full_block_threads) {
+      u32 bits = word < words ? present[word] : 0;
+      for (i32 i = sum_before_thread(__popc(bits), written); bits != 0; bits &= bits - 1) {
+        pairs[i++] = (origin + word * warp_size + __ffs(static_cast<i32>(bits)) - 1) * plan.room;
+      }
+      __syncwarp();
+    }
   }
 }
 
@@ -76,7 +112,7 @@ MASKL_INLINE void items_kernel(const Inversion& inversion) {
     const i32 first = is_listed ? first_pair : position_limit - bin.flipped_first_query;
     const i32 count = is_listed ? bin.pairs : max(bin.end_query - first, 0);
     const i32 pieces = min(ceil_div(count, inversion.item_queries), is_listed ? count : most_other_pieces);
-    const i32 keys = is_listed ? run_keys : list_tile_keys;
+    const i32 keys = is_listed ? run_keys : inversion.item_keys;
     const i32 each = ceil_div(count, max(pieces, 1));
     KeyItem* item = inversion.items + sum_before_thread(pieces * ceil_div(keys, inversion.item_keys), items);
     if (is_listed) inversion.bins[index].next_pair = first_pair;

@@ -13,13 +13,30 @@ MASKL_INLINE i32 first_slot(const ListPlan& plan, i32 b) {
                               : start_of(plan.batch.q, b) / tiling.size + plan.spare_slots * b;
 }
 
-/// A whole warp makes a list without keys. Lists begin where q + shift(context) is a multiple of their size.
-template <class Shift>
+/// The hull_of() all lanes' runs, which lie at or after 0.
+MASKL_INLINE KeyRun hull_over_warp(KeyRun run) {
+  const i32 end = warp_max(run.first < run.end ? run.end : 0);
+  return {-warp_max(run.first < run.end ? -run.first : -end), end};
+}
+
+/// By a whole warp, or else by each thread for itself.
+template <bool by_warp>
+MASKL_INLINE i32 sequence_of_slot(const ListPlan& plan, i32 slot) {
+  if (plan.spare_slots < 0) return slot / plan.queries.per_sequence;
+  const auto is_reached = [&](i32 b) { return first_slot(plan, b) <= slot; };
+  if constexpr (by_warp) return last_reached(plan.batch.sequences, is_reached);
+  i32 b = 0;
+  for (i32 step = 1 << highest_bit(plan.batch.sequences); step > 0; step /= 2) {
+    if (b + step < plan.batch.sequences && is_reached(b + step)) b += step;
+  }
+  return b;
+}
+
+/// Makes a list without keys. Lists begin where q + shift(context) is a multiple of their size.
+template <bool by_warp, class Shift>
 MASKL_INLINE KeyList open_list(const ListPlan& plan, i32 id, Shift shift) {
   const i32 slot = id % plan.queries.slots;
-  const i32 b = plan.spare_slots < 0
-                    ? slot / plan.queries.per_sequence
-                    : last_reached(plan.batch.sequences, [&](i32 other) { return first_slot(plan, other) <= slot; });
+  const i32 b = sequence_of_slot<by_warp>(plan, slot);
   KeyList list{sequence_of(plan.batch, b), b, id / plan.queries.slots * plan.heads};
   const Extent& queries = list.sequence.q;
   const i64 size = plan.queries.size;
@@ -33,8 +50,9 @@ MASKL_INLINE KeyList open_list(const ListPlan& plan, i32 id, Shift shift) {
 }
 
 /// Lists begin with their sequence.
+template <bool by_warp = true>
 MASKL_INLINE KeyList open_list(const ListPlan& plan, i32 id) {
-  return open_list(plan, id, [](const Context& c) { return -i64{c.sequence.q.offset}; });
+  return open_list<by_warp>(plan, id, [](const Context& c) { return -i64{c.sequence.q.offset}; });
 }
 
 }  // namespace maskl::device

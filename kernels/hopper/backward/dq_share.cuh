@@ -53,17 +53,15 @@ constexpr u32 turn_slots = 4;
 struct alignas(16) GivenTurn {
   DqShare share;
   u32* counter;
-  void* first_dq_row;
-  i32 rows;      ///< That exist.
-  bool is_last;  ///< Not a turn: the stream has ended.
+  void* first_dq_row;  ///< Of the step, or with ordered rows of its sequence and head.
+  i32 rows;            ///< That exist, or with ordered rows the step's first entry in their table.
+  bool is_last;        ///< Not a turn: the stream has ended.
 };
 
 /// The columns of a warp's accumulators that are its own, and exist.
 struct DqColumns {
   i32 begin;
   i32 end;
-
-  MASKL_INLINE DqColumns from(i32 column) const { return {begin - column, end - column}; }
 };
 
 /// Some of the sums that the last key tile adds to its share. Other roles get zeros.
@@ -90,8 +88,8 @@ struct EarlierSums {
 };
 
 template <DqRole role, i32 count>
-MASKL_INLINE void send_sums(DqShare share, DqColumns columns, const float (&dq)[count]) {
-  const u64 mine = share.sums_as(role, Lane().index);
+MASKL_INLINE void send_sums(DqShare share, DqColumns columns, const float (&dq)[count], i32 lane) {
+  const u64 mine = share.sums_as(role, lane);
 #pragma unroll
   for (i32 i = 0; i < count; i += 4) {
     if (!has_unit(i / 4, columns.begin, columns.end)) continue;
@@ -114,12 +112,15 @@ MASKL_INLINE void absorb_sums(DqShare share, DqColumns columns, float (&dq)[coun
   if (first + at_once < count) earlier.load(share, columns, first + at_once);
 }
 
-/// The first sums have been absorbed. `to` is the corner of the warp's share.
+/// The first sums have been absorbed. `to` is the corner of the warp's share. With ordered rows it lies in the first
+/// token's row, `rows` is the sequence's length, and `tokens` are the warp's.
 template <class Element, i32 count, i32 at_once>
 MASKL_INLINE void finish_sums(DqShare share, DqColumns columns, float (&dq)[count], EarlierSums<at_once>& earlier,
-                              float scale, Element* to, i64 row_stride, i32 rows) {
+                              float scale, Element* to, i64 row_stride, i32 rows, const i32* tokens) {
   const Lane lane;
-  to += lane.row(0) * row_stride;
+  if (!rows_are_ordered) to += lane.row(0) * row_stride;
+  const auto token_of = [&](i32 row) { return rows_are_ordered ? __ldg(tokens + lane.row(row)) : 8 * row; };
+  const i32 below[2] = {token_of(0), token_of(1)};
   // Neighbouring lanes trade places, so that each store fills whole 32-byte sectors.
   const bool is_odd = lane.index % 2 != 0;
   const i32 my_column = lane.column(0) + (is_odd ? 6 : 0);
@@ -133,8 +134,8 @@ MASKL_INLINE void finish_sums(DqShare share, DqColumns columns, float (&dq)[coun
       const u32 far = pack<Element>(mine[4] * scale, mine[5] * scale);
       const u32 traded = __shfl_xor_sync(all_lanes, is_odd ? near : far, 1);
       const bool is_mine = 2 * first >= columns.begin && 2 * first + 8 * is_odd < columns.end;
-      if (is_mine && lane.row(row) < rows) {
-        *reinterpret_cast<uint2*>(to + 8 * row * row_stride + my_column + 2 * first) =
+      if (is_mine && (rows_are_ordered ? static_cast<u32>(below[row]) < rows : lane.row(row) < rows)) {
+        *reinterpret_cast<uint2*>(to + below[row] * row_stride + my_column + 2 * first) =
             is_odd ? uint2{traded, far} : uint2{near, traded};
       }
     }

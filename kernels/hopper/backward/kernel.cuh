@@ -37,7 +37,7 @@ MASKL_INLINE void backward_kernel(const BackwardArguments& args, const typename 
       BackwardScheduler<decltype(shared.stream), Shared::step_queries>(args, shared.stream).run();
     } else if (warp == 1) {
       BackwardLoader<Config, Score>(args, score, shared).run();
-    } else if (warp == 2 && Shared::is_narrow) {
+    } else if (warp == 2 && !Shared::is_wide) {
       run_fencer(shared);
     } else if (warp == 3 && Config::takes_turns) {
       run_passer(shared);

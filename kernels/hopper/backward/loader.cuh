@@ -2,6 +2,7 @@
 // It also takes each step's turn at dQ, or without turns sends the place of its sums along with the queries.
 #pragma once
 
+#include "hopper/backward/table_tile.cuh"
 #include "hopper/backward/turns.cuh"
 #include "hopper/tiles.cuh"
 #include "plan/tile_bits.cuh"
@@ -31,10 +32,11 @@ class BackwardLoader {
         if (tile.is(Tile::first) && Shared::key_stages == 1) load_keys(tile.item);
         if constexpr (Score::has_tile) prefetch_table(tile);
       }
+      StepTable<Config, Score>(shared_, number).start_loading(args_, score_, tile);
       __syncwarp();
       shared_.stream.described.release(number);
-      // A narrow step's dQ comes one step late.
-      const u32 end = Shared::is_narrow && !tile.is(Tile::stop) ? number : number + 1;
+      const bool dq_is_late = !Shared::is_wide && !tile.is(Tile::stop | (Shared::is_deep ? Tile::last : 0));
+      const u32 end = dq_is_late ? number : number + 1;
 #pragma unroll 1
       for (; Config::takes_turns && turns_ < end; ++turns_) give_turn<Config>(args_, shared_, turns_);
       if (tile.is(Tile::stop)) return;
@@ -46,6 +48,13 @@ class BackwardLoader {
     const Item& item = shared_.stream.item(number);
     const Extent& keys = item.sequence.kv;
     const Corner at = corner_of(args_.batch.kv, keys, item.b, item.kv_head, item.first_row);
+    if constexpr (rows_are_ordered) {
+      const OrderedRows k{args_.k, args_.k_map, Config::head_dim, at, Shared::keys};
+      return load_ordered_pair<Shared::keys>(
+          shared_.k[number % Shared::key_stages], k, shared_.v[number % Shared::key_stages],
+          {args_.v, args_.v_map, Config::value_dim, at, Shared::keys, 1, k.my_tokens},
+          shared_.keys_loaded.acquire(number));
+    }
     load_pair<Shared::keys>(shared_.k[number % Shared::key_stages], args_.k_map, shared_.v[number % Shared::key_stages],
                             args_.v_map, at, has_neighbours(args_.batch.kv) ? keys.len - item.first_row : Shared::keys,
                             shared_.keys_loaded.acquire(number));
@@ -64,6 +73,8 @@ class BackwardLoader {
     constexpr u32 bit_words = Shared::keys * words_per_query;
     if (tile.is(Tile::has_bits) && elected())
       prefetch_bytes(stored_bits_at(args_.plan, tile.slot), bit_words * sizeof(u32));
+    const OrderedRows ordered{args_.q, args_.q_map, Config::head_dim, at,
+                              rows_are_ordered && !tile.is(Tile::blank) ? Shared::step_queries : 0};
     __syncwarp();
     const u32 stage = number % Config::stages;
     Barrier& filled = shared_.queries_loaded.acquire(number);
@@ -80,11 +91,16 @@ class BackwardLoader {
       filled.expect(bytes);
       load_bytes(shared_address(&shared_.statistics[stage]), statistics, bytes, filled);
     }
+    if constexpr (rows_are_ordered) {
+      return load_ordered_pair<Shared::step_queries>(
+          shared_.q[stage], ordered, shared_.d_out[stage],
+          {args_.d_out, args_.d_out_map, Config::value_dim, at, Shared::step_queries, 1, ordered.my_tokens}, filled);
+    }
     load_pair<Shared::step_queries>(shared_.q[stage], args_.q_map, shared_.d_out[stage], args_.d_out_map, at, kept,
                                     filled);
   }
 
-  /// Consumers read a table by query and key themselves, a few entries at a time. This brings a step's into L2 first.
+  /// A table by query and key has no stages to be loaded into early, so this brings a step's entries into L2.
   MASKL_INLINE void prefetch_table(const Tile& tile) const {
     const Item& item = shared_.stream.item(tile.item);
     const Context c = context_of(args_.batch, item.b, item.first_head + tile.head_in_item(), item.sequence);
@@ -103,6 +119,14 @@ class BackwardLoader {
           asm volatile("prefetch.global.L2 [%0];" ::"l"(entries.address + table.row(query) * entries.stride_bytes));
       }
     }
+  }
+
+  template <i32 rows>
+  MASKL_INLINE void load_ordered_pair(char* first, const OrderedRows& of_first, char* second,
+                                      const OrderedRows& of_second, Barrier& filled) {
+    bool gathers = of_first.start<rows, Shared::slabs>(first, filled, Eviction::normal);
+    gathers |= of_second.start<rows, Shared::value_slabs>(second, filled, Eviction::normal);
+    finish_ordered(gathers, filled);
   }
 
   /// Loads the same rows of two tensors. Those from `kept` on become zeros.

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "hopper/backward/steps.cuh"
+#include "hopper/backward/table_tile.cuh"
 #include "hopper/tiles.cuh"
 
 namespace maskl::device {
@@ -16,6 +17,8 @@ class NarrowConsumer {
   static constexpr i32 thread_pairs = queries / 2;  ///< That one thread holds.
   /// Where registers allow, statistics are read well before they are needed.
   static constexpr i32 held_columns = queries == 64 && Score::is_identity && !Config::dropout ? queries : 0;
+  /// Reading shared memory is what limits the kernel, so the last spare registers hold some of V.
+  static constexpr i32 held_steps = held_columns > 0 && Config::value_dim > slab_columns ? 2 : 0;
   /// With the larger step, writing first beats writing under the products, but dropout leaves it too few registers.
   static constexpr bool shares_first = queries > 64 && !Config::dropout;
   static constexpr i32 dq_accumulators = accumulators_for(Shared::dq_columns);
@@ -29,24 +32,17 @@ class NarrowConsumer {
 
   /// The first round's dQ, and all else in the last round, are products of stale data whose results are dropped.
   MASKL_INLINE void run() {
-    shared_.queries_loaded.wait(0);
-    if (uniform(shared_.stream.tile(0).is(Tile::stop))) {
+    u32 arriving = await_step(0);
+    if (uniform((arriving & Tile::stop) != 0)) {
       if (elected()) shared_.scores_written[0].arrive();  // So that the fencer stops too.
       return;
     }
-    u32 flags = Tile::last;
+    PairBits bits = open_step(0, __reduce_or_sync(all_lanes, arriving));
     for (u32 number = 0;; ++number) {
-      shared_.queries_loaded.wait(number);
-      // Reading shared memory is slow here, so a plain step starts its products before its flags arrive.
-      const u32 arriving = read_lazily(shared_.stream.tile(number).flags);
-      PairBits bits{all_lanes, all_lanes};
-      if ((flags & (Tile::last | Tile::before_masked)) != 0)
-        bits = open_step(number, __reduce_or_sync(all_lanes, arriving));
+      steps_.template multiply_scores<held_steps>(item_, number, scores_, d_weights_, values_);
       const StatisticsFor<Config>& statistics = shared_.statistics[number % Config::stages];
       const ColumnValues<held_columns> shifts(statistics.shift);
-
-      steps_.multiply_scores(item_, number, scores_, d_weights_);
-      flags = __reduce_or_sync(all_lanes, arriving);
+      const u32 flags = __reduce_or_sync(all_lanes, arriving);
       const bool stops = (flags & Tile::stop) != 0;
       const bool is_first = (flags & Tile::first) != 0;
       const bool is_masked = (flags & (Tile::masked | Tile::stop)) != 0;
@@ -55,53 +51,91 @@ class NarrowConsumer {
                     {shifts, statistics.delta, statistics.residues(0), statistics.has_residues(), bits, is_masked});
 
       const u32 previous_item = item_ - (is_first && !stops ? 1 : 0);
+      DqShare of_step = Config::takes_turns ? DqShare{} : steps_.read_share(number - 1);
       if (shares_first) share_score_gradients(number);
       multiply_gradients(number, previous_item, !is_first);
+      if (Config::takes_turns && number > 0) of_step = steps_.await_turn(number - 1);
       if (!shares_first) share_score_gradients(number);
-      const DqShare share = number > 0 ? steps_.await_turn(number - 1) : DqShare{};
+      const DqShare share = steps_.my_part(of_step);
       EarlierSums<sums_at_once> earlier;
       steps_.load_earlier(share, earlier);
       wait_for_products<1>();
       pin(dq_);
       if (number > 0) finish_step(number - 1, share, earlier, previous_item, is_first);
-      wait_for_products<0>();
-      pin(dv_);
-      pin(dk_);
-      shared_.queries_loaded.release(number);
+
+      bits = {all_lanes, all_lanes};
+      const bool opens_next = (flags & (Tile::last | Tile::before_masked)) != 0;
+      const bool is_plain = WarpSteps<Config, Mask>::looks_ahead && !stops && !opens_next;
+      if (is_plain && !(Config::takes_turns && uniform(of_step.writes_dq()))) {
+        arriving = await_step(number + 1);
+        end_step(number);
+        continue;
+      }
+      end_step(number);
       steps_.write_dq(number - 1, share, dq_, earlier);
       if (stops) break;
       if ((flags & Tile::last) != 0) store_item((flags & Tile::blank) != 0);
+      arriving = await_step(number + 1);
+      if (opens_next) bits = open_step(number + 1, __reduce_or_sync(all_lanes, arriving));
     }
   }
 
  private:
   MASKL_INLINE i32 warpgroup() const { return warp_ / warpgroup_warps; }
 
+  /// Returns its flags. Each trip to shared memory queues behind the products, so a plain step makes these under the
+  /// last step's, and starts its own before the flags arrive.
+  MASKL_INLINE u32 await_step(u32 number) const {
+    shared_.queries_loaded.wait(number);
+    return steps_.read_lazily(shared_.stream.tile(number).flags);
+  }
+
+  MASKL_INLINE void end_step(u32 number) {
+    wait_for_products<0>();
+    pin(dv_);
+    pin(dk_);
+    shared_.queries_loaded.release(number);
+    __syncwarp();  // Or ptxas takes the whole loop for divergent, and keeps nothing in uniform registers.
+  }
+
   /// Does what must come before a step's products, and starts to read its stored bits.
   MASKL_INLINE PairBits open_step(u32 number, u32 flags) {
     // The last round keeps no pair, so that it adds to no parameter's gradient.
     if ((flags & Tile::stop) != 0) return {};
-    if ((flags & Tile::first) != 0) shared_.keys_loaded.wait(++item_);
+    if ((flags & Tile::first) != 0) open_item();
     return steps_.kept_bits(item_, number, flags);
   }
 
+  MASKL_INLINE void open_item() {
+    shared_.keys_loaded.wait(++item_);
+    const Lane lane;
+#pragma unroll
+    for (i32 step = 0; step < held_steps; ++step) {
+      const u32 offset = swizzled<tile_keys>(warp_ * warp_rows + lane.index % 16, 2 * step + lane.index / 16);
+      load_matrices(shared_address(shared_.v[item_ % 2]) + offset, &values_[4 * step]);
+    }
+  }
+
   /// Turns scores into weights, and the weights' gradients into the scores'.
-  MASKL_INLINE void differentiate(u32 number, const PairsOfWarpWith<held_columns>& pairs) {
+  MASKL_INLINE void differentiate(u32 number, PairsOfWarpWith<held_columns> pairs) {
     const auto take = [&](i32 i, float2 weights, float2 d_scores) {
       weights_[i / 2] = pack<Element>(weights.x, weights.y);
       d_scores_[i / 2] = pack<Element>(d_scores.x, d_scores.y);
     };
     const auto await_gradients = [&] {
+      pairs.deltas = shared_.statistics[number % Config::stages].delta;  // Held only once the shifts have gone.
       pin(scores_);
       // Waiting for this here also keeps ptxas from lifting the wait below above the exponentials.
       if (number > 0) shared_.scores_shared.wait(number - 1);
       wait_for_products<0>();
       pin(d_weights_);
     };
-    wait_for_products<1>();
-    pin(scores_);
+    const auto await_scores = [&] {
+      wait_for_products<1>();
+      pin(scores_);
+    };
     differentiate_pairs<Config, Score>(args_, score_, steps_.place_of(item_, number), pairs, scores_, d_weights_, take,
-                                       await_gradients);
+                                       await_gradients, await_scores, StepTable<Config, Score>(shared_, number, warp_));
   }
 
   MASKL_INLINE void share_score_gradients(u32 number) {
@@ -165,6 +199,7 @@ class NarrowConsumer {
 
   u32 item_ = ~0U;
   // Before 12.9, ptxas serialises all products if one of them is given a register that was never set.
+  u32 values_[held_steps > 0 ? 4 * held_steps : 1]{};
   float scores_[thread_pairs]{};
   float d_weights_[thread_pairs]{};
   u32 weights_[thread_pairs / 2];

@@ -13,16 +13,24 @@ class BackwardScheduler {
       : args_(args), plan_(args.plan), writer_(args.plan, stream) {}
 
   MASKL_INLINE void run() {
-    writer_.run(args_.work, tickets_of(args_), args_.work.keeps_order, [&](u32 ticket, Item& item) {
-      const Claim claim = claim_keys(args_, ticket, item);
-      if (claim.row == nullptr) return;
-      writer_.open(*claim.row);
-      const i32 heads = args_.work.heads_per_item;
-      const i32 heads_per_tile = goes_head_by_head(*claim.row) ? 1 : heads;
-      for (i32 head = 0; head < heads; head += heads_per_tile) stream_row(claim, head, head + heads_per_tile);
-      writer_.close();
-    });
+    writer_.run(args_.work, tickets_of(args_), args_.work.keeps_order,
+                [&](u32 ticket, Item& item) { take_keys(ticket, item); });
   }
+
+ protected:
+  MASKL_INLINE void take_keys(u32 ticket, Item& item) {
+    const Claim claim = claim_keys(args_, ticket, item);
+    if (claim.row == nullptr) return;
+    writer_.open(*claim.row);
+    const i32 heads = args_.work.heads_per_item;
+    const i32 heads_per_tile = goes_head_by_head(*claim.row) ? 1 : heads;
+    for (i32 head = 0; head < heads; head += heads_per_tile) stream_row(claim, head, head + heads_per_tile);
+    writer_.close();
+  }
+
+  const BackwardArguments& args_;
+  const Plan& plan_;
+  StreamWriter<Stream, step_queries, true> writer_;
 
  private:
   /// Neighbouring rows run at about the same time, and should reach a column while it is still in L2. If they start at
@@ -47,10 +55,6 @@ class BackwardScheduler {
       for (i32 head = first_head; head < end_head; ++head) writer_.add(kept, whole_columns, head);
     });
   }
-
-  const BackwardArguments& args_;
-  const Plan& plan_;
-  StreamWriter<Stream, step_queries, true> writer_;
 };
 
 }  // namespace maskl::device

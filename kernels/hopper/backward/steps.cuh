@@ -2,10 +2,9 @@
 #pragma once
 
 #include "attention/backward/items.cuh"
+#include "hopper/backward/step_bits.cuh"
 #include "hopper/backward/storage.cuh"
 #include "hopper/tiles.cuh"
-#include "plan/tile_bits.cuh"
-#include "plan/transposed.cuh"
 
 namespace maskl::device {
 
@@ -18,6 +17,9 @@ class WarpSteps {
 
  public:
   static constexpr i32 queries = Shared::warp_queries;
+  /// Whether registers have room for what spares a step its waits.
+  static constexpr bool looks_ahead =
+      Shared::is_narrow && !Config::has_tables && !(Config::takes_turns && (Config::has_score || Config::dropout));
 
   MASKL_INLINE WarpSteps(const BackwardArguments& args, const typename Mask::Data& mask, Shared& shared, i32 warp,
                          i32 further = 0)
@@ -31,15 +33,14 @@ class WarpSteps {
 
   /// Stored bits are on their way when this returns.
   MASKL_INLINE PairBits kept_bits(u32 item_number, u32 number, u32 flags) const {
-    const Item& item = shared_.stream.item(item_number);
-    const Tile& tile = shared_.stream.tile(number);
-    const PairBits bits = mask_bits(item, tile, flags);
-    return (flags & Tile::ragged) != 0 ? existing_bits(item, tile, bits) : bits;
+    return step_bits<Mask, queries>(args_.plan, mask_, shared_.stream.tile(number), flags, Shared::first_key(warp_),
+                                    first_query_, [&] { return place_of(item_number, number); });
   }
 
-  /// Starts K Q^T and then V dO^T, as a group each.
+  /// Starts K Q^T and then V dO^T, as a group each. V's first `held_steps` come from registers.
+  template <i32 held_steps = 0>
   MASKL_INLINE void multiply_scores(u32 item_number, u32 number, float (&scores)[queries / 2],
-                                    float (&d_weights)[queries / 2]) const {
+                                    float (&d_weights)[queries / 2], const u32* held_values = nullptr) const {
     const u32 my_keys = Shared::first_key(warp_) / warpgroup_rows * warpgroup_rows * slab_row_bytes;
     const u32 my_queries = first_query_ * slab_row_bytes;
     const SharedMatrix<keys> k(shared_address(shared_.k[item_number % Shared::key_stages]) + my_keys);
@@ -54,7 +55,12 @@ class WarpSteps {
     commit_products();
 #pragma unroll
     for (i32 step = 0; step < steps_for(Config::value_dim); ++step) {
-      multiply<Element, Product::a_bt, queries / 2>(d_weights, v.columns(step), d_out.columns(step), step > 0);
+      if (step < held_steps) {
+        multiply_held<Element, Product::a_bt, queries / 2>(d_weights, held_values + 4 * step, d_out.columns(step),
+                                                           step > 0);
+      } else {
+        multiply<Element, Product::a_bt, queries / 2>(d_weights, v.columns(step), d_out.columns(step), step > 0);
+      }
     }
     commit_products();
   }
@@ -88,29 +94,41 @@ class WarpSteps {
                                        await_gradients);
   }
 
-  /// Waits for the turn at a step's dQ.
+  /// Reads what is the same for all lanes. Were that known, ptxas would wait for it at once, for a uniform register.
+  template <class Value>
+  MASKL_INLINE Value read_lazily(const Value& value) const {
+    return (&value)[looks_ahead ? static_cast<u32>(lane_) / warp_size : threadIdx.y];
+  }
+
+  /// Waits for the turn at a step's dQ, and returns the whole step's share.
   MASKL_INLINE DqShare await_turn(u32 number) const {
     if constexpr (Config::takes_turns) shared_.turn_given.wait(number);
-    return shared_.turns[number % turn_slots].share.template part<Config>(Shared::first_dq_row(warp_),
-                                                                          Shared::first_dq_column(warp_));
+    return shared_.turns[number % turn_slots].share;
+  }
+
+  /// The whole step's, without turns. It is on its way when this returns.
+  MASKL_INLINE DqShare read_share(u32 number) const { return read_lazily(shared_.turns[number % turn_slots].share); }
+  MASKL_INLINE DqShare my_part(DqShare of_step) const {
+    return of_step.template part<Config>(Shared::first_dq_row(warp_), Shared::first_dq_column(warp_));
   }
 
   /// Starts to load what the last key tile adds to its share, from column `first` on.
   template <i32 at_once>
   MASKL_INLINE void load_earlier(DqShare share, EarlierSums<at_once>& earlier, i32 first = 0) const {
-    if constexpr (Config::takes_turns) earlier.load(share.from(first), Shared::own_dq_columns(warp_).from(first), 0);
+    if constexpr (Config::takes_turns) earlier.load(share.from(first), Shared::own_dq_columns(warp_, first), 0);
   }
 
   /// Adds or stores this warp's share from column `first` on, which it can do under the products that still run.
   /// `earlier` has been loaded for the first accumulators.
   template <i32 count, i32 at_once>
   MASKL_INLINE void send_dq(DqShare share, float (&dq)[count], EarlierSums<at_once>& earlier, i32 first = 0) const {
-    const DqColumns columns = Shared::own_dq_columns(warp_).from(first);
+    const DqColumns columns = Shared::own_dq_columns(warp_, first);
+    const i32 lane = looks_ahead ? lane_ : Lane().index;
     if (share.is(DqRole::adds)) {
-      send_sums<DqRole::adds>(share.from(first), columns, dq);
+      send_sums<DqRole::adds>(share.from(first), columns, dq, lane);
     } else if constexpr (Config::takes_turns) {
       if (share.is(DqRole::starts)) {
-        send_sums<DqRole::starts>(share.from(first), columns, dq);
+        send_sums<DqRole::starts>(share.from(first), columns, dq, lane);
       } else {
         absorb_sums(share.from(first), columns, dq, earlier, 0);
       }
@@ -131,10 +149,11 @@ class WarpSteps {
     if (!Config::takes_turns || !share.writes_dq()) return;
     const GivenTurn& turn = shared_.turns[number % turn_slots];
     const i32 first_row = Shared::first_dq_row(warp_);
-    Element* to = static_cast<Element*>(turn.first_dq_row) + first_row * args_.dq.row_stride +
+    Element* to = static_cast<Element*>(turn.first_dq_row) + (rows_are_ordered ? 0 : first_row) * args_.dq.row_stride +
                   (Shared::first_dq_column(warp_) + first);
-    finish_sums(share.from(first), Shared::own_dq_columns(warp_).from(first), dq, earlier, args_.scale, to,
-                args_.dq.row_stride, turn.rows - first_row);
+    finish_sums(share.from(first), Shared::own_dq_columns(warp_, first), dq, earlier, args_.scale, to,
+                args_.dq.row_stride, rows_are_ordered ? args_.dq.order.len : turn.rows - first_row,
+                args_.dq.order.tokens + (turn.rows + first_row));
   }
 
   /// This warp's rows of dK or dV.
@@ -150,33 +169,13 @@ class WarpSteps {
     return context_of(args_.batch, item.b, item.first_head + tile.head_in_item(), item.sequence);
   }
 
-  MASKL_INLINE PairBits mask_bits(const Item& item, const Tile& tile, u32 flags) const {
-    if (!Mask::keeps_all && (flags & Tile::evaluate) != 0) {
-      return evaluate_strip<Transposed<Mask>, queries>(mask_, transposed(context_for(item, tile)), first_key(item),
-                                                       first_query(tile));
-    }
-    if ((flags & Tile::has_bits) == 0) return {all_lanes, all_lanes};
-    const u32* strip = stored_bits_at(args_.plan, tile.slot, Shared::first_key(warp_));
-    if constexpr (!Shared::is_narrow) {
-      // Its 32 queries are one byte. A shift would wait for the load.
-      return read_strip(strip, [&](const u32* word) -> u32 {
-        return __ldg(reinterpret_cast<const unsigned char*>(word) + first_query_ / queries);
-      });
-    }
-    return read_strip(strip);
-  }
-
-  MASKL_INLINE PairBits existing_bits(const Item& item, const Tile& tile, PairBits bits) const {
-    bits = bits & pairs_below(item.sequence.q.len - first_query(tile));
-    bits.keep_rows(item.sequence.kv.len - first_key(item));
-    return bits;
-  }
-
   const BackwardArguments& args_;
   const typename Mask::Data& mask_;
   Shared& shared_;
   const i32 warp_;
   const i32 first_query_;  ///< In a step.
+  /// The shuffle keeps it in a register. ptxas would read a special register again, which queues behind the products.
+  const i32 lane_ = looks_ahead ? __shfl_sync(all_lanes, lane_index(), lane_index()) : 0;
 };
 
 }  // namespace maskl::device

@@ -25,7 +25,7 @@ struct alignas(1024) BackwardStorage {
   static constexpr i32 key_stages = slabs > 2 ? 1 : 2;
   static constexpr u32 pair_bytes = keys * step_queries * sizeof(typename Config::Element);
   static_assert(Config::warps == 2 * warpgroup_warps);
-  static_assert(is_wide ? step_queries == 64 && slabs > 1 : keys == 128 && (step_queries == 64 || slabs == 1));
+  static_assert(is_wide ? step_queries == 64 && slabs > 2 : keys == 128 && (step_queries == 64 || slabs == 1));
   static_assert(!is_deep || (slabs == 3 && Config::value_dim <= 128));
 
   char k[key_stages][keys * slabs * slab_row_bytes];
@@ -39,8 +39,9 @@ struct alignas(1024) BackwardStorage {
 
   Pipeline<key_stages> keys_loaded;         ///< Loader to consumers, once an item: K and V.
   Pipeline<Config::stages> queries_loaded;  ///< Loader to consumers, once a step; it also publishes the Tile.
-  Pipeline<2> scores_shared;                ///< Narrow consumers to one another, once a step, by way of run_fencer().
+  Pipeline<2> scores_shared;                ///< Consumers to one another, once a step, by run_fencer(). Not if wide.
   Pipeline<turn_slots> turn_given;  ///< Loader to consumers and to run_passer(), which alone releases it, once a step.
+  Pipeline<1> table_loaded;         ///< Loader to consumers, once a step. See table_tile.cuh.
   Barrier turn_ended[turn_slots];   ///< Consumers to run_passer().
   Barrier scores_written[2];
   Barrier landed;  ///< TMA to loader, for tiles whose tails the loader must clear.
@@ -52,15 +53,17 @@ struct alignas(1024) BackwardStorage {
   static MASKL_INLINE i32 first_query(i32 warp) { return is_wide ? warp / warpgroup_warps * warp_queries : 0; }
 
   /// A warpgroup multiplies half of a step's dQ: of 128 queries the first or the last, and of 64 the first dims or the
-  /// last. With three slabs, wide ones both have the middle one.
+  /// last. With three slabs, wide ones both have the middle one. Deep ones cut the dims up themselves.
   static constexpr bool halves_dims = step_queries == 64;
   static constexpr i32 dq_columns =
-      halves_dims ? (is_wide && slabs > 2 ? 128 : 32 * slabs) : round_up(Config::head_dim, 16);
+      halves_dims ? (is_deep ? slabs * slab_columns : (slabs > 2 ? 128 : 32 * slabs)) : round_up(Config::head_dim, 16);
   static MASKL_INLINE i32 first_dq_row(i32 warp) { return (halves_dims ? warp % warpgroup_warps : warp) * warp_rows; }
   static MASKL_INLINE i32 first_dq_column(i32 warp) {
     return halves_dims ? warp / warpgroup_warps * (slabs * slab_columns - dq_columns) : 0;
   }
-  static MASKL_INLINE DqColumns own_dq_columns(i32 warp) {
+  /// Counted from the first of a deep piece.
+  static MASKL_INLINE DqColumns own_dq_columns(i32 warp, i32 piece) {
+    if (is_deep) return {0, Config::head_dim == dq_columns ? slab_columns : Config::head_dim - piece};
     constexpr i32 shared = is_wide && slabs == 3 ? slab_columns / 2 : 0;
     const bool is_second = warp >= warpgroup_warps;
     const i32 existing =
@@ -79,6 +82,7 @@ struct alignas(1024) BackwardStorage {
     queries_loaded.init(Config::warps);
     scores_shared.init(Config::warps);
     turn_given.init(1);
+    if (Config::table_queries > 0) table_loaded.init(Config::warps);
     for (Barrier& ended : turn_ended) ended.init(Config::warps);
     for (Barrier& written : scores_written) written.init(Config::warps);
     landed.init(1);

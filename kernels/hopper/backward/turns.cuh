@@ -25,6 +25,11 @@ MASKL_INLINE void give_turn(const BackwardArguments& args, BackwardStorage<Confi
     given.rows = min(item.sequence.q.len - tile.first_column, static_cast<i32>(queries));
     given.share = DqShare(sums_at<Config>(args, block, 0, 0), turn.role(), given.rows);
     given.first_dq_row = row_of<typename Config::Element>(args.dq, at, 0);
+    if constexpr (rows_are_ordered) {
+      const Strided unordered{args.dq.data, args.dq.outer_stride, args.dq.head_stride, 0};
+      given.first_dq_row = row_of<typename Config::Element>(unordered, at, 0);
+      given.rows = first_entry_of(args.dq.order, at.outer, at.head) + at.row;
+    }
     given.counter = turn.counter();
   }
   Barrier& filled = shared.turn_given.acquire(number);

@@ -1,7 +1,6 @@
-// For dims above 128, where one warpgroup's registers cannot hold both dV and dK, and for masks that are finer than 128
-// keys. The two warpgroups share an item's 64 keys. Each
-// differentiates half a step's queries, and they meet in shared memory. Then the first adds to dV and the second to
-// dK, and each multiplies half the dims of dQ. What limits it is the rate at which L2 adds to dQ, not when that starts.
+// For dims above 128, where one warpgroup's registers cannot hold both dV and dK. The two warpgroups share an item's 64
+// keys. Each differentiates half a step's queries, and they meet in shared memory. Then the first adds to dV and the
+// second to dK, and each multiplies half the dims of dQ. What limits it is the rate at which L2 adds to dQ.
 #pragma once
 
 #include "hopper/backward/steps.cuh"
@@ -37,7 +36,7 @@ class WideConsumer {
       differentiate(number, flags);
       shared_.scores_written[number % 2].wait(number / 2 % 2);
       multiply_gradients(number, !is_first);
-      const DqShare share = steps_.await_turn(number);
+      const DqShare share = steps_.my_part(steps_.await_turn(number));
       EarlierSums<16> earlier;
       steps_.load_earlier(share, earlier);
       wait_for_products<1>();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/forward_rows.cuh"
+#include "attention/score_core.cuh"
 #include "hopper/forward/table_tile.cuh"
 #include "hopper/forward/weights.cuh"
 #include "hopper/tiles.cuh"
@@ -10,18 +11,17 @@
 
 namespace maskl::device {
 
-template <class Config, class Mask, class Score>
+template <class Config, class Mask, class Score,
+          class Weights = TileWeights<typename ValueElement<Config>::Type, Config::tile_columns>>
 class Consumer {
+ protected:
   using Shared = Storage<Config>;
   using Element = typename Config::Element;
-  static constexpr i32 depth_steps = steps_for(Config::head_dim);
+  using Query = typename Config::Query;
+  static constexpr i32 depth_steps = steps_for(Config::head_dim * sizeof(Query) / 2);
   static constexpr i32 keys = Shared::keys;
   using Value = typename ValueElement<Config>::Type;
-  using Weights = TileWeights<Value, keys>;
-  static constexpr Registers registers{
-      Shared::consumer_registers, Config::head_dim > 128 ||
-                                      (Config::q_in_registers && Config::value_dim > 64 && Config::value_dim <= 96) ||
-                                      (Shared::consumer_registers < 200 && (!Score::is_identity || Config::dropout))};
+  static constexpr bool has_fixed_unit = Score::is_identity && sizeof(typename Config::Stored) > 1;
 
   /// A round multiplies one tile's scores and the previous tile's values. A branch that is taken costs as much as two
   /// exponentials, so all that is known of it is in one word, where conditions that seldom hold share their branch.
@@ -58,23 +58,16 @@ class Consumer {
   }
 
   /// The first round multiplies values that do not exist, and the last one keys that do not. Both results are dropped.
-  /// That costs less than a microsecond, and keeps one copy of the loop's body, which halves the time to compile it.
+  /// That costs less than a microsecond, and spares copies of the loop's body, which would double the time to compile
+  /// it.
   MASKL_INLINE void run() {
     for (Round round{0, uniform(await_tile(0))};; ++round.number) {
-      PairBits bits = open_tile(round);
-      multiply_keys(round);
-      multiply_previous_values(round);
-
+      PairBits bits{all_lanes, all_lanes};
       float factors[2];
-      if (round.is_plain()) {
-        u32 next_flags;
-        if (weigh_without_search(round, next_flags)) {
-          apply_dropout(round);
-          round.flags = next_flags;
-          continue;
-        }
-        round.flags |= Round::must_search | Round::values_freed;
-      } else {
+      if (run_plain_rounds(round)) {
+        bits = open_tile(round);
+        multiply_keys(round);
+        multiply_previous_values(round);
         bits = with_stored_bits(round, bits);
         complete_scores(round, factors);
       }
@@ -90,9 +83,11 @@ class Consumer {
     wait_for_store_sources();
   }
 
- private:
+ protected:
   MASKL_INLINE i32 warpgroup() const { return warp_ / warpgroup_warps; }
-  MASKL_INLINE float to_log2() const { return unit_of_scores<Score>(scale_) * log2_e; }
+  MASKL_INLINE float to_log2() const {
+    return has_fixed_unit ? fixed_to_log2_ : unit_of_scores<Score>(scale_) * log2_e;
+  }
   /// Whether a warp searches depends on all its rows, and so then do a row's last bits.
   MASKL_INLINE bool may_skip_search() const { return scale_ > 0 && !args_.batch_invariant; }
 
@@ -125,8 +120,10 @@ class Consumer {
 
   MASKL_INLINE void open_item(u32 number) {
     const Item& item = shared_.stream.item(number);
-    scale_ = scale_for<Config>(args_, item.kv_head);
+    scale_ = scale_for<Config>(args_, item.b, item.kv_head);
     row_scores_.open(score_, context_for(item), item.first_row + first_row_);
+    core_.open(score_, context_for(item), scale_);
+    if constexpr (Config::dropout) dropout_keys_ = dropout_keys(args_.dropout, item.b, context_for(item).h);
     shared_.q_loaded.wait(number);
     if constexpr (Config::q_in_registers) {
       const u32 tile = shared_address(shared_.q[number % Config::q_stages]);
@@ -147,9 +144,9 @@ class Consumer {
 #pragma unroll
     for (i32 step = 0; step < depth_steps; ++step) {
       if constexpr (Config::q_in_registers) {
-        multiply_held<Element, Product::a_bt, keys / 2>(scores_, &queries_[4 * step], k.columns(step), step > 0);
+        multiply_held<Query, Product::a_bt, keys / 2>(scores_, &queries_[4 * step], k.columns(step), step > 0);
       } else {
-        multiply<Element, Product::a_bt, keys / 2>(scores_, queries.columns(step), k.columns(step), step > 0);
+        multiply<Query, Product::a_bt, keys / 2>(scores_, queries.columns(step), k.columns(step), step > 0);
       }
     }
     commit_products();
@@ -177,9 +174,15 @@ class Consumer {
   /// Waits for a tile's first product, and frees what it read.
   MASKL_INLINE void await_scores(Round round) {
     wait_for_products<Weights::chunks>();
+    release_keys(round);
+  }
+
+  MASKL_INLINE void release_keys(Round round) {
     pin(scores_);
     shared_.k_loaded.release(round.number);
-    shared_.q_loaded.release_if(round.has(Config::q_in_registers ? Tile::first : Tile::last), item_);
+    // The stream's end has no queries, and a barrier's phase may not begin before the last has been waited for.
+    constexpr u32 frees_queries = Config::q_in_registers ? Tile::first : Tile::last;
+    shared_.q_loaded.release_if((round.flags & (frees_queries | Tile::stop)) == frees_queries, item_);
   }
 
   MASKL_INLINE void apply_score(Round round, i32 begin = 0, i32 end = keys / 2) {
@@ -202,23 +205,53 @@ class Consumer {
   MASKL_INLINE void apply_dropout(Round round) {
     if constexpr (Config::dropout) {
       const Item& item = shared_.stream.item(item_);
-      for_each_dropped<keys / 2>(args_.dropout, context_for(item), item.first_row + first_row_,
+      const Context c = context_for(item);
+      for_each_dropped<keys / 2>({args_.dropout, c, dropout_keys_}, c, item.first_row + first_row_,
                                  shared_.stream.tile(round.number).first_column, [&](i32 i) { weights_.drop(i); });
     }
   }
 
   /// The way of most tiles, which also awaits the next one. Returns false if weigh() must follow.
   MASKL_INLINE bool weigh_without_search(Round round, u32& next_flags) {
-    await_scores({round.number, round.flags & ~Tile::first});
+    await_scores(round);
     const auto score = [&](i32 begin, i32 end) {
-      if constexpr (!Score::is_identity) apply_score(round, begin, end);
+      if constexpr (Score::has_core) {
+        core_.apply(score_, context_for(shared_.stream.item(item_)), scores_, begin, end);
+      } else if constexpr (!Score::is_identity) {
+        apply_score(round, begin, end);
+      }
     };
+    // The score need not wait for the old products, but that takes registers, and a core overlaps best with
+    // exponentials.
+    constexpr bool scores_early = Shared::consumer_registers > 200 && !Score::has_core;
+    // With registers to spare, ptxas does better if it may put some exponentials off.
+    constexpr bool holds_first_half = !scores_early || Config::dropout || Config::head_dim > 128 ||
+                                      (Config::q_in_registers && Config::value_dim > 64 && Config::value_dim <= 96);
     const auto await_next = [&] { next_flags = await_tile(round.number + 1); };
-    const bool holds = weights_.template try_replacing<registers>(scores_, to_log2(), score, await_next);
+    const bool holds = weights_.template try_replacing<scores_early, holds_first_half>(scores_, to_log2(), core_.unit(),
+                                                                                       score, await_next);
+    if (Score::has_core && !holds) scale_rows(scores_, {core_.unit(), core_.unit()});
     pin(out_);
     shared_.v_loaded.release(round.number);
     next_flags = uniform(next_flags);
     return holds;
+  }
+
+  /// Returns true before the first round that is not plain, or false within one whose scores must be weighed again.
+  MASKL_INLINE bool run_plain_rounds(Round& round) {
+    for (; round.is_plain(); ++round.number) {
+      const Round plain{round.number, round.flags & ~Tile::first};
+      multiply_keys(plain);
+      multiply_previous_values(plain);
+      u32 next_flags;
+      if (!weigh_without_search(plain, next_flags)) {
+        round.flags |= Round::must_search | Round::values_freed;
+        return false;
+      }
+      apply_dropout(plain);
+      round.flags = next_flags;
+    }
+    return true;
   }
 
   /// Readies the scores for weigh(). The softmax is about to start again, so it also finishes the previous item's.
@@ -255,12 +288,13 @@ class Consumer {
   MASKL_INLINE void finish_item(u32 number, float (&factors)[2]) const {
     const Destination& to = shared_.destination(number);
     if (uniform(to.part_ticket != Destination::whole)) {
-      partial_rows(to).store_weights(weights_.softmax, unit_of_scores<Score>(scale_for<Config>(args_, to.kv_head)));
+      partial_rows(to).store_weights(weights_.softmax,
+                                     unit_of_scores<Score>(scale_for<Config>(args_, to.b, to.kv_head)));
       __syncwarp();
       return;
     }
     const RowsOut out = rows_of(to);
-    const FinishedRows finished = finish_rows<Config, Score>(args_, out.at.head, to.kv_head, weights_.softmax);
+    const FinishedRows finished = finish_rows<Config, Score>(args_, to.b, out.at.head, to.kv_head, weights_.softmax);
     finished.store_lse(args_.results.lse, out.at, out.rows);
     factors[0] = finished.factors[0];
     factors[1] = finished.factors[1];
@@ -292,7 +326,10 @@ class Consumer {
   u32 item_ = ~0U;
   bool has_sums_ = false;  ///< The output's accumulators hold earlier tiles of the item whose values come next.
   float scale_ = args_.scale;
+  const float fixed_to_log2_ = ptxas::held(unit_of_scores<Score>(args_.scale) * log2_e);
   RowScores<Score> row_scores_;
+  ScoreCore<Score> core_;
+  DropoutKeys dropout_keys_;
   Weights weights_;
   u32 queries_[4 * depth_steps];
   float scores_[keys / 2];

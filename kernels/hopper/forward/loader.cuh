@@ -3,7 +3,6 @@
 
 #include "hopper/forward/key_tiles.cuh"
 #include "hopper/forward/table_tile.cuh"
-#include "plan/tile_bits.cuh"
 
 namespace maskl::device {
 
@@ -23,10 +22,8 @@ class Loader {
   }
   MASKL_INLINE void run_values() {
     prefetch_map(args_.v_map);
-    skip_first_values();
-    follow([&](const Tile& tile, u32 number) {
-      if (!tile.is(Tile::stop)) load_values(tile, number);
-    });
+    if (!Shared::converts && elected()) shared_.v_loaded.filled[0].arrive();
+    follow([&](const Tile& tile, u32 number) { load_values(tile, number); });
   }
   MASKL_INLINE void run_queries() {
     prefetch_map(args_.q_map);
@@ -39,7 +36,7 @@ class Loader {
     });
   }
 
-  /// One warp does it all, in the order of need: K of a tile, Q if it opens an item, then V of the tile before.
+  /// One warp does it all.
   MASKL_INLINE void run_all() {
     static_assert(!Score::loads_tile);
     clear_spare_rows();
@@ -48,7 +45,9 @@ class Loader {
       // A single Q buffer is freed only by the previous tile's product, which V must not wait for.
       constexpr bool q_waits = Config::q_stages == 1 && !Config::q_in_registers;
       if (!q_waits) load_queries(tile);
-      if (number > 0) load_values(shared_.stream.tile(number - 1), number - 1);
+      // V is used a round after K, so its stages are freed that much later.
+      constexpr u32 lag = Config::value_landings == 0 ? 1 : 0;
+      if (lag == 0 || number > 0) load_values(shared_.stream.tile(number - lag), number - lag);
       if (q_waits) load_queries(tile);
     });
   }
@@ -64,10 +63,6 @@ class Loader {
       load(tile, number);
       if (tile.is(Tile::stop)) return;
     }
-  }
-
-  MASKL_INLINE void skip_first_values() {
-    if (elected()) shared_.v_loaded.filled[0].arrive();
   }
 
   MASKL_INLINE i32 used_rows() const { return args_.work.heads_per_item * args_.plan.grid.rows.size; }
@@ -89,59 +84,70 @@ class Loader {
                                   at.row,
                                   at.head,
                                   at.outer,
+                                  item.b,
                                   item.kv_head,
                                   item.is_part ? item.ticket : Destination::whole};
     if (tile.is(Tile::blank)) at.outer = -1;
-    if (elected()) prefetch_slabs<Shared::key_slabs>(args_.q_map, at);
+    if constexpr (rows_are_ordered) {
+      const OrderedRows rows{
+          args_.q, args_.q_map, Config::head_dim, at, args_.plan.grid.rows.size, args_.work.heads_per_item};
+      if (Config::q_stages == 1) rows.prefetch_boxes<Shared::key_slabs>();
+      Barrier& filled = shared_.q_loaded.acquire(tile.item);
+      if (elected()) shared_.destination(tile.item) = destination;
+      char* buffer = shared_.q[tile.item % Config::q_stages];
+      return finish_ordered(rows.start<Shared::rows, Shared::key_slabs>(buffer, filled, Eviction::first), filled);
+    }
+    if (elected()) prefetch_slabs<Shared::key_slabs, sizeof(typename Config::Query)>(args_.q_map, at);
     Barrier& filled = shared_.q_loaded.acquire(tile.item);
     if (!elected()) return;
     shared_.destination(tile.item) = destination;
     filled.arrive_expecting(used_rows() * Shared::key_slabs * slab_row_bytes);
-    load_slabs<Shared::rows, Shared::key_slabs>(shared_address(shared_.q[tile.item % Config::q_stages]), args_.q_map,
-                                                at, filled, Eviction::first);
+    load_slabs<Shared::rows, Shared::key_slabs, sizeof(typename Config::Query)>(
+        shared_address(shared_.q[tile.item % Config::q_stages]), args_.q_map, at, filled, Eviction::first);
   }
 
   MASKL_INLINE void load_keys(const Tile& tile, u32 number) {
-    const u32 stage = number % Config::stages;
     const auto acquire = [&]() -> Barrier& {
-      Barrier& filled = shared_.k_loaded.acquire(number);
-      return Shared::is_fp8 ? shared_.k_landed[stage] : filled;
+      if constexpr (!Shared::widens) return shared_.k_loaded.acquire(number);
+      if (Config::key_landings == 0) shared_.k_loaded.acquire(number);
+      return shared_.k_landed.acquire(number);
     };
-    if (tile.is(Tile::stop)) {
-      Barrier& landed = acquire();
-      if (elected()) landed.arrive();
-      return;
-    }
-    KeyTileCopy<Config, Shared::key_slabs> copy(args_, shared_.stream.item(tile.item), tile);
-    Barrier& landed = acquire();
-    const u32 bit_bytes = tile.is(Tile::has_bits) ? args_.plan.grid.rows.size * words_per_query * sizeof(u32) : 0;
-    copy.run(args_.k_map, args_.k, Config::head_dim, shared_.k[stage], landed, bit_bytes);
-    if (bit_bytes == 0) return;
-    // Consumers read bits by ordinary loads, which their release of the stage does not order before TMA's writes.
-    fence_for_async_units();
-    if (elected())
-      load_bytes(shared_address(shared_.bits[stage]), stored_bits_at(args_.plan, tile.slot), bit_bytes, landed);
+    if (tile.is(Tile::stop)) return arrive_once(acquire());
+    // Bits go into K's stage, so whoever fills that loads them.
+    const bool has_bits = !Shared::widens && tile.is(Tile::has_bits);
+    const KeyTileCopy<Config, Config::head_dim> copy(args_, shared_.stream.item(tile.item), tile);
+    copy.run(args_.k_map, args_.k, shared_.landed_keys(number), acquire, has_bits ? bit_bytes_of(args_.plan) : 0);
+    const u32 stage = number % Config::stages;
+    if (has_bits) load_bits(args_.plan, tile, shared_.bits[stage], shared_.k_loaded.filled[stage]);
   }
 
   /// A weight of zero does not cancel a NaN, so values past a sequence's end must be cleared, unless the tensor ends
   /// there too and the copy has already done it. Keys need no such care: their scores are replaced.
   MASKL_INLINE void load_values(const Tile& tile, u32 number) {
-    char* buffer = shared_.values_of(number);
+    if (tile.is(Tile::stop)) {
+      if (Shared::multiplies_e4m3) arrive_once(shared_.v_landed.acquire(number));
+      return;
+    }
     const Item& item = shared_.stream.item(tile.item);
-    KeyTileCopy<Config, Shared::value_slabs> copy(args_, item, tile);
+    const KeyTileCopy<Config, Config::value_dim> copy(args_, item, tile);
     const i32 existing = item.sequence.kv.len - tile.first_column;
-    const bool has_tail = !Shared::is_fp8 && !copy.gathers() && existing > 0 && existing < keys &&
+    const bool has_tail = !Shared::converts && !copy.gathers() && existing > 0 && existing < keys &&
                           has_neighbours(args_.plan.grid.batch.kv);
-
-    Barrier& filled = shared_.v_loaded.acquire(number + 1);
-    Barrier& landed =
-        Shared::is_fp8 ? shared_.v_landed[number % Config::stages] : (has_tail ? shared_.v_landed[0] : filled);
-    copy.run(args_.v_map, args_.v, Config::value_dim, buffer, landed);
+    copy.run(args_.v_map, args_.v, shared_.landed_values(number), [&]() -> Barrier& {
+      if (Config::value_landings > 0) return shared_.v_landed.acquire(number);
+      Barrier& filled = shared_.v_loaded.acquire(number + 1);
+      if (Shared::converts) return shared_.v_landed.acquire(number);
+      return has_tail ? shared_.v_landed.filled[0] : filled;
+    });
     if (!has_tail) return;
-    landed.wait(shared_.tails_cleared % 2);
-    clear_tail<keys, Shared::value_slabs>(buffer, existing);
-    if (elected()) ++shared_.tails_cleared, filled.arrive();
+    shared_.v_landed.filled[0].wait(shared_.tails_cleared % 2);
+    clear_tail<keys, Shared::value_slabs>(shared_.values_of(number), existing);
+    if (elected()) ++shared_.tails_cleared, shared_.v_loaded.filled[(number + 1) % Config::value_stages].arrive();
     __syncwarp();
+  }
+
+  static MASKL_INLINE void arrive_once(Barrier& barrier) {
+    if (elected()) barrier.arrive();
   }
 
   const ForwardArguments& args_;

@@ -7,19 +7,19 @@
 
 namespace maskl::device {
 
-/// The slabs that TMA fills. An e4m3 tile has half as many, which land in the last of its buffer.
-template <class Config>
-MASKL_INLINE constexpr i32 landing_slabs(i32 slabs) {
-  return is_same<typename Config::Stored, E4M3> ? (slabs + 1) / 2 : slabs;
+template <class Element>
+MASKL_INLINE constexpr i32 slabs_of(i32 dim) {
+  return slabs_for(dim * sizeof(Element) / 2);
 }
 
-/// What the weights and the values are multiplied as. e4m3 becomes f16 in one instruction, and bf16 in four.
+/// What the weights and the values are multiplied as, under 16-bit queries. e4m3 becomes f16 in one instruction, and
+/// bf16 in four.
 template <class Config, class Stored = typename Config::Stored>
 struct ValueElement {
   using Type = Stored;
 };
-template <class Config>
-struct ValueElement<Config, E4M3> {
+template <class Config, Float8 Stored>
+struct ValueElement<Config, Stored> {
   using Type = F16;
 };
 
@@ -30,6 +30,7 @@ struct alignas(16) Destination {
   i32 head;
   i32 outer;
 
+  i32 b;
   i32 kv_head;
   u32 part_ticket;  ///< `whole` unless the item is a part of a split row.
 
@@ -41,17 +42,23 @@ struct alignas(1024) Storage {
   static constexpr i32 warpgroups = Config::warps / warpgroup_warps;
   static constexpr i32 rows = Config::tile_rows;
   static constexpr i32 keys = Config::tile_columns;
-  static constexpr i32 key_slabs = slabs_for(Config::head_dim);
+  static constexpr i32 key_slabs = slabs_of<typename Config::Query>(Config::head_dim);
   static constexpr i32 value_slabs = slabs_for(Config::value_dim);
-  static constexpr bool is_fp8 = is_same<typename Config::Stored, E4M3>;
+  /// Warps between the loaders and the consumers widen 8-bit K and V, or if the queries are e4m3 too transpose V.
+  static constexpr bool converts = Float8<typename Config::Stored>;
+  static constexpr bool multiplies_e4m3 = Float8<typename Config::Query>;
+  static constexpr bool widens = converts && !multiplies_e4m3;
+  /// They have a warpgroup of their own, or take two loaders' places.
+  static constexpr i32 producer_groups = Config::producer_warps / warpgroup_warps;
+  static constexpr i32 converting_warps = !converts ? 0 : (producer_groups > 1 ? warpgroup_warps : 2);
+  static constexpr i32 loading_warps = Config::producer_warps - converting_warps - 1;
   // The warpgroups' registers add up to what the block was launched with.
-  static constexpr i32 launched_registers = 512 / Config::resident_blocks / (warpgroups + 1) / 8 * 8;
+  static constexpr i32 launched_registers = 512 / Config::resident_blocks / (warpgroups + producer_groups) / 8 * 8;
   static constexpr i32 producer_registers = launched_registers > 128 || (warpgroups == 1 && launched_registers == 128)
                                                 ? 40
                                                 : 32;
   static constexpr i32 consumer_registers =
-      (launched_registers * (warpgroups + 1) - producer_registers) / warpgroups / 8 * 8;
-  static constexpr i32 widening_warps = 2;
+      (launched_registers * (warpgroups + producer_groups) - producer_registers * producer_groups) / warpgroups / 8 * 8;
   static constexpr i32 table_slabs = slabs_for(keys * Config::table_entry_bytes / 2);
   static constexpr u32 table_bytes = rows * table_slabs * slab_row_bytes;
   static constexpr u32 query_bytes = rows * key_slabs * slab_row_bytes;
@@ -59,44 +66,64 @@ struct alignas(1024) Storage {
   static_assert(rows == warpgroups * warpgroup_rows);
 
   char q[Config::q_stages][query_bytes];
-  char k[Config::stages][keys * key_slabs * slab_row_bytes];
-  static constexpr u32 value_bytes = keys * value_slabs * slab_row_bytes;
-  char v_then_table[Config::stages * value_bytes + Config::table_stages * table_bytes];
+  static constexpr u32 slab_bytes = keys * slab_row_bytes;
+  static constexpr u32 key_bytes = key_slabs * slab_bytes;
+  static constexpr u32 value_bytes = multiplies_e4m3 ? Config::value_dim * slab_row_bytes : value_slabs * slab_bytes;
+  static constexpr u32 stored_key_bytes = slabs_of<typename Config::Stored>(Config::head_dim) * slab_bytes;
+  static constexpr u32 stored_value_bytes = slabs_of<typename Config::Stored>(Config::value_dim) * slab_bytes;
+  static constexpr u32 first_table = Config::value_stages * value_bytes;
+  static constexpr u32 first_key_landing = first_table + Config::table_stages * table_bytes;
+  static constexpr u32 first_value_landing = first_key_landing + Config::key_landings * stored_key_bytes;
+  char k[Config::stages][key_bytes];
+  /// The stages of V and of the table, and the buffers where tiles land that are yet to be converted. Without such
+  /// buffers a tile lands in the last slabs of its stage.
+  char buffers[first_value_landing + Config::value_landings * stored_value_bytes];
   char out[Config::warps][Config::stages_output ? staged_bytes : chunk_bytes];  ///< Each warp stages its own rows.
   u32 bits[Config::stages][rows * words_per_query];                             ///< Travels with K.
-  TileStream<Config::stages> stream;
+  TileStream<Config::value_stages + Config::value_landings + Config::key_landings / 2> stream;
   Destination destinations[8];  ///< Travel with Q, and are read until the next item has begun.
   static_assert(Config::q_stages + 2 <= 8);
 
-  Pipeline<Config::q_stages> q_loaded;  ///< Loader to consumers, once an item.
-  Pipeline<Config::stages> k_loaded;    ///< Loader to consumers, once a tile; it also publishes the Tile.
-  Pipeline<Config::stages> v_loaded;    ///< One behind: its first use holds nothing.
+  Pipeline<Config::q_stages> q_loaded;      ///< Loader to consumers, once an item.
+  Pipeline<Config::stages> k_loaded;        ///< Loader to consumers, once a tile; it also publishes the Tile.
+  Pipeline<Config::value_stages> v_loaded;  ///< One behind: its first use holds nothing.
   static constexpr u32 table_stages = Config::table_stages > 0 ? Config::table_stages : 1;
   Pipeline<table_stages> table_loaded;  ///< Loader to consumers, once a tile, if the score has a table in tiles.
-  /// TMA to whoever finishes a tile before consumers see it: the wideners of e4m3, or else the loader, which
-  /// uses the first barrier to clear the tail of a ragged V.
-  Barrier k_landed[Config::stages];
-  Barrier v_landed[Config::stages];
+  /// Loaders to converting warps. Without those, V's loader uses the first barrier to clear the tail of a ragged tile.
+  Pipeline<(Config::key_landings > 0 ? Config::key_landings : Config::stages)> k_landed;
+  Pipeline<(Config::value_landings > 0 ? Config::value_landings : Config::value_stages)> v_landed;
   u32 tails_cleared;  ///< The loader has no register for this.
 
   MASKL_INLINE Destination& destination(u32 item) { return destinations[item % 8]; }
   MASKL_INLINE char* values_of(u32 tile) { return values_in(tile + 1); }
-  MASKL_INLINE char* values_in(u32 use) { return v_then_table + use % Config::stages * value_bytes; }
-  MASKL_INLINE char* table_of(u32 tile) {
-    return v_then_table + Config::stages * value_bytes + tile % table_stages * table_bytes;
+  MASKL_INLINE char* values_in(u32 use) { return buffers + use % Config::value_stages * value_bytes; }
+  MASKL_INLINE char* table_of(u32 tile) { return buffers + first_table + tile % table_stages * table_bytes; }
+  MASKL_INLINE char* landed_keys(u32 tile) {
+    if constexpr (Config::key_landings == 0)
+      return k[tile % Config::stages] + key_bytes - stored_key_bytes;
+    else
+      return buffers + first_key_landing + tile % Config::key_landings * stored_key_bytes;
+  }
+  MASKL_INLINE char* landed_values(u32 tile) {
+    if constexpr (Config::value_landings == 0)
+      return values_of(tile) + value_bytes - stored_value_bytes;
+    else
+      return buffers + first_value_landing + tile % Config::value_landings * stored_value_bytes;
+  }
+  /// From the tile's first key to its sequence's end.
+  MASKL_INLINE i32 existing_keys(u32 tile) {
+    return stream.item(stream.tile(tile).item).sequence.kv.len - stream.tile(tile).first_column;
   }
 
   MASKL_INLINE void init() {
     tails_cleared = 0;
-    stream.described.init(is_fp8 ? 1 : 3);
+    stream.described.init(loading_warps);
     q_loaded.init(Config::warps);
-    k_loaded.init(Config::warps, is_fp8 ? widening_warps : 1);
-    v_loaded.init(Config::warps, is_fp8 ? widening_warps : 1);
+    k_loaded.init(Config::warps, widens ? converting_warps : 1);
+    v_loaded.init(Config::warps, converts ? converting_warps : 1);
     if (Config::table_stages > 0) table_loaded.init(Config::warps);
-    for (u32 stage = 0; stage < Config::stages; ++stage) {
-      k_landed[stage].init(1);
-      v_landed[stage].init(1);
-    }
+    if (widens) k_landed.init(converting_warps);
+    v_landed.init(converts ? converting_warps : 1);
     fence_for_async_units();
   }
 };

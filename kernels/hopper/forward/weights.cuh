@@ -9,12 +9,6 @@
 
 namespace maskl::device {
 
-/// A consumer's.
-struct Registers {
-  i32 per_thread;
-  bool are_tight;
-};
-
 /// The products of the old chunks must be the last groups that were committed, one for each.
 template <class Element, i32 keys>
 class TileWeights {
@@ -39,11 +33,10 @@ class TileWeights {
   u32 packed[keys / 4];
 
   /// For a tile that is kept whole, when the softmax is settled. Returns false if replace() must follow.
-  /// score(begin, end) comes before those accumulators are used, and await_next() halfway.
-  template <Registers registers, class Score, class Await>
-  MASKL_INLINE bool try_replacing(Scores& scores, float to_log2, Score score, Await await_next) {
-    // The score need not wait for the old products, but that takes more registers.
-    constexpr bool scores_early = registers.per_thread > 200;
+  /// score(begin, end) comes before those accumulators are used, and leaves them in `unit`s. await_next() comes
+  /// halfway.
+  template <bool scores_early, bool holds_first_half, class Score, class Await>
+  MASKL_INLINE bool try_replacing(Scores& scores, float to_log2, float unit, Score score, Await await_next) {
     constexpr i32 half = chunks / 2;
     float shifts[2];
     softmax.settled_shifts(to_log2, shifts);
@@ -51,16 +44,16 @@ class TileWeights {
     if (scores_early) score(0, half * chunk_scores);
     wait_for_products<chunks - half>();
 
-    if (!registers.are_tight || ptxas::opaque_true()) {
+    if (!holds_first_half || ptxas::opaque_true()) {
       if (!scores_early) score(0, half * chunk_scores);
-      exponentiate(scores, 0, half, to_log2, shifts, sums);
+      exponentiate(scores, 0, half, to_log2 * unit, shifts, sums);
     }
 
     ptxas::hold_next_wait_below(await_next);
     if (scores_early) score(half * chunk_scores, chunks * chunk_scores);
     wait_for_products<0>();
     if (!scores_early) score(half * chunk_scores, chunks * chunk_scores);
-    exponentiate(scores, half, chunks, to_log2, shifts, sums);
+    exponentiate(scores, half, chunks, to_log2 * unit, shifts, sums);
 
     const bool fits = !overflows(sums);
     if (fits) add(sums);

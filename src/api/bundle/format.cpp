@@ -69,7 +69,7 @@ class Reader {
 
   DType dtype() {
     const std::string_view name = word();
-    for (int code = 0; code <= static_cast<int>(DType::e4m3); ++code) {
+    for (int code = 0; code <= static_cast<int>(DType::e5m2); ++code) {
       if (name == name_of(static_cast<DType>(code))) return static_cast<DType>(code);
     }
     refuse("a dtype is unknown");

@@ -10,7 +10,7 @@
 namespace maskl::c {
 namespace {
 
-static_assert(MASKL_E4M3 == static_cast<int>(DType::e4m3) && MASKL_MAX_RANK == Tensor::max_rank);
+static_assert(MASKL_E5M2 == static_cast<int>(DType::e5m2) && MASKL_MAX_RANK == Tensor::max_rank);
 
 /// What each growing struct measured when it was first released. Fields added later start there, so no struct may
 /// end in padding.
@@ -23,6 +23,8 @@ constexpr std::size_t first_size<maskl_inputs> = offsetof(maskl_inputs, seed) + 
 template <>
 constexpr std::size_t first_size<maskl_mask_properties> = offsetof(maskl_mask_properties, sink_keys) +
                                                           sizeof(std::int64_t);
+template <>
+constexpr std::size_t first_size<maskl_capacity> = offsetof(maskl_capacity, param_count) + sizeof(std::size_t);
 template <>
 constexpr std::size_t first_size<maskl_outputs> = offsetof(maskl_outputs, lse) + sizeof(void*);
 template <>
@@ -64,7 +66,7 @@ Struct current(std::string_view name, const Struct* given) {
 
 Tensor tensor_of(std::string_view name, const maskl_tensor* pointer) {
   const maskl_tensor& given = required(name, pointer);
-  if (given.dtype < MASKL_BOOL || given.dtype > MASKL_E4M3) {
+  if (given.dtype < MASKL_BOOL || given.dtype > MASKL_E5M2) {
     fail(ErrorCode::argument, "'{}' has the unknown dtype {}", name, given.dtype);
   }
   if (given.device.kind != MASKL_DEVICE_CPU && given.device.kind != MASKL_DEVICE_CUDA) {
@@ -196,17 +198,40 @@ Source source_of(const maskl_source* given) {
           refilled({}, "constants", source.constants, source.constant_count)};
 }
 
-const Inputs& inputs_of(const maskl_inputs* given) {
+const Inputs& inputs_of(const maskl_inputs* given, bool may_lack_qkv) {
   thread_local Inputs inputs;
   const maskl_inputs in = current("inputs", given);
-  inputs = {.q = tensor_of("q", in.q),
-            .k = tensor_of("k", in.k),
-            .v = tensor_of("v", in.v),
+  const bool lacks_qkv = may_lack_qkv && in.q == nullptr && in.k == nullptr && in.v == nullptr;
+  inputs = {.q = lacks_qkv ? Tensor{} : tensor_of("q", in.q),
+            .k = lacks_qkv ? Tensor{} : tensor_of("k", in.k),
+            .v = lacks_qkv ? Tensor{} : tensor_of("v", in.v),
             .params = refilled(std::move(inputs.params), "params", in.params, in.param_count)};
 #define MASKL_READ(name, is_planned) read(#name, in.name, inputs.name);
   MASKL_INPUT_OPTIONS(MASKL_READ)
 #undef MASKL_READ
   return inputs;
+}
+
+Capacity capacity_of(const maskl_capacity* given) {
+  const maskl_capacity in = current("capacity", given);
+  const auto like = [&](std::int32_t dtype) {
+    const maskl_tensor scalar{nullptr, in.device, dtype, 0, {}, {}};
+    return tensor_of("capacity", &scalar);
+  };
+  return {.device = like(in.dtype).device,
+          .dtype = like(in.dtype).dtype,
+          .head_dim = in.head_dim,
+          .value_dim = in.value_dim,
+          .kv_dtype = like(in.kv_dtype != 0 ? in.kv_dtype : in.dtype).dtype,
+          .heads = in.heads,
+          .kv_heads = in.kv_heads,
+          .batch = in.batch,
+          .max_q_len = in.max_q_len,
+          .max_kv_len = in.max_kv_len,
+          .q_tokens = in.q_tokens,
+          .kv_tokens = in.kv_tokens,
+          .page_size = in.page_size,
+          .params = params_of(in.params, in.param_count)};
 }
 
 Outputs outputs_of(const maskl_outputs* given) {

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/fail.hpp"
+#include "maskl/capacity.hpp"
 #include "maskl/maskl.h"
 #include "maskl/maskl.hpp"
 #include "maskl/properties.hpp"
@@ -26,7 +27,8 @@ void write(const MaskProperties& properties, maskl_mask_properties* given);
 
 Source source_of(const maskl_source* given);
 /// The result lasts until this thread's next call. It is reused, so that a planned call allocates nothing.
-const Inputs& inputs_of(const maskl_inputs* given);
+const Inputs& inputs_of(const maskl_inputs* given, bool may_lack_qkv = false);
+Capacity capacity_of(const maskl_capacity* given);
 Outputs outputs_of(const maskl_outputs* given);
 /// Reused as the inputs are.
 const Gradients& gradients_of(const maskl_gradients* given);

@@ -144,8 +144,26 @@ maskl_status maskl_plan_create(const maskl_attention* attention, const maskl_inp
 maskl_status maskl_plan_update(maskl_plan* plan, const maskl_inputs* inputs, const maskl_run_options* options) {
   return guarded([&] {
     if (inputs == nullptr) return required("plan", plan).held.update(options_of(options));
-    required("plan", plan).held.update(inputs_of(inputs), options_of(options));
+    required("plan", plan).held.update(inputs_of(inputs, true), options_of(options));
   });
+}
+
+maskl_status maskl_plan_create_for(const maskl_attention* attention, const maskl_capacity* capacity,
+                                   const maskl_run_options* options, maskl_plan** plan) {
+  return giving("plan", plan,
+                [&] { return new maskl_plan{plan_for(held(attention), capacity_of(capacity), options_of(options))}; });
+}
+
+maskl_status maskl_plan_bytes_for(const maskl_attention* attention, const maskl_capacity* capacity,
+                                  const maskl_run_options* options, size_t* bytes) {
+  return giving("bytes", bytes,
+                [&] { return plan_bytes_for(held(attention), capacity_of(capacity), options_of(options)); });
+}
+
+maskl_status maskl_workspace_bytes_for(const maskl_attention* attention, const maskl_capacity* capacity,
+                                       const maskl_run_options* options, size_t* bytes) {
+  return giving("bytes", bytes,
+                [&] { return workspace_bytes_for(held(attention), capacity_of(capacity), options_of(options)); });
 }
 
 void maskl_plan_destroy(maskl_plan* plan) { delete plan; }

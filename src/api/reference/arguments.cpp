@@ -40,7 +40,9 @@ std::int64_t length_of(const Tensor& tensor, const std::optional<Tensor>& starts
 }  // namespace
 
 double element_of(const Tensor& tensor, const Place& place) {
-  return load_float(tensor.data, tensor.dtype, offset_of(tensor, place));
+  const std::int64_t offset = offset_of(tensor, place);
+  return tensor.dtype == DType::f64 ? static_cast<const double*>(tensor.data)[offset]
+                                    : load_float(tensor.data, tensor.dtype, offset);
 }
 
 void read_row(std::vector<double>& row, const Tensor& tensor, const Place& place) {
@@ -50,6 +52,25 @@ void read_row(std::vector<double>& row, const Tensor& tensor, const Place& place
     element = load_float(tensor.data, tensor.dtype, offset);
     offset += tensor.strides[tensor.rank - 1];
   }
+}
+
+void read_cached_row(std::vector<double>& row, const Tensor& tensor, const Place& place) {
+  if (tensor.dtype != DType::u8) return read_row(row, tensor, place);
+  const auto* bytes = static_cast<const std::byte*>(tensor.data) + offset_of(tensor, place);
+  row.resize(tensor.shape[tensor.rank - 1] == 512 ? 512 : 576);
+  for (std::int64_t i = 0; i < std::ssize(row); ++i) {
+    const float value = i < 512 ? load_float(bytes, DType::e4m3, i) * load_float(bytes + 512, DType::f32, i / 128)
+                                : load_float(bytes + 528, DType::bf16, i - 512);
+    row[static_cast<std::size_t>(i)] = float_from_bf16(bf16_from_float(value));
+  }
+}
+
+void ReferenceArguments::read_query(std::vector<double>& row, const ir::Point& at) const {
+  read_row(row, in_.q, query_of(at));
+  if (!in_.q_tail) return;
+  std::vector<double> tail;
+  read_row(tail, *in_.q_tail, query_of(at));
+  row.insert(row.end(), tail.begin(), tail.end());
 }
 
 ir::Point ReferenceArguments::first_pair(std::int64_t b, std::int64_t h) const {
@@ -82,10 +103,11 @@ Place ReferenceArguments::key_of(const ir::Point& at) const {
   return {page, head, column % in_.k.shape[2]};
 }
 
-double ReferenceArguments::by_head(const std::optional<Value>& scale, std::int64_t kv_head) {
+double ReferenceArguments::scale_of(const std::optional<Value>& scale, std::int64_t b, std::int64_t h) const {
   const auto number = [&]<class Held>(const Held& held) {
     if constexpr (std::is_same_v<Held, Tensor>) {
-      return element_of(held, one_or_each(held, kv_head));
+      if (held.rank < 2) return element_of(held, one_or_each(held, kv_head_of(h)));
+      return element_of(held, {held.shape[0] == 1 ? 0 : b, held.shape[1] == 1 ? 0 : kv_head_of(h)});
     } else {
       return static_cast<double>(held);
     }
@@ -93,9 +115,10 @@ double ReferenceArguments::by_head(const std::optional<Value>& scale, std::int64
   return scale ? std::visit(number, scale->held) : 1;
 }
 
-double ReferenceArguments::product_scale(std::int64_t h) const {
-  const double usual = 1 / std::sqrt(static_cast<double>(in_.q.shape[in_.q.rank - 1]));
-  return (in_.scale ? *in_.scale : usual) * by_head(in_.k_scale, kv_head_of(h));
+double ReferenceArguments::product_scale(std::int64_t b, std::int64_t h) const {
+  const std::int64_t dim = in_.q.shape[in_.q.rank - 1] + (in_.q_tail ? in_.q_tail->shape[in_.q.rank - 1] : 0);
+  const double usual = 1 / std::sqrt(static_cast<double>(dim));
+  return (in_.scale ? *in_.scale : usual) * scale_of(in_.q_scale, b, h) * scale_of(in_.k_scale, b, h);
 }
 
 double ReferenceArguments::sink(std::int64_t h) const {

@@ -17,6 +17,8 @@ using Place = std::vector<std::int64_t>;
 /// The element at those indices, or with one too few, the whole row.
 double element_of(const Tensor& tensor, const Place& place);
 void read_row(std::vector<double>& row, const Tensor& tensor, const Place& place);
+/// The same for k or v, which as u8 hold MLA's fp8 rows.
+void read_cached_row(std::vector<double>& row, const Tensor& tensor, const Place& place);
 
 /// The inputs are host tensors that the library accepts, and outlive it.
 class ReferenceArguments {
@@ -31,12 +33,13 @@ class ReferenceArguments {
   ir::Point first_pair(std::int64_t b, std::int64_t h) const;
   /// In q and whatever is shaped like it.
   Place query_of(const ir::Point& at) const;
+  void read_query(std::vector<double>& row, const ir::Point& at) const;
   /// In k and v.
   Place key_of(const ir::Point& at) const;
 
   /// What multiplies a product of q and k, and a row of v.
-  double product_scale(std::int64_t h) const;
-  double value_scale(std::int64_t h) const { return by_head(in_.v_scale, kv_head_of(h)); }
+  double product_scale(std::int64_t b, std::int64_t h) const;
+  double value_scale(std::int64_t b, std::int64_t h) const { return scale_of(in_.v_scale, b, h); }
   /// -inf without sinks.
   double sink(std::int64_t h) const;
   /// What dropout multiplies a pair's weight by.
@@ -46,7 +49,7 @@ class ReferenceArguments {
   std::vector<const Value*> bound_to(const std::vector<Parameter>& parameters) const;
 
  private:
-  static double by_head(const std::optional<Value>& scale, std::int64_t kv_head);
+  double scale_of(const std::optional<Value>& scale, std::int64_t b, std::int64_t h) const;
 
   const Inputs& in_;
 };

@@ -108,7 +108,7 @@ ReferenceGradients reference_gradients(const Attention& attention, const Inputs&
     }
     result.d_sinks[at.h] -= row.sink_weight * baseline;
 
-    const double scale = arguments.product_scale(at.h);
+    const double scale = arguments.product_scale(at.b, at.h);
     for (std::size_t i = 0; i < row.pairs.size(); ++i) {
       const Reference::Pair& pair = row.pairs[i];
       if (pair.weight == 0) continue;

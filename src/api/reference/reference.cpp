@@ -38,8 +38,8 @@ Reference::Reference(const Attention& attention, const Inputs& inputs)
 Reference::Softmax Reference::softmax(const experimental::RowIndex& index) {
   ir::Point at = point_of(index);
   Softmax row{at};
-  read_row(row.query, inputs_.q, arguments_.query_of(at));
-  const double scale = arguments_.product_scale(at.h);
+  arguments_.read_query(row.query, at);
+  const double scale = arguments_.product_scale(at.b, at.h);
   const double sink = arguments_.sink(at.h);
 
   double top = sink;
@@ -47,7 +47,7 @@ Reference::Softmax Reference::softmax(const experimental::RowIndex& index) {
   for (; at.kv < at.kv_offset + at.kv_len; ++at.kv) {
     if (mask_.run(at).integer == 0) continue;
     Place place = arguments_.key_of(at);
-    read_row(key, inputs_.k, place);
+    read_cached_row(key, inputs_.k, place);
     at.score = scale * std::transform_reduce(key.begin(), key.end(), row.query.begin(), 0.0);
     const double score = score_.run(at).real;
     if (score == minus_infinity) continue;
@@ -92,8 +92,8 @@ std::vector<ReferenceRow> reference(const Attention& attention, const Inputs& in
     const api::Reference::Softmax row = judge.softmax(index);
     ReferenceRow& result = results.emplace_back(ReferenceRow{std::vector<double>(value.size()), row.lse});
     for (const api::Reference::Pair& pair : row.pairs) {
-      api::read_row(value, inputs.v, pair.key);
-      const double weight = pair.weight * pair.dropout * judge.arguments().value_scale(index.h);
+      api::read_cached_row(value, inputs.v, pair.key);
+      const double weight = pair.weight * pair.dropout * judge.arguments().value_scale(index.b, index.h);
       for (std::size_t d = 0; d < value.size(); ++d) result.out[d] += weight * value[d];
     }
   }

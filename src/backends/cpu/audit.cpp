@@ -8,6 +8,7 @@
 #include "backends/cpu/backend.hpp"
 #include "core/floats.hpp"
 #include "runtime/faults.hpp"
+#include "runtime/held_lengths.hpp"
 #include "runtime/host.hpp"
 #include "runtime/host_checks.hpp"
 
@@ -59,6 +60,10 @@ class AuditedKernels final : public runtime::Kernels {
 
   void plan(const Problem& problem, void* plan, const Queue& queue) const override {
     runtime::check_lengths(problem);
+    if (problem.held != nullptr) {
+      const abi::HoldArguments holding = runtime::holding_of(problem);
+      for (abi::i32 b = 0; b < problem.batch.sequences; ++b) hold_sequence(holding, b);
+    }
     mask_reads_.check(problem, problem, queue);
     kernels_->plan(problem, past_seal(problem, plan), queue);
     if (problem.stamp == 0) return;
@@ -93,7 +98,7 @@ class AuditedKernels final : public runtime::Kernels {
   }
 
   void clear_unused(const Problem& problem, const Operands& operands) const {
-    const abi::Batch& batch = problem.batch;
+    const abi::Batch& batch = runtime::given_batch(problem);
     const auto clear = [&](abi::i32 b, abi::i32 first, abi::i32 end) {
       for (std::int64_t h = 0; h < batch.heads; ++h) {
         for (std::int64_t row = first; row < end; ++row) {

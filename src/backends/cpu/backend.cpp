@@ -7,8 +7,8 @@
 #include "backends/cpu/cores.hpp"
 #include "backends/cpu/forward.hpp"
 #include "backends/cpu/lists.hpp"
+#include "backends/cpu/orderer.hpp"
 #include "backends/cpu/parts.hpp"
-#include "backends/cpu/permuter.hpp"
 #include "core/lazy.hpp"
 #include "core/out_of_memory.hpp"
 
@@ -18,15 +18,17 @@ namespace {
 using runtime::Problem;
 using runtime::Queue;
 
-/// A plan's memory: that of the tiles, then the tables of what else a listed key must meet.
+/// A plan's memory: past its head, that of the tiles, then the tables of what else a listed key must meet.
 struct Planned {
-  Planned(const Parts& parts, const Problem& problem) : tiles(parts.tiled(), problem) {
+  Planned(const Parts& parts, const Problem& problem)
+      : head(static_cast<std::size_t>(problem.plan_head)), tiles(parts.tiled(), problem) {
     if (parts.listed) listed.emplace(parts.listed->graph, parts.listed->mask, problem);
   }
 
-  std::size_t bytes() const { return tiles.bytes() + (listed ? listed->bytes() : 0); }
+  std::size_t bytes() const { return head + tiles.bytes() + (listed ? listed->bytes() : 0); }
 
   void place(const void* memory, const CompiledParts& code) {
+    memory = static_cast<const std::byte*>(memory) + head;
     tiles.place(memory, code.tiled());
     if (listed && code.listed) listed->place(static_cast<const std::byte*>(memory) + tiles.bytes(), *code.listed);
   }
@@ -36,6 +38,7 @@ struct Planned {
     if (listed && code.listed) listed->fill(code.listed->mask_tokens, threads);
   }
 
+  std::size_t head;
   TilePlan tiles;
   std::optional<Tables> listed;
 };
@@ -74,7 +77,7 @@ class Kernels final : public runtime::Kernels {
                 const Queue& queue) const override {
     auto* memory = static_cast<std::byte*>(scratch.take(backward_workspace_bytes(problem, gradients.deterministic)));
     ParameterSums sums(parts_.scored, kernel_key_, problem);
-    sums.start(memory);
+    sums.start(memory, gradients);
     run(problem, plan, memory + sums.bytes(), operands, queue,
         [&](const Pass& call) { run_backward(call, gradients, sums, queue.threads); });
   }
@@ -150,7 +153,7 @@ std::unique_ptr<runtime::Kernels> make_kernels(const passes::Optimised& program,
                            const runtime::KernelKey& types) -> std::unique_ptr<runtime::Kernels> {
     return std::make_unique<Kernels>(std::move(given), types);
   };
-  return runtime::make_reordering_kernels(program, kernel_key, {in_order, make_permuter});
+  return runtime::make_reordering_kernels(program, kernel_key, {in_order, make_orderer, box_costs});
 }
 
 std::unique_ptr<runtime::BlockMasker> make_block_masker(const ir::Program& mask) {

@@ -48,10 +48,11 @@ class Sum {
 
   void write(std::int64_t b, std::int64_t head, std::int64_t first_token) const {
     for (int token = 0; token < tokens_; ++token) {
-      const std::int64_t index = runtime::index_of(target_, b, head, first_token + token);
+      const std::optional<std::int64_t> index = find_row(target_, b, head, first_token + token);
+      if (!index) continue;
       const float* sums = panels_.get() + start_in_panels(token, dim_);
       for (int d = 0; d < dim_; ++d) {
-        store_float(target_.data, call_.kernel_key.dtype, index + d * target_.dim_stride,
+        store_float(target_.data, call_.kernel_key.dtype, *index + d * target_.dim_stride,
                     sums[d * panel_rows] * scale_);
       }
     }
@@ -177,7 +178,7 @@ void fill_with_zeros(const Rows& rows, std::int64_t heads, int dim, DType dtype,
 }
 
 bool uses_every_row(const abi::Axis& axis, const Rows& rows) {
-  return axis.starts == nullptr && axis.used == nullptr && axis.max_len == rows.row_count;
+  return axis.starts == nullptr && axis.used == nullptr && axis.max_len >= rows.row_count;
 }
 
 void run_sweeps(const Pass& call, const GradientOperands& gradients, const ParameterSums& sums, int threads) {

@@ -4,8 +4,6 @@
 #include <cmath>
 #include <limits>
 
-#include "core/floats.hpp"
-
 namespace maskl::cpu {
 namespace {
 
@@ -27,7 +25,7 @@ void Corrections::find(const Item& item, const std::function<void(double*)>& add
   const std::int64_t first_token = at.q_start + item.row.row * tile_rows;
   std::array<float, tile_rows> lse{};
   for (int i = 0; i < tokens_in_tile(item.row.row, at.q_len); ++i) {
-    lse[i] = load_float(rows.data, DType::f32, runtime::index_of(rows, at.b, at.h, first_token + i));
+    lse[i] = float_in(rows, at.b, at.h, first_token + i);
   }
   if (std::ranges::none_of(lse, is_coarse)) return;
 

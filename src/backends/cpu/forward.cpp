@@ -31,27 +31,37 @@ void for_each_span(const Pass& call, const Item& item, Visit visit) {
   }
 }
 
+/// Null sums are zeros. With its dtype known, the loop is vectorised.
+template <DType dtype>
+[[gnu::flatten]] void store_scaled(const float* sums, float factor, int dim, const runtime::Rows& out,
+                                   std::int64_t first) {
+  void* const data = out.data;
+  const std::int64_t stride = out.dim_stride;
+  for (int d = 0; d < dim; ++d) store_float(data, dtype, first + d * stride, sums != nullptr ? sums[d] * factor : 0);
+}
+
 void write_rows(const Pass& call, const Item& item, PartialRows& result) {
   const runtime::Operands& operands = call.operands;
   const ir::Point at = runtime::first_point(call.batch, item.row.b, item.h);
-  const float value_scale = runtime::value_of(operands.v_scale, item.h / (call.batch.heads / call.batch.kv_heads));
+  const float value_scale =
+      runtime::value_of(operands.v_scale, at.b, item.h / (call.batch.heads / call.batch.kv_heads));
   const float sink = runtime::value_of(operands.sinks, item.h);
   const bool has_sink = sink != -std::numeric_limits<float>::infinity();
+  const DType dtype = call.kernel_key.dtype;
+  const auto store = dtype == DType::f32 ? store_scaled<DType::f32>
+                                         : (dtype == DType::f16 ? store_scaled<DType::f16> : store_scaled<DType::bf16>);
   for (int row = 0; row < tokens_in_tile(item.row.row, at.q_len); ++row) {
     // A sink is one more score, whose value is 0.
     constexpr float zero = 0;
     if (has_sink) result.merge(row, sink, 1, &zero, 0);
     const std::int64_t token = at.q_start + item.row.row * tile_rows + row;
-    const std::int64_t index = runtime::index_of(operands.out, at.b, at.h, token);
+    const std::optional<std::int64_t> index = find_row(operands.out, at.b, at.h, token);
+    if (!index) continue;
     const float total = result.total(row);
     const float factor = value_scale / total;
-    const float* sums = result.sums(row);
-    for (int d = 0; d < call.kernel_key.value_dim; ++d) {
-      store_float(operands.out.data, call.kernel_key.dtype, index + d * operands.out.dim_stride,
-                  total == 0 ? 0 : sums[d] * factor);
-    }
+    store(total == 0 ? nullptr : result.sums(row), factor, call.kernel_key.value_dim, operands.out, *index);
     if (operands.lse.data == nullptr) continue;
-    store_float(operands.lse.data, DType::f32, runtime::index_of(operands.lse, at.b, at.h, token),
+    store_float(operands.lse.data, DType::f32, find_row(operands.lse, at.b, at.h, token).value(),
                 result.top(row) + std::log(total));
   }
 }

@@ -42,15 +42,17 @@ void ListReader::point_at(const Item& item, KeyShare share) {
   at_ = lists_.tables.point_frame_at(frame_, item.row.b, item.h);
   shift_ = blocks_.run(at_).integer;
   size_ = blocks_[lists_.selection.size].integer;
-  seen_.resize(std::max(seen_.size(), static_cast<std::size_t>(at_.kv_len / 64 + 1)));
+  named_by_.resize(std::max(named_by_.size(), static_cast<std::size_t>(at_.kv_len)));
+  asked_row_ = -1;
 }
 
 ir::Row ListReader::list_of(std::int64_t row) {
+  if (std::exchange(asked_row_, row) == row) return asked_list_;
   at_.q = at_.q_offset + row;
   indices_.run(at_);
   std::array<std::int64_t, Tensor::max_rank> indices{};
   std::ranges::transform(lists_.selection.row, indices.begin(), [&](ir::Id index) { return indices_[index].integer; });
-  return ir::row_of(tensor_, indices);
+  return asked_list_ = ir::row_of(tensor_, indices);
 }
 
 void ListReader::read_group(std::int64_t first, std::int64_t end) {
@@ -58,7 +60,10 @@ void ListReader::read_group(std::int64_t first, std::int64_t end) {
   int count = 1;
   // A row's company depends on how its prompt was cut into chunks, and decides how its sums are rounded.
   while (!call_.batch_invariant && first + count < end && list_of(first + count) == list) ++count;
-  if (std::exchange(list_, list) != list) {
+  const bool is_new = std::exchange(list_, list) != list;
+  if (is_new && lists_.selection.is_table) {
+    read_table(list);
+  } else if (is_new) {
     switch (list.dtype) {
       case DType::i32: read_entries(list.length, entries_of<std::int32_t>(list)); break;
       case DType::i64: read_entries(list.length, entries_of<std::int64_t>(list)); break;
@@ -68,39 +73,55 @@ void ListReader::read_group(std::int64_t first, std::int64_t end) {
   group_ = {first, count, count <= most_single_rows};
 }
 
+void ListReader::read_table(const ir::Row& table) {
+  const abi::BlockRange blocks = abi::blocks_over(shift_, static_cast<abi::i32>(size_), key_extent());
+  chosen_.clear();
+  const std::int64_t end = std::min<std::int64_t>(blocks.first + blocks.count, table.length);
+  for (std::int64_t block = std::max<std::int64_t>(blocks.first, -table.length); block < end; ++block) {
+    if (table[block < 0 ? block + table.length : block].integer != 0) chosen_.push_back(block);
+  }
+  read_entries(std::ssize(chosen_), [&](std::int64_t i) { return chosen_[i]; });
+}
+
+abi::Extent ListReader::key_extent() const {
+  return {0, static_cast<abi::i32>(at_.kv_len), static_cast<abi::i32>(at_.kv_offset)};
+}
+
 template <class Entry>
 void ListReader::read_entries(std::int64_t count, Entry entry) {
-  const abi::Extent keys{0, static_cast<abi::i32>(at_.kv_len), static_cast<abi::i32>(at_.kv_offset)};
+  const abi::Extent keys = key_extent();
   const std::int64_t shift = shift_;
   const std::int64_t size = size_;
-  std::uint64_t* const seen = seen_.data();
   const std::int64_t width = std::clamp<std::int64_t>(size == 0 ? keys.len : size, -keys.len, keys.len);
   keys_.resize(std::max<std::size_t>(
-      keys_.size(), std::min<std::int64_t>(std::min<std::int64_t>(count, keys.len) * std::abs(width), keys.len)));
+      keys_.size(), std::min<std::int64_t>(std::min<std::int64_t>(count, keys.len) * std::abs(width), keys.len) + 1));
 
   // Different entries share no key, so an entry's first stands for it.
   std::int32_t* next = keys_.data();
-  const auto is_new = [seen](std::uint32_t key) {
-    const std::uint64_t bit = std::uint64_t{1} << key % 64;
-    return (std::exchange(seen[key / 64], seen[key / 64] | bit) & bit) == 0;
+  if (++list_number_ == 0) {
+    std::ranges::fill(named_by_, 0);
+    list_number_ = 1;
+  }
+  const auto is_new = [named_by = named_by_.data(), number = list_number_](std::uint64_t key) {
+    const bool was_named = named_by[key] == number;
+    named_by[key] = number;
+    return !was_named;
   };
   if (size == 1) {
     const auto first = static_cast<std::uint64_t>(shift + keys.offset);
     for (std::int64_t i = 0; i < count; ++i) {
       const std::uint64_t key = static_cast<std::uint64_t>(std::int64_t{entry(i)}) - first;
-      if (key < static_cast<std::uint64_t>(keys.len) && is_new(static_cast<std::uint32_t>(key)))
-        *next++ = static_cast<std::int32_t>(key);
+      if (key >= static_cast<std::uint64_t>(keys.len)) continue;
+      *next = static_cast<std::int32_t>(key);
+      next += is_new(key) ? 1 : 0;
     }
-    for (const std::int32_t* key = keys_.data(); key != next; ++key) seen[*key >> 6] = 0;
   } else {
-    const auto run_of = [&](std::int64_t i) { return abi::keys_named(entry(i), shift, size, keys); };
     for (std::int64_t i = 0; i < count; ++i) {
-      const abi::KeyRun run = run_of(i);
+      const abi::KeyRun run = abi::keys_named(entry(i), shift, size, keys);
       if (run.first == run.end || !is_new(static_cast<std::uint32_t>(run.first))) continue;
       std::iota(next, next + (run.end - run.first), run.first);
       next += run.end - run.first;
     }
-    for (std::int64_t i = 0; i < count; ++i) seen[run_of(i).first >> 6] = 0;
   }
   if (share_.count > 1) {
     next = std::remove_if(keys_.data(), next, [share = share_](std::int32_t key) {

@@ -61,6 +61,8 @@ class ListReader {
   void point_at(const Item& item, KeyShare share);
   ir::Row list_of(std::int64_t row);
   void read_group(std::int64_t first, std::int64_t end);
+  void read_table(const ir::Row& table);
+  abi::Extent key_extent() const;
   template <class Entry>
   void read_entries(std::int64_t count, Entry entry);
   TileMask mask_for(const Tokens& keys) const;
@@ -79,11 +81,16 @@ class ListReader {
   /// What keys_ was read from, so that heads and rows of tiles with one list read it once.
   std::optional<ir::Row> list_;
   Queries group_{};
+  std::vector<std::int64_t> chosen_;  ///< The blocks of a table's row.
   /// The first `listed_` are in use.
   std::vector<std::int32_t> keys_;
   std::size_t listed_ = 0;
-  /// A bit for each key, set while a list is read for those that it has named so far.
-  std::vector<std::uint64_t> seen_;
+  /// For each key, the number of the last list that named it.
+  std::vector<std::uint16_t> named_by_;
+  std::uint16_t list_number_ = 0;
+  /// The last answer of list_of(), which ends one group and begins the next.
+  std::int64_t asked_row_ = -1;
+  ir::Row asked_list_;
 };
 
 }  // namespace maskl::cpu

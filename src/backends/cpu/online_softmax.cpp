@@ -63,12 +63,20 @@ void OnlineSoftmax::load_queries(const Queries& queries) {
   rows_ = queries.count;
   by_row_ = queries.by_row;
   const runtime::Operands& operands = call_.operands;
-  const float scale = operands.scale * runtime::value_of(operands.k_scale, kv_head_);
+  const float scale = operands.scale * runtime::value_of(operands.q_scale, at_.b, kv_head_) *
+                      runtime::value_of(operands.k_scale, at_.b, kv_head_);
   if (!by_row_) std::fill_n(queries_.get(), panels() * panel_rows * head_dim_, 0);
   const int step = element_step();
+  const int front = head_dim_ - operands.tail_dim;
   for (int row = 0; row < rows_; ++row) {
-    const std::int64_t index = runtime::index_of(operands.q, at_.b, at_.h, at_.q_start + first_row_ + row);
-    call_.math.widen(operands.q.data, call_.kernel_key.dtype, index, operands.q.dim_stride, head_dim_, query_.data());
+    const std::optional<std::int64_t> index = find_row(operands.q, at_.b, at_.h, at_.q_start + first_row_ + row);
+    if (!index) continue;
+    call_.math.widen(operands.q.data, call_.kernel_key.q_dtype, *index, operands.q.dim_stride, front, query_.data());
+    if (const runtime::Rows& tail = operands.q_tail; tail.data != nullptr) {
+      const std::int64_t rest = find_row(tail, at_.b, at_.h, at_.q_start + first_row_ + row).value();
+      call_.math.widen(tail.data, call_.kernel_key.q_dtype, rest, tail.dim_stride, operands.tail_dim,
+                       query_.data() + front);
+    }
     float* scaled = queries_.get() + start_of(row, head_dim_);
     for (int d = 0; d < head_dim_; ++d) scaled[d * step] = query_[d] * scale;
   }

@@ -5,10 +5,12 @@
 #include <array>
 #include <memory>
 #include <new>
+#include <optional>
 
 #include "backends/cpu/math/math.hpp"
 #include "backends/cpu/plan.hpp"
 #include "runtime/kernel_key.hpp"
+#include "runtime/tensor_order.hpp"
 
 namespace maskl::cpu {
 
@@ -26,6 +28,17 @@ struct Pass {
   const runtime::Operands& operands;
   bool batch_invariant;
 };
+
+/// As runtime::index_of(), for a row that may be a slot of a reordered program. Nothing for padding.
+inline std::optional<std::int64_t> find_row(const runtime::Rows& rows, std::int64_t b, std::int64_t head,
+                                            std::int64_t row) {
+  if (rows.order != nullptr)
+    row = token_in(rows.order->rows, static_cast<abi::i32>(b), static_cast<abi::i32>(head), static_cast<abi::i32>(row));
+  return row < 0 ? std::nullopt : std::optional(runtime::index_of(rows, b, head, row));
+}
+
+/// Of the LSE or its gradient.
+float float_in(const runtime::Rows& rows, std::int64_t b, std::int64_t head, std::int64_t row);
 
 /// Zeroed floats on a cache line's edge, so that no vector straddles two lines.
 class Buffer {

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/floats.hpp"
-
 namespace maskl::cpu {
 
 TileGradient::TileGradient(const Pass& call, const runtime::GradientOperands& gradients, const ParameterSums& sums,
@@ -31,12 +29,10 @@ void TileGradient::load_queries(const Queries& group) {
   for (TokenTile* tile : {&q_, &out_, &d_out_}) tile->load(at_.b, at_.h, at_.q_start, tokens);
   const Vectors out = out_.vectors(0, rows_);
   for (int i = 0; i < rows_; ++i) {
-    const auto float_in = [&](const runtime::Rows& tensor) {
-      return load_float(tensor.data, DType::f32, runtime::index_of(tensor, at_.b, at_.h, at_.q_start + first_row_ + i));
-    };
-    lse_[i] = float_in(call_.operands.lse);
+    const std::int64_t row = at_.q_start + first_row_ + i;
+    lse_[i] = float_in(call_.operands.lse, at_.b, at_.h, row);
     baselines_[i] = call_.math.dot(out.each[i], d_out().each[i], value_dim_);
-    if (gradients_.d_lse.data != nullptr) baselines_[i] -= float_in(gradients_.d_lse);
+    if (gradients_.d_lse.data != nullptr) baselines_[i] -= float_in(gradients_.d_lse, at_.b, at_.h, row);
   }
   lay_out(queries(), call_.operands.scale, scaled_q_.get());
   lay_out(d_out(), 1, laid_out_d_out_.get());

@@ -1,8 +1,3 @@
-# Only the driver's header is needed to build: the driver and NVRTC themselves are loaded at first use.
-find_path(MASKL_CUDA_INCLUDE_DIR cuda.h REQUIRED
-          HINTS ENV CUDA_HOME ENV CUDA_PATH
-          PATHS /usr/local/cuda /opt/cuda ${PROJECT_SOURCE_DIR}/.deps/cuda-13 ${PROJECT_SOURCE_DIR}/.deps/cuda-12
-          PATH_SUFFIXES include nvidia/cu13/include nvidia/cuda_runtime/include)
 set(MASKL_NVRTC_DIR "" CACHE PATH "A folder in which the library looks for NVRTC")
 
 maskl_layer(cuda maskl_schedule maskl_runtime maskl_cache ${CMAKE_DL_LIBS})

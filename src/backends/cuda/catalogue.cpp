@@ -7,7 +7,6 @@
 #include "backends/cuda/auxiliary/staging.hpp"
 #include "backends/cuda/families/list.hpp"
 #include "compiler/schedule/override.hpp"
-#include "compiler/schedule/reorder.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -32,7 +31,8 @@ std::optional<schedule::Part> cheapest(const Kernels& kernels, const runtime::Pr
                                        schedule::QueryCounts queries, int box_tokens = 0) {
   const auto rank = [&](const schedule::Part& part) {
     // Boxes were chosen for the tile that they fill, and with more knowledge of the mask than a kernel has.
-    const bool misses_box = box_tokens != 0 && (part.tile.queries != box_tokens || part.tile.keys > box_tokens);
+    const bool misses_box =
+        box_tokens != 0 && (part.tile.queries * part.packed_heads != box_tokens || part.tile.keys > box_tokens);
     return std::tuple(!schedule::is_forced(kernels[part.kernel]->name()), misses_box,
                       part.estimate.microseconds - part.estimate.spared_microseconds);
   };
@@ -55,8 +55,15 @@ Catalogue::Catalogue(const passes::Optimised& optimised, const runtime::KernelKe
       round_sums(ParameterSums::source, ParameterSums::kernel_in),
       program_(optimised, key, std::move(target)) {
   for (const KernelFamily& family : kernel_families()) {
-    if (family.add_forward != nullptr) family.add_forward(program_, forward_);
-    if (family.add_backward != nullptr) family.add_backward(program_, backward_);
+    // A reordered program has long rows of many queries, which the first family that fits serves best.
+    const auto is_wanted = [&](const auto& kernels) {
+      return !program_.formats.ordered || (family.takes_ordered_rows && kernels.empty());
+    };
+    if (family.add_forward != nullptr && is_wanted(forward_)) family.add_forward(program_, forward_);
+    if (family.add_backward != nullptr && is_wanted(backward_)) family.add_backward(program_, backward_);
+  }
+  if (program_.formats.has_scaled_rows) {
+    std::erase_if(forward_, [](const auto& kernel) { return !kernel->reads_scaled_rows(); });
   }
   if (forward_.empty()) refuse("forward", program_);
 }
@@ -67,7 +74,7 @@ const BackwardKernels& Catalogue::backward() const {
 }
 
 schedule::Schedule Catalogue::choose(const runtime::Problem& problem) const {
-  const int box_tokens = schedule::box_tokens(program_.optimised.graph, problem.arguments);
+  const int box_tokens = problem.box_tokens;
   const auto part_for = [&](schedule::QueryCounts queries) {
     const std::optional<schedule::Part> part = cheapest(forward_, problem, queries, box_tokens);
     if (!part) refuse("forward", program_);
@@ -98,13 +105,14 @@ ModuleList Catalogue::all_modules(bool plans_backward) const {
   ModuleList found;
   if (program_.derived_score) {
     for (const auto& kernel : backward()) kernel->add_launch_modules(nullptr, found);
-    if (!program_.derived_score->differentiated().empty()) found.push_back(&round_sums);
+    if (ParameterSums::may_round(*program_.derived_score, true)) found.push_back(&round_sums);
   } else {
     for (const auto& kernel : forward_) {
       kernel->add_launch_modules(nullptr, found);
       kernel->add_plan_modules(nullptr, found);
     }
     if (program_.score.has_tables()) found.push_back(&score_tables);
+    found.push_back(&holder);
   }
   if (plans_backward) {
     for (const auto& kernel : backward()) kernel->add_plan_modules(nullptr, found);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/cuda/audit/audit.hpp"
+#include "backends/cuda/auxiliary/held_lengths.hpp"
 #include "backends/cuda/families/family.hpp"
 #include "runtime/kernel_key.hpp"
 
@@ -32,6 +33,7 @@ class Catalogue {
   /// What comes before and after the kernels of any family.
   const Deferred<TableKernels> score_tables;
   const Deferred<Kernel> restride, round_sums;
+  const Deferred<LengthHolder> holder{LengthHolder::source, LengthHolder::in};
 
  private:
   DeviceProgram program_;

@@ -1,8 +1,8 @@
 // A GPU as a runtime::Backend.
 #include "backends/cuda/auxiliary/merge.hpp"
-#include "backends/cuda/auxiliary/permuter.hpp"
 #include "backends/cuda/backend.hpp"
 #include "backends/cuda/driver/memory.hpp"
+#include "backends/cuda/plan/orderer.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -11,7 +11,7 @@ class DeviceBackend final : public runtime::Backend {
  public:
   std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program,
                                                  const runtime::KernelKey& key) const override {
-    return runtime::make_reordering_kernels(std::move(program), key, {cuda::make_kernels, make_permuter});
+    return runtime::make_reordering_kernels(std::move(program), key, {cuda::make_kernels, make_orderer, box_costs});
   }
 
   std::unique_ptr<runtime::BlockMasker> make_block_masker(const ir::Program& mask, Device device) const override {

@@ -1,9 +1,10 @@
 #include "backends/cuda/explain.hpp"
 
-#include "backends/cuda/auxiliary/permuter.hpp"
 #include "backends/cuda/catalogue.hpp"
+#include "backends/cuda/plan/orderer.hpp"
 #include "compiler/schedule/override.hpp"
 #include "compiler/schedule/tables.hpp"
+#include "runtime/ordered_call.hpp"
 #include "runtime/token_orders.hpp"
 
 namespace maskl::cuda {
@@ -72,24 +73,31 @@ experimental::Explanation explain_in_order(const passes::Optimised& program, con
 
 experimental::Explanation explain(const passes::Optimised& program, const runtime::KernelKey& key,
                                   const std::string& arch, const runtime::Problem& problem) {
-  const std::optional<schedule::LatticeForm> form = runtime::lattice_of(program, key);
+  const std::optional<schedule::OrderForm> form = runtime::order_form_of(program, key);
   std::optional<schedule::Boxes> boxes;
-  if (form && !schedule::needs_callers_order(key.dropout, program.graph.parameters().size()))
-    boxes = runtime::TokenOrders(*form, box_costs(key)).choose(problem);
+  if (form) boxes = runtime::TokenOrders(*form, box_costs(key)).choose(problem);
   if (!form || !boxes) return explain_in_order(program, key, arch, problem);
+  if (!form->is_lattice) {
+    experimental::Explanation explanation = explain_in_order(program, key, arch, problem);
+    for (experimental::ExplainedPart& part : explanation.parts) {
+      for (std::string* side : {&part.rows, &part.keys}) *side += ", or sorted into groups if the ids are shuffled";
+    }
+    return explanation;
+  }
 
   const passes::Optimised reordered = schedule::reorder(*form, nullptr);
-  experimental::Explanation explanation =
-      explain_in_order(reordered, key, arch, runtime::ReorderedProblem(problem, *boxes).get());
+  experimental::Explanation explanation = explain_in_order(reordered, runtime::reordered_key(key, *form), arch,
+                                                           runtime::OrderedCall(*form, problem, *boxes).in_slots());
+  const char* globals = form->labels ? ", with global tokens apart" : "";
   for (experimental::ExplainedPart& part : explanation.parts) {
     part.most_queries = problem.batch.q.max_len;
-    part.rows = "copied into " + schedule::describe(boxes->sides[0]);
-    part.keys = "copied into " + schedule::describe(boxes->sides[1]);
+    part.rows = fmt::format("in {}{}", schedule::describe(boxes->sides[0]), globals);
+    part.keys = fmt::format("in {}{}", schedule::describe(boxes->sides[1]), globals);
     part.visits_tiles = false;
     if (part.is_backward) continue;
     part.microseconds = boxes->microseconds;
-    part.reason = fmt::format("with its copies it expects {:.0f} us, and {:.0f} us in the caller's order",
-                              boxes->microseconds, boxes->plain_microseconds);
+    part.reason = fmt::format("in boxes it expects {:.0f} us, and {:.0f} us in the caller's order", boxes->microseconds,
+                              boxes->plain_microseconds);
     part.rivals.clear();
   }
   return explanation;

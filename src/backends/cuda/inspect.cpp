@@ -2,11 +2,13 @@
 #include <algorithm>
 #include <iterator>
 
-#include "backends/cuda/auxiliary/permuter.hpp"
 #include "backends/cuda/backend.hpp"
 #include "backends/cuda/catalogue.hpp"
 #include "backends/cuda/driver/images.hpp"
+#include "backends/cuda/plan/orderer.hpp"
 #include "compiler/schedule/override.hpp"
+#include "compiler/schedule/reorder.hpp"
+#include "runtime/in_order_backward.hpp"
 #include "runtime/token_orders.hpp"
 
 namespace maskl::cuda {
@@ -44,17 +46,21 @@ std::vector<std::string> sources_in_order(const passes::Optimised& program, cons
 std::vector<std::string> module_sources(const passes::Optimised& program, const runtime::KernelKey& key,
                                         const std::string& arch) {
   std::vector<std::string> sources = sources_in_order(program, key, arch);
-  const std::optional<schedule::LatticeForm> form = runtime::lattice_of(program, key);
-  if (!form || schedule::needs_callers_order(key.dropout, program.graph.parameters().size())) return sources;
+  const std::optional<schedule::OrderForm> form = runtime::order_form_of(program, key);
+  if (!form || runtime::stores_a_gradient(program)) return sources;
   const passes::Optimised reordered = schedule::reorder(*form, program.derivatives ? &key.d_params : nullptr);
-  std::ranges::move(sources_in_order(reordered, key, arch), std::back_inserter(sources));
-  sources.push_back(permuter_source());
+  std::ranges::move(sources_in_order(reordered, runtime::reordered_key(key, *form), arch), std::back_inserter(sources));
+  sources.push_back(ordering_source(*form));
   return sources;
 }
 
 std::string emit(const passes::Optimised& program, const runtime::KernelKey& key,
                  const experimental::EmitOptions& options) {
-  std::string source = source_of(program, key, options);
+  const std::optional<schedule::OrderForm> form =
+      schedule::is_forced("reorder") ? runtime::order_form_of(program, key) : std::nullopt;
+  const std::vector<std::string>* d_params = program.derivatives ? &options.signature.d_params : nullptr;
+  std::string source = form ? source_of(schedule::reorder(*form, d_params), runtime::reordered_key(key, *form), options)
+                            : source_of(program, key, options);
   if (options.format == experimental::Format::ptx) return compile(source, options.arch).ptx;
   if (options.format == experimental::Format::cubin) {
     const std::shared_ptr<const Image> image = cached_image(source, options.arch);

@@ -5,6 +5,7 @@
 #include "backends/cuda/auxiliary/staging.hpp"
 #include "backends/cuda/backend.hpp"
 #include "backends/cuda/catalogue.hpp"
+#include "backends/cuda/plan/orderer.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -49,8 +50,8 @@ class DeviceKernels final : public runtime::Kernels {
     runtime::GradientOperands gradients;
     gradients.deterministic = deterministic;
     Carver memory;
-    const BackwardScratch shared(program_, problem, gradients, memory);
     const Part part = catalogue_.choose_backward(problem);
+    const BackwardScratch shared(program_, backward_of(part), problem, gradients, memory);
     backward_of(part).reserve_workspace({problem, part}, deterministic, memory);
     return memory.bytes();
   }
@@ -58,12 +59,9 @@ class DeviceKernels final : public runtime::Kernels {
   void plan(const runtime::Problem& problem, void* plan, const runtime::Queue& queue) const override {
     const ContextScope scope(gpu_);
     const Schedule schedule = catalogue_.choose(problem);
-    // A first call compiles the forward kernels along with the planners.
-    list_forward_modules(schedule);
-    for (const Part& part : schedule.forward()) forward_of(part).add_plan_modules(&part, needed);
-    if (const std::optional<Part>& part = schedule.backward) backward_of(*part).add_plan_modules(&*part, needed);
-    catalogue_.audit().add_plan_modules(problem, needed);
+    list_plan_modules(problem, schedule);
     load_missing(needed, gpu_);
+    if (problem.held != nullptr) catalogue_.holder->launch(problem, stream_of(queue.stream));
 
     Carver memory = past_mask_tables(problem, schedule, plan);
     const Bindings bindings{mask_words.data(), nullptr, stream_of(queue.stream)};
@@ -80,7 +78,9 @@ class DeviceKernels final : public runtime::Kernels {
     const Schedule schedule = catalogue_.choose(problem);
     runtime::Operands operands = given;
     Staging staging(key_, program_.formats, problem.batch);
-    staging.add_forward(operands);
+    staging.add_forward(operands, std::ranges::all_of(schedule.forward(), [&](const Part& part) {
+                          return forward_of(part).reads_query_tails();
+                        }));
     Audit::Call audit(catalogue_.audit(), gpu_, problem, plan, queue, operands);
     list_forward_modules(schedule);
     audit.add_modules(needed);
@@ -101,8 +101,15 @@ class DeviceKernels final : public runtime::Kernels {
     Carver parts = past_mask_tables(problem, schedule, plan);
     const Bindings bindings{mask_words.data(), score_words.data(), stream, counter};
     if (program_.score.has_tables()) catalogue_.score_tables->launch(problem.batch, bindings.score, stream);
-    for (const Part& part : schedule.forward())
-      forward_of(part).launch({problem, part}, parts, workspace, operands, bindings);
+    for (const Part& part : schedule.forward()) {
+      Carver own = workspace;
+      // A plan for a capacity may have a part for longer sequences than this call allows.
+      if (part.queries.fewest > runtime::given_batch(problem).q.max_len) {
+        forward_of(part).reserve_plan({problem, part}, parts);
+      } else {
+        forward_of(part).launch({problem, part}, parts, own, operands, bindings);
+      }
+    }
     audit.follow_forward(operands, bindings);
     if (staging.is_needed()) staging.copy_back(*catalogue_.restride, stream);
   }
@@ -123,15 +130,15 @@ class DeviceKernels final : public runtime::Kernels {
     audit.add_modules(needed);
     backward_of(part).add_launch_modules(&part, needed);
     if (staging.is_needed()) needed.push_back(&catalogue_.restride);
-    if (gradients.deterministic && !program_.derived_score->differentiated().empty())
-      needed.push_back(&catalogue_.round_sums);
+    const bool rounds_sums = ParameterSums::may_round(program_.derived_score.value(), gradients.deterministic);
+    if (rounds_sums) needed.push_back(&catalogue_.round_sums);
     load_missing(needed, gpu_);
     if (staging.is_needed()) staging.copy_in(*catalogue_.restride, scratch, stream);
 
     std::optional<Carver> planned;
     if (plan != nullptr) planned = past_forward_parts(problem, catalogue_.choose(problem), plan);
     Carver workspace(scratch.take(backward_workspace_bytes(problem, gradients.deterministic)));
-    const BackwardScratch shared(program_, problem, gradients, workspace);
+    const BackwardScratch shared(program_, backward_of(part), problem, gradients, workspace);
     TicketCounter counter = TicketCounter::of(stream);
     counter.in_workspace = shared.counter;
 
@@ -139,9 +146,19 @@ class DeviceKernels final : public runtime::Kernels {
     backward_of(part).launch({problem, part}, planned ? &*planned : nullptr, workspace,
                              {operands, gradients, shared.parameter_sums.exact()},
                              {mask_words.data(), score_words.data(), stream, counter});
-    if (shared.parameter_sums.needs_rounding()) shared.parameter_sums.finish(*catalogue_.round_sums, stream);
+    if (rounds_sums) shared.parameter_sums.finish(*catalogue_.round_sums, stream);
     audit.follow_backward(gradients, {mask_words.data(), nullptr, stream});
     if (staging.is_needed()) staging.copy_back(*catalogue_.restride, stream);
+  }
+
+  void add_first_modules(const runtime::Problem& problem, ModuleList& modules) const {
+    if (program_.derived_score) {
+      const Part part = catalogue_.choose_backward(problem);
+      backward_of(part).add_launch_modules(&part, modules);
+    } else {
+      list_plan_modules(problem, catalogue_.choose(problem));
+      modules.insert(modules.end(), needed.begin(), needed.end());
+    }
   }
 
  private:
@@ -150,9 +167,9 @@ class DeviceKernels final : public runtime::Kernels {
     ParameterSums parameter_sums;
     abi::u32* counter;
 
-    BackwardScratch(const DeviceProgram& program, const runtime::Problem& problem,
+    BackwardScratch(const DeviceProgram& program, const BackwardKernel& kernel, const runtime::Problem& problem,
                     const runtime::GradientOperands& gradients, Carver& memory)
-        : parameter_sums(program.derived_score.value(), problem, gradients, memory),
+        : parameter_sums(program.derived_score.value(), kernel.stored_parameters(), problem, gradients, memory),
           counter(memory.take<abi::u32>({1})) {
       program.derived_score->pack(problem, memory, score_words, parameter_sums.addresses());
     }
@@ -166,6 +183,15 @@ class DeviceKernels final : public runtime::Kernels {
     needed.clear();
     for (const Part& part : schedule.forward()) forward_of(part).add_launch_modules(&part, needed);
     if (program_.score.has_tables()) needed.push_back(&catalogue_.score_tables);
+  }
+
+  void list_plan_modules(const runtime::Problem& problem, const Schedule& schedule) const {
+    // A first call compiles the forward kernels along with the planners.
+    list_forward_modules(schedule);
+    for (const Part& part : schedule.forward()) forward_of(part).add_plan_modules(&part, needed);
+    if (const std::optional<Part>& part = schedule.backward) backward_of(*part).add_plan_modules(&*part, needed);
+    catalogue_.audit().add_plan_modules(problem, needed);
+    if (problem.held != nullptr) needed.push_back(&catalogue_.holder);
   }
 
   /// A plan holds the mask's tables, each forward part, and then backward's. This writes the mask's Data to mask_words.
@@ -200,8 +226,14 @@ class DeviceKernels final : public runtime::Kernels {
                                       bool holds_counter) const {
     Carver memory;
     take_forward_scratch(problem, holds_counter, memory);
-    for (const Part& part : schedule.forward()) forward_of(part).reserve_workspace({problem, part}, memory);
-    return memory.bytes();
+    // A part ends before the next begins, so they take turns in one piece of memory.
+    std::size_t bytes = 0;
+    for (const Part& part : schedule.forward()) {
+      Carver own = memory;
+      forward_of(part).reserve_workspace({problem, part}, own);
+      bytes = std::max(bytes, own.bytes());
+    }
+    return bytes;
   }
 
   passes::Optimised optimised_;
@@ -212,6 +244,10 @@ class DeviceKernels final : public runtime::Kernels {
 };
 
 }  // namespace
+
+void add_first_modules(const runtime::Kernels& kernels, const runtime::Problem& problem, ModuleList& modules) {
+  dynamic_cast<const DeviceKernels&>(kernels).add_first_modules(problem, modules);
+}
 
 std::unique_ptr<runtime::Kernels> make_kernels(passes::Optimised program, const runtime::KernelKey& key) {
   return std::make_unique<DeviceKernels>(std::move(program), key);

@@ -100,7 +100,8 @@ Type type_of(DType dtype) {
     case DType::f16:
     case DType::bf16:
     case DType::f32:
-    case DType::e4m3: return Type::Float;
+    case DType::e4m3:
+    case DType::e5m2: return Type::Float;
     case DType::f64: return Type::Double;
   }
   fail(ErrorCode::argument, "{} is not a dtype", static_cast<int>(dtype));

@@ -14,7 +14,9 @@
 
 namespace maskl::ir {
 
-inline constexpr std::size_t max_parameters = 64;
+inline constexpr std::size_t max_named_parameters = 64;
+/// With those that reordering adds.
+inline constexpr std::size_t max_parameters = max_named_parameters + 8;
 
 /// A node's index in its Graph.
 enum class Id : std::uint32_t {};

@@ -244,9 +244,9 @@ class Printer {
     switch (node.op) {
       case Op::Const: return constant_text(node);
       case Op::Var: return {std::string(name_of(static_cast<Var>(node.imm)))};
-      case Op::Neg: return {"-" + operand(node.args[0], Level::Atom), Level::Unary};
-      case Op::BitNot: return {"~" + operand(node.args[0], Level::Atom), Level::Unary};
-      case Op::Not: return {"!" + operand(node.args[0], Level::Atom), Level::Unary};
+      case Op::Neg: return {fmt::format("-{}", operand(node.args[0], Level::Atom)), Level::Unary};
+      case Op::BitNot: return {fmt::format("~{}", operand(node.args[0], Level::Atom)), Level::Unary};
+      case Op::Not: return {fmt::format("!{}", operand(node.args[0], Level::Atom)), Level::Unary};
       case Op::Mix: return hash_text(node);
       case MASKL_CONVERSION_OPS: return {fmt::format("{}({})", name_of(node.type), list(node.args))};
       case Op::Select:

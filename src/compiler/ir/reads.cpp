@@ -66,6 +66,7 @@ Datum element_at(const void* address, DType dtype) {
     case DType::bf16: return {.real = float_from_bf16(stored_at<std::uint16_t>(address))};
     case DType::f32: return {.real = stored_at<float>(address)};
     case DType::f64: return {.real = stored_at<double>(address)};
+    case DType::e5m2: return {.real = float_from_e5m2(stored_at<std::uint8_t>(address))};
     case DType::e4m3: return {.real = float_from_e4m3(stored_at<std::uint8_t>(address))};
   }
   return {};

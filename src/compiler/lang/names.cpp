@@ -64,9 +64,9 @@ class Resolver {
         if (purpose != Purpose::Inspect && !bindings_.contains(name.name)) refuse_unbound(tree, name);
         Parameter& parameter = parameters[name.name];
         (tree.text.is_score ? parameter.in_score : parameter.in_mask) = true;
-        if (parameters.size() <= ir::max_parameters) continue;
+        if (parameters.size() <= ir::max_named_parameters) continue;
         tree.text.fail(ErrorCode::limit, name.first_use, "this name passes the limit of {} parameters",
-                       ir::max_parameters);
+                       ir::max_named_parameters);
       }
     }
     refuse_unused();

@@ -42,22 +42,6 @@ std::vector<Expr> largest_one_sided_parts(const std::vector<Expr>& roots, const 
   return parts;
 }
 
-/// Those that take as long as a search: each of their divisions waits for the one before, as in a reordered position.
-std::unordered_set<ir::Id> long_divisions(const std::vector<Expr>& roots) {
-  constexpr int long_chain = 4;
-  std::unordered_map<ir::Id, int> chains;
-  std::unordered_set<ir::Id> found;
-  for (const Expr x : post_order(roots)) {
-    if (!side_of(x)) continue;
-    int chain = 0;
-    for (const ir::Id operand : x.node().args) chain = std::max(chain, chains[operand]);
-    if ((x.op() == Op::FloorDiv || x.op() == Op::Mod) && x.operand(1).op() != Op::Const) ++chain;
-    chains[x.id()] = chain;
-    if (chain >= long_chain) found.insert(x.id());
-  }
-  return found;
-}
-
 }  // namespace
 
 Expr hoist_counts(Expr root, std::vector<CountTable>& tables) {
@@ -87,15 +71,14 @@ std::vector<Expr> hoist_tokens(const std::vector<Expr>& roots, Hoist what, std::
   const TokenCosts costs(roots);
   std::vector<Expr> parts = largest_one_sided_parts(roots, pinned);
   // Searches gain the most, so they get their tables first.
-  const std::unordered_set<ir::Id> slow = long_divisions(roots);
-  const auto others = std::stable_partition(parts.begin(), parts.end(),
-                                            [&](Expr x) { return costs[x].searches || slow.contains(x.id()); });
+  const auto others = std::stable_partition(parts.begin(), parts.end(), [&](Expr x) { return costs[x].searches; });
   if (what == Hoist::Searches) parts.erase(others, parts.end());
 
   std::unordered_map<ir::Id, ir::Id> tokens;
   for (const Expr part : parts) {
     if (tables.size() == max_token_tables) break;
-    if (!costs[part].is_high() || tokens.contains(part.id())) continue;
+    const bool is_worth_it = costs[part].is_high() || (what == Hoist::AllReads && costs[part].reads_memory);
+    if (!is_worth_it || tokens.contains(part.id())) continue;
     tokens.emplace(part.id(), builder.graph().table_read(Op::Token, std::ssize(tables), part.type(), part.uses(), {},
                                                          part.range()));
     const Side side = (part.uses() & ir::uses_q) != 0 ? Side::Query : Side::Key;

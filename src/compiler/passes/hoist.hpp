@@ -19,8 +19,9 @@ inline constexpr std::size_t max_count_tables = 64;
 Expr hoist_counts(Expr root, std::vector<CountTable>& tables);
 
 enum class Hoist : std::uint8_t {
-  Searches,      ///< Only count, segment, `in` and long chains of divisions: for tables that each call must fill.
-  AllCostlyWork  ///< Also divisions, chains of loads and the like: for tables that a plan keeps.
+  Searches,       ///< Only count, segment and `in`: for tables that each call must fill.
+  AllCostlyWork,  ///< Also divisions, chains of loads and the like: for tables that a plan keeps.
+  AllReads,       ///< Also single loads: for a reordered program.
 };
 
 /// Replaces the largest one-sided parts that are worth it with Tokens of `tables`, which starts empty.

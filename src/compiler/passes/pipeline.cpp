@@ -65,7 +65,7 @@ Hoisted hoist(Expr root, Hoist what) {
   return result;
 }
 
-void add_score_and_derivatives(Expr score, const ParameterSet& wanted, Optimised& result) {
+void add_score_and_derivatives(Expr score, const ParameterSet& wanted, Hoist what, Optimised& result) {
   Builder& builder = score.builder();
   std::vector<ir::Id> derived = differentiate(score, wanted).roots_with(score.id());
   for (ir::Id& root : derived) root = without_carriers(builder[root]).id();
@@ -73,7 +73,7 @@ void add_score_and_derivatives(Expr score, const ParameterSet& wanted, Optimised
   for (const ir::Id root : simplify(builder.graph(), derived)) {
     roots.push_back(hoist_counts(narrow(builder[root]), result.score.counts));
   }
-  roots = hoist_tokens(roots, Hoist::Searches, result.score.tokens, wanted);
+  roots = hoist_tokens(roots, what, result.score.tokens, wanted);
   result.score.value = roots[0].id();
   Derivatives& derivatives = result.derivatives.emplace(Derivatives{.by_score = roots[1].id()});
   for (std::size_t i = 2; i < roots.size(); i += 2) derivatives.by_read.push_back({roots[i].id(), roots[i + 1].id()});
@@ -111,13 +111,13 @@ Optimised optimise(const ir::Program& program, const PipelineOptions& options) {
   result.written_mask = program.mask;
   result.written_score = program.score;
   Builder builder(result.graph);
-  result.mask = hoist(builder[simple.mask], Hoist::AllCostlyWork);
+  result.mask = hoist(builder[simple.mask], options.tables_all_reads ? Hoist::AllReads : Hoist::AllCostlyWork);
+  const Hoist of_score = options.tables_all_reads ? Hoist::AllReads : Hoist::Searches;
   if (options.backward) {
-    add_score_and_derivatives(builder[simple.score], *options.backward, result);
+    add_score_and_derivatives(builder[simple.score], *options.backward, of_score, result);
   } else {
     const Expr score = without_carriers(builder[simple.score]);
-    result.score =
-        hoist(score.id() == simple.score ? score : builder[simplify(result.graph, score.id())], Hoist::Searches);
+    result.score = hoist(score.id() == simple.score ? score : builder[simplify(result.graph, score.id())], of_score);
   }
   result.bounds = bound_tiles(builder[simple.mask]);
 

@@ -85,6 +85,8 @@ struct PipelineOptions {
   bool fold_score_into_mask = true;
   /// Asks for derivatives, by the score and by these parameters. The mask and its bounds do not depend on it.
   std::optional<ParameterSet> backward{};
+  /// Gives a table to each one-sided part that reads memory, as every reordered position does.
+  bool tables_all_reads = false;
 };
 
 /// Simplifies, hoists, bounds and narrows. Programs that simplify alike give results of the same structure.

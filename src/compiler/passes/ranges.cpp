@@ -159,7 +159,8 @@ Range range_of(DType dtype) {
     case DType::bf16:
     case DType::f32:
     case DType::f64:
-    case DType::e4m3: break;
+    case DType::e4m3:
+    case DType::e5m2: break;
   }
   return any_int;
 }

@@ -64,9 +64,18 @@ struct Reach {
   std::int64_t others = 0, other_runs = 0;
 
   /// How many values of the digit are in the boxes of keys that a box of queries meets.
-  double covered_by(std::int64_t box) const {
-    const std::int64_t near = std::max(ceil_div(before, box) + 1 + ceil_div(after, box), ceil_div(run, box));
-    return static_cast<double>(box * std::min(near + std::min(others, other_runs + others / box), ceil_div(size, box)));
+  double covered_by(std::int64_t box, std::int64_t phase = 0) const {
+    const std::int64_t met = ceil_div(before - phase, box) + 1 + ceil_div(after + phase, box);
+    const std::int64_t near = std::max(met, ceil_div(run, box));
+    const std::int64_t all = ceil_div(size + phase, box);
+    // A window that stops at the border starts with a box there.
+    const double at_border = static_cast<double>(near - ceil_div(run, box)) / static_cast<double>(all);
+    const auto far = static_cast<double>(std::min(others, other_runs + others / box));
+    return static_cast<double>(box) * std::min(static_cast<double>(near) - at_border + far, static_cast<double>(all));
+  }
+  /// Boxes of keys start where a box of queries' keys do, if it then meets fewer.
+  std::int64_t phase_for(std::int64_t box) const {
+    return covered_by(box, before % box) < covered_by(box) ? before % box : 0;
   }
 };
 /// The mask is taken to be the product of these. Where it is not, only time is lost.
@@ -147,40 +156,67 @@ double keys_in_order(const Reaches& reaches, int tile) {
   return keys;
 }
 
-using Shifts = std::array<int, lattice_axes>;
+/// How one axis is cut.
+struct Cut {
+  int shift = 0;
+  std::int64_t phase = 0;     ///< Of the keys.
+  std::int64_t multiple = 1;  ///< Of its number of boxes.
+};
+using Cuts = std::array<Cut, lattice_axes>;
 
-double keys_in_boxes(const Reaches& reaches, const Shifts& shifts) {
+double keys_in_boxes(const Reaches& reaches, const Cuts& cuts) {
   double keys = 1;
   for (std::size_t a = 0; a < lattice_axes; ++a)
-    keys *= reaches[2 * a].covered_by(std::int64_t{1} << shifts[a]) * reaches[2 * a + 1].covered_by(1);
+    keys *=
+        reaches[2 * a].covered_by(std::int64_t{1} << cuts[a].shift, cuts[a].phase) * reaches[2 * a + 1].covered_by(1);
   return keys;
 }
 
+/// A box whose lines are short takes longer to fetch.
+double slowdown_of(const Cuts& cuts) {
+  int shift = 0;
+  for (const Cut& cut : cuts) shift = cut.shift > 0 ? cut.shift : shift;
+  return 1 + 0.3 / (1 << shift);
+}
+
+/// Backward's tiles hold two boxes that follow each other. This keeps those in one line, and in phase if they are
+/// square.
+Cuts paired(Cuts cuts, const Reaches& reaches, bool is_square) {
+  Cut& cut = cuts.back();
+  const Reach& reach = reaches[2 * (lattice_axes - 1)];
+  const std::int64_t box = std::int64_t{1} << cut.shift;
+  const std::int64_t phase = reach.phase_for(2 * box), rounded = ceil_div(phase, box) * box;
+  const double covered = reach.covered_by(box, cut.phase);
+  cut.multiple = 2;
+  for (const std::int64_t better : {rounded % (2 * box), phase}) {
+    const bool helps = reach.covered_by(2 * box, better) < reach.covered_by(2 * box, cut.phase);
+    if (is_square && helps && reach.covered_by(box, better % box) <= covered) cut.phase = better;
+  }
+  return cuts;
+}
+
 /// Fills in all but the number of slots, and returns how many it needs.
-std::int64_t lay_out(const Grid& grid, const Shifts& shifts, abi::i32 len, abi::Lattice& lattice) {
+std::int64_t lay_out(const Grid& grid, const Cuts& cuts, bool of_keys, abi::i32 len, abi::Lattice& lattice) {
   std::int64_t tokens = 1;
   std::int64_t slots = 1;
   for (std::size_t a = 0; a < lattice_axes; ++a) {
-    const std::int64_t boxes = ceil_div(grid.sides[a], grid.dilations[a] << shifts[a]);
-    lattice.axes[a] = {static_cast<abi::i32>(grid.sides[a]), static_cast<abi::i32>(grid.dilations[a]), shifts[a],
-                       static_cast<abi::i32>(boxes)};
+    const auto [shift, key_phase, multiple] = cuts[a];
+    const std::int64_t phase = of_keys ? key_phase : 0;
+    const std::int64_t boxes =
+        ceil_div(ceil_div(grid.sides[a], grid.dilations[a]) + phase, multiple << shift) * multiple;
+    lattice.axes[a] = {static_cast<abi::i32>(grid.sides[a]), static_cast<abi::i32>(grid.dilations[a]), shift,
+                       static_cast<abi::i32>(boxes), static_cast<abi::i32>(phase)};
     tokens *= grid.sides[a];
-    slots *= (boxes << shifts[a]) * grid.dilations[a];
+    slots *= (boxes << shift) * grid.dilations[a];
   }
   lattice.lead = static_cast<abi::i32>(grid.lead);
   lattice.len = len;
   return slots + len - tokens;
 }
 
-double copy_microseconds(const abi::Batch& batch, double queries, double keys, const BoxCosts& costs) {
-  return costs.fixed_microseconds +
-         costs.row_microseconds * batch.sequences * (queries * batch.heads + keys * batch.kv_heads);
-}
-
 class Search {
  public:
-  Search(const LatticeForm& form, const abi::Batch& batch, std::span<const Value* const> arguments,
-         const BoxCosts& costs)
+  Search(const OrderForm& form, const abi::Batch& batch, std::span<const Value* const> arguments, const BoxCosts& costs)
       : form_(form),
         batch_(batch),
         costs_(costs),
@@ -212,55 +248,90 @@ class Search {
   }
 
   void try_grids(const std::array<Grid, 2>& grids) {
-    std::vector<Reaches> samples{Probe(mask_, first_pair(0), grids).reaches()};
+    grids_ = grids;
+    samples_ = {Probe(mask_, first_pair(0), grids).reaches()};
     if ((form_.simple.graph[form_.shape].uses & ir::uses_h) != 0) {
       for (const int h : {batch_.heads / 2, batch_.heads - 1})
-        samples.push_back(Probe(mask_, first_pair(h), grids).reaches());
+        samples_.push_back(Probe(mask_, first_pair(h), grids).reaches());
     }
-    const auto microseconds = [&](std::int64_t queries, const BoxCosts::Tile& tile, auto keys_of) {
-      double keys = keys_of_an_item;
-      for (const Reaches& reaches : samples) keys += keys_of(reaches) / static_cast<double>(samples.size());
-      return static_cast<double>(queries) * batch_.sequences * batch_.heads * keys * tile.pair_microseconds;
-    };
-
-    Boxes boxes{.offsets = {sequence_.q.offset, sequence_.kv.offset},
-                .plain_microseconds = std::numeric_limits<double>::infinity()};
+    plain_microseconds_ = std::numeric_limits<double>::infinity();
     for (const BoxCosts::Tile& tile : costs_.tiles) {
-      const auto keys = [&](const Reaches& reaches) { return keys_in_order(reaches, tile.tokens / tile.panels); };
-      boxes.plain_microseconds = std::min(boxes.plain_microseconds, microseconds(sequence_.q.len, tile, keys));
+      const double keys =
+          average([&](const Reaches& reaches) { return keys_in_order(reaches, tile.tokens / tile.panels); });
+      plain_microseconds_ = std::min(plain_microseconds_, microseconds(sequence_.q.len, keys, tile));
     }
     for (const BoxCosts::Tile& tile : costs_.tiles) {
-      boxes.tokens = tile.tokens;
       const int bits = std::countr_zero(static_cast<unsigned>(tile.tokens));
       for (int first = 0; first <= bits; ++first) {
-        for (int second = 0; first + second <= bits; ++second) {
-          const Shifts shifts{first, second, bits - first - second};
-          const std::int64_t queries = lay_out(grids[0], shifts, sequence_.q.len, boxes.sides[0]);
-          if (!pad(boxes, queries, lay_out(grids[1], shifts, sequence_.kv.len, boxes.sides[1]))) continue;
-          boxes.microseconds =
-              microseconds(queries, tile, [&](const Reaches& reaches) { return keys_in_boxes(reaches, shifts); }) +
-              copy_microseconds(batch_, boxes.sides[0].slots, boxes.sides[1].slots, costs_);
-          if (!best_ || boxes.microseconds < best_->microseconds) best_ = boxes;
-        }
+        for (int second = 0; first + second <= bits; ++second)
+          try_box(tile, {{{first}, {second}, {bits - first - second}}});
       }
     }
   }
 
-  /// Whether some level of padding has room for so many.
-  bool pad(Boxes& boxes, std::int64_t queries, std::int64_t keys) const {
-    for (int level = 0; level < padding_levels; ++level) {
-      for (abi::Lattice& side : boxes.sides) side.slots = static_cast<abi::i32>(slots_for(side.len, level));
-      if (queries <= boxes.sides[0].slots && keys <= boxes.sides[1].slots) return true;
+  void try_box(const BoxCosts::Tile& tile, Cuts cuts) {
+    const Reaches& reaches = samples_.front();
+    for (unsigned phased = 0; phased < 1U << lattice_axes; ++phased) {
+      for (std::size_t a = 0; a < lattice_axes; ++a)
+        cuts[a].phase = (phased >> a & 1) != 0 ? reaches[2 * a].phase_for(std::int64_t{1} << cuts[a].shift) : 0;
+      const std::optional<Boxes> boxes = boxes_for(tile, cuts);
+      if (!boxes || (best_ && boxes->microseconds >= least_microseconds_)) continue;
+      best_ = boxes;
+      least_microseconds_ = boxes->microseconds;
+      if (tile.tokens == costs_.tiles.front().tokens) continue;
+      const std::optional<Boxes> in_pairs = boxes_for(tile, paired(cuts, reaches, costs_.backward_tokens != 0));
+      if (in_pairs && in_pairs->microseconds < 1.03 * boxes->microseconds) best_ = in_pairs;
     }
-    return false;
   }
 
-  const LatticeForm& form_;
+  /// Nothing if they need too much padding.
+  std::optional<Boxes> boxes_for(const BoxCosts::Tile& tile, const Cuts& cuts) const {
+    Boxes boxes{.offsets = {sequence_.q.offset, sequence_.kv.offset},
+                .tokens = tile.tokens,
+                .keys_of_a_row = average([&](const Reaches& reaches) { return keys_in_boxes(reaches, cuts); }),
+                .plain_microseconds = plain_microseconds_};
+    const std::int64_t queries = lay_out(grids_[0], cuts, false, sequence_.q.len, boxes.sides[0]);
+    const std::int64_t keys = lay_out(grids_[1], cuts, true, sequence_.kv.len, boxes.sides[1]);
+    const auto level_for = [&](std::int64_t slots, std::int64_t len) {
+      if (form_.labels) slots += std::max<std::int64_t>(len / 64, abi::slot_alignment / 2);
+      int level = 0;
+      while (level < padding_levels && slots_for(len, level) < slots) ++level;
+      return level;
+    };
+    const int of_queries = level_for(queries, sequence_.q.len);
+    const int of_keys = std::max(level_for(keys, sequence_.kv.len), of_queries);
+    if (of_keys == padding_levels) return std::nullopt;
+    boxes.sides[0].slots = static_cast<abi::i32>(slots_for(sequence_.q.len, of_queries));
+    boxes.sides[1].slots = static_cast<abi::i32>(slots_for(sequence_.kv.len, of_keys));
+    // Rows of padding are items too, and in backward so are the keys'.
+    const std::int64_t idle = boxes.sides[0].slots - queries + (keys - sequence_.kv.len) / 4;
+    boxes.microseconds = microseconds(queries, boxes.keys_of_a_row, tile) * slowdown_of(cuts) +
+                         microseconds(idle, 0, tile) + costs_.fixed_microseconds;
+    return boxes;
+  }
+
+  template <class KeysOf>
+  double average(KeysOf keys_of) const {
+    double keys = 0;
+    for (const Reaches& reaches : samples_) keys += keys_of(reaches);
+    return keys / static_cast<double>(samples_.size());
+  }
+
+  double microseconds(std::int64_t queries, double keys, const BoxCosts::Tile& tile) const {
+    return static_cast<double>(queries) * batch_.sequences * batch_.heads * (keys + keys_of_an_item) *
+           tile.pair_microseconds;
+  }
+
+  const OrderForm& form_;
   const abi::Batch& batch_;
   const BoxCosts& costs_;
   abi::Sequence sequence_;
   ir::Interpreter mask_;
+  std::array<Grid, 2> grids_;
+  std::vector<Reaches> samples_;
+  double plain_microseconds_ = 0;
   std::optional<Boxes> best_;
+  double least_microseconds_ = 0;
 };
 
 }  // namespace
@@ -270,16 +341,17 @@ std::int64_t slots_for(std::int64_t len, int level) {
   return ceil_div(len + padding, abi::slot_alignment) * abi::slot_alignment;
 }
 
-bool is_large_enough(const abi::Batch& batch, const BoxCosts& costs) {
+bool is_large_enough(const OrderForm& form, const abi::Batch& batch, const BoxCosts& costs) {
   // Below this, most tiles of keys are near most tiles of queries in any order.
   constexpr int fewest_tokens = 1024;
   const double queries = batch.q.max_len;
   const double keys = batch.kv.max_len;
   const double dense = queries * keys * batch.sequences * batch.heads * costs.tiles.front().pair_microseconds;
-  return std::min(queries, keys) >= fewest_tokens && dense > 2 * copy_microseconds(batch, queries, keys, costs);
+  return std::min(queries, keys) >= fewest_tokens &&
+         dense > (form.is_lattice ? 4 * costs.fixed_microseconds : costs.sorting_microseconds);
 }
 
-std::optional<Boxes> choose_boxes(const LatticeForm& form, const abi::Batch& batch,
+std::optional<Boxes> choose_boxes(const OrderForm& form, const abi::Batch& batch,
                                   std::span<const Value* const> arguments, const BoxCosts& costs) {
   return Search(form, batch, arguments, costs).run();
 }

@@ -58,6 +58,7 @@ MaskForm form_of(const ir::Graph& graph, const passes::Hoisted& mask) {
                 .has_short_rows = cuts_both_ends(graph, mask.value)};
   for (const ir::Id id : graph.post_order(std::array{mask.value})) {
     const ir::Node& node = graph[id];
+    form.has_alternatives |= node.op == ir::Op::Or && is_of_pairs(node);
     if ((node.op != ir::Op::Load && node.op != ir::Op::In) || !is_of_pairs(node)) continue;
     form.layout_queries = std::min(queries[ir::index_of(id)], form.has_layout ? form.layout_queries : every_position);
     form.layout_keys = std::min(keys[ir::index_of(id)], form.has_layout ? form.layout_keys : every_position);

@@ -10,6 +10,7 @@ namespace maskl::schedule {
 struct MaskForm {
   bool relates_positions = false;  ///< Some condition depends on a query and a key together.
   bool has_short_rows = false;     ///< It cuts a query's keys off at both ends, as windows and documents do.
+  bool has_alternatives = false;   ///< Some such condition stands under `||`, as it does beside global tokens.
   bool has_layout = false;         ///< It reads a table by query and key together, as block layouts and lists do.
   /// The queries and the keys that share one entry of that table.
   std::int64_t layout_queries = 1;

@@ -8,7 +8,6 @@
 #include <unordered_map>
 
 #include "compiler/passes/dependence.hpp"
-#include "compiler/passes/simplified.hpp"
 
 namespace maskl::schedule {
 namespace {
@@ -16,8 +15,6 @@ namespace {
 using ir::Op;
 using passes::Expr;
 
-/// The host evaluates a mask some thousand times to choose a box.
-constexpr std::size_t most_nodes = 400;
 constexpr std::int64_t beyond_positions = std::int64_t{1} << 31;
 constexpr std::array<ir::Uses, 2> sides{ir::uses_q, ir::uses_kv};
 
@@ -99,16 +96,10 @@ class DigitWalk {
   std::unordered_map<ir::Id, Digit> digits_;
 };
 
-/// Spares most programs a second simplification.
-bool is_short_and_divides(const passes::Optimised& program) {
-  std::vector<ir::Id> roots{program.mask.value};
-  for (const passes::TokenTable& table : program.mask.tokens) roots.push_back(table.value);
-  const std::vector<ir::Id> nodes = program.graph.post_order(roots);
-  return nodes.size() <= most_nodes && std::ranges::any_of(nodes, [&](ir::Id id) {
-           const ir::Node& node = program.graph[id];
-           return (node.uses & ir::uses_kv) != 0 &&
-                  (node.op == Op::Mod || node.op == Op::BitAnd || node.op == Op::FloorDiv || node.op == Op::Shr);
-         });
+bool takes_remainders(Expr x) {
+  // Any divisor will do to learn whether there are some.
+  const DigitWalk walk(x.builder().graph(), x.id(), [](ir::Id) { return 2; });
+  return !walk.periods[0].empty() && !walk.periods[1].empty();
 }
 
 bool reads_a_tensor(Expr root) {
@@ -118,47 +109,74 @@ bool reads_a_tensor(Expr root) {
   });
 }
 
-/// Nothing if a tensor helps to decide which keys go with which queries.
-std::optional<Expr> without_tensors(Expr mask) {
-  Expr kept = mask.builder().boolean(true);
-  std::set<ir::Id> seen;
-  for (std::vector<Expr> pending{mask}; !pending.empty();) {
-    const Expr x = pending.back();
-    pending.pop_back();
-    if (!seen.insert(x.id()).second) continue;
-    if (!reads_a_tensor(x)) {
-      kept = kept && x;
-    } else if (x.op() == Op::And) {
-      pending.insert(pending.end(), {x.operand(0), x.operand(1)});
-    } else if ((x.uses() & passes::uses_pair) == passes::uses_pair) {
-      return std::nullopt;
+bool is_of_pairs(Expr x) { return (x.uses() & passes::uses_pair) == passes::uses_pair; }
+
+/// Takes a mask apart, through its chains of And and Or.
+class ShapeFinder {
+ public:
+  explicit ShapeFinder(passes::Builder& builder) : is_global{builder.boolean(false), builder.boolean(false)} {}
+
+  /// Nothing if a tensor helps to decide which keys go with which queries.
+  std::optional<Expr> shape_of(Expr mask, int depth = 0) {
+    constexpr int deepest = 3;
+    Expr shape = mask.builder().boolean(true);
+    for (const Expr condition : terms_of(mask, Op::And)) {
+      if (!is_of_pairs(condition) && reads_a_tensor(condition)) continue;
+      if (is_of_pairs(condition) && condition.op() == Op::Or && depth < deepest) {
+        Expr any = mask.builder().boolean(false);
+        for (const Expr choice : terms_of(condition, Op::Or)) {
+          if (note_global_tokens(choice)) continue;
+          const std::optional<Expr> part = shape_of(choice, depth + 1);
+          if (!part) return std::nullopt;
+          any = any || *part;
+        }
+        shape = shape && any;
+      } else if (reads_a_tensor(condition)) {
+        return std::nullopt;
+      } else {
+        shape = shape && condition;
+      }
     }
+    return shape;
   }
-  return kept;
-}
+
+  std::array<Expr, 2> is_global;
+
+ private:
+  /// Whether one of an Or's choices holds only for some tokens of one side, and says nothing of the lattice.
+  bool note_global_tokens(Expr choice) {
+    if (takes_remainders(choice)) return false;
+    const std::vector<Expr> conditions = terms_of(choice, Op::And);
+    for (const passes::Side side : {passes::Side::Query, passes::Side::Key}) {
+      std::optional<Expr> all;
+      for (const Expr condition : conditions) {
+        if (side_of(condition) == side) all = all ? *all && condition : condition;
+      }
+      Expr& known = is_global[static_cast<std::size_t>(side)];
+      if (all) known = known || *all;
+    }
+    return std::ranges::any_of(conditions, [](Expr condition) { return side_of(condition).has_value(); });
+  }
+};
 
 }  // namespace
 
-std::optional<LatticeForm> lattice_of(const passes::Optimised& program) {
-  if (!is_short_and_divides(program)) return std::nullopt;
-  LatticeForm form{.simple = passes::simplified({program.graph, program.written_mask, program.written_score}),
-                   .written_mask = program.written_mask,
-                   .written_score = program.written_score,
-                   .scalars = {}};
+bool find_lattice(OrderForm& form) {
   passes::Builder builder(form.simple.graph);
-  const std::optional<Expr> shape = without_tensors(builder[form.simple.mask]);
-  if (!shape) return std::nullopt;
+  ShapeFinder finder(builder);
+  const std::optional<Expr> shape = finder.shape_of(builder[form.simple.mask]);
+  if (!shape || !takes_remainders(*shape)) return false;
+  form.is_lattice = true;
   form.shape = shape->id();
-  // Any divisor will do to learn whether there are remainders.
-  const DigitWalk walk(form.simple.graph, form.shape, [](ir::Id) { return 2; });
-  if (walk.periods[0].empty() || walk.periods[1].empty()) return std::nullopt;
   for (const Expr x : post_order(*shape)) {
     if (x.op() == Op::Scalar) form.scalars.push_back(static_cast<std::size_t>(x.imm()));
   }
-  return form;
+  if (std::ranges::any_of(finder.is_global, [](Expr x) { return !is_uniform(x); }))
+    form.labels = {{apply(Op::ToInt, finder.is_global[0]).id(), apply(Op::ToInt, finder.is_global[1]).id()}};
+  return true;
 }
 
-Periods periods_of(const LatticeForm& form, const ir::Interpreter& values) {
+Periods periods_of(const OrderForm& form, const ir::Interpreter& values) {
   const DigitWalk walk(form.simple.graph, form.shape, [&](ir::Id id) { return values[id].integer; });
   Periods found{.lengths = {}, .origins = {walk.origins[0].value_or(0), walk.origins[1].value_or(0)}};
   std::ranges::set_intersection(walk.periods[0], walk.periods[1], std::back_inserter(found.lengths));

@@ -1,27 +1,17 @@
-// Lattices: masks that take both positions apart by remainders. It is read from the simplified IR.
+// Lattices: masks that take both positions apart by remainders.
 #pragma once
 
 #include <array>
-#include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include "compiler/ir/interpreter.hpp"
-#include "compiler/passes/pipeline.hpp"
+#include "compiler/schedule/order_form.hpp"
 
 namespace maskl::schedule {
 
-struct LatticeForm {
-  ir::Program simple;
-  ir::Id written_mask{}, written_score{};  ///< In the same graph.
-  /// The mask less its one-sided conditions on tensors. The host can evaluate it.
-  ir::Id shape{};
-  std::vector<std::size_t> scalars;  ///< The parameters that `shape` reads.
-};
-
-/// It follows from the optimised mask alone, so programs that share plans agree.
-std::optional<LatticeForm> lattice_of(const passes::Optimised& program);
+/// Whether the form's mask has a lattice. If so, this gives it the lattice's shape, and labels for any global tokens.
+bool find_lattice(OrderForm& form);
 
 /// What the remainders come to in one call.
 struct Periods {
@@ -31,6 +21,6 @@ struct Periods {
 };
 
 /// `values` has been run on the form's shape.
-Periods periods_of(const LatticeForm& form, const ir::Interpreter& values);
+Periods periods_of(const OrderForm& form, const ir::Interpreter& values);
 
 }  // namespace maskl::schedule

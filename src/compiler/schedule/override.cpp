@@ -26,8 +26,11 @@ std::atomic<const Words*>& current() {
 
 void force(std::string_view words) { current() = new Words{std::string(words), current()}; }
 
+bool forces_anything() { return !current().load()->text.empty(); }
+
 bool is_forced(std::string_view name) {
   for (std::string_view rest = current().load()->text; !rest.empty();) {
+    if (rest.starts_with('=')) return name == rest.substr(1);
     const std::string_view word = rest.substr(0, rest.find(','));
     if (!word.empty() && name.find(word) != std::string_view::npos) return true;
     rest.remove_prefix(std::min(word.size() + 1, rest.size()));

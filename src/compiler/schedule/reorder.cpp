@@ -1,35 +1,28 @@
 #include "compiler/schedule/reorder.hpp"
 
 #include <algorithm>
+#include <array>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <utility>
 
+#include "abi/batch.h"
 #include "compiler/passes/dependence.hpp"
 
 namespace maskl::schedule {
 namespace {
 
-using abi::lattice_axes;
 using ir::Op;
 using ir::Var;
 using passes::Expr;
 
-/// In the order of box_arguments(). No text can spell them.
-// clang-format off
-constexpr std::array<std::string_view, box_parameters> names{
-    "q.side0",  "q.boxes0",  "q.lead",  "q.len",  "q.offset",
-    "kv.side0", "kv.boxes0", "kv.lead", "kv.len", "kv.offset",
-    "box.side1", "box.boxes1", "box.side2", "box.boxes2",
-    "box.dilation0", "box.dilation1", "box.dilation2", "box.shift0", "box.shift1", "box.shift2", "box.tokens"};
-// clang-format on
+/// No text can spell them.
+constexpr std::array<std::string_view, order_parameters> names{"q.tokens",  "q.len",  "q.offset",
+                                                               "kv.tokens", "kv.len", "kv.offset"};
 
 constexpr ir::Range positions{-abi::position_limit, abi::position_limit - 1};
 constexpr ir::Range counts{1, abi::position_limit};
-
-Expr quotient(Expr x, Expr y) { return apply(Op::FloorDiv, x, y); }
-Expr rest_of(Expr x, Expr y) { return apply(Op::Mod, x, y); }
 
 /// (x - y) % n == 0 as x % n == y % n. Bounds see nothing in the first, but within a box both sides of the second
 /// are constant.
@@ -63,8 +56,13 @@ struct Slot {
 
 class Substitution {
  public:
-  Substitution(const ir::Graph& from, ir::Graph& to)
-      : from_(from), builder_(to), queries_(slot_of(Var::Q, "q.")), keys_(slot_of(Var::Kv, "kv.")) {}
+  /// Without `reads_tokens`, slots hold the tokens in the caller's order.
+  Substitution(const OrderForm& form, ir::Graph& to, bool reads_tokens)
+      : form_(form),
+        from_(form.simple.graph),
+        builder_(to),
+        queries_(slot_of(0, reads_tokens)),
+        keys_(slot_of(1, reads_tokens)) {}
 
   /// It folds nothing, since how a program was written decides which of its reads are guarded.
   ir::Id copy(ir::Id root) {
@@ -97,54 +95,22 @@ class Substitution {
     return var == Var::QLen || var == Var::KvLen ? slot.len : builder_.var(var);
   }
 
-  Expr parameter(const std::string& name, ir::Range range) {
-    const auto index = std::ssize(from_.parameters()) + (std::ranges::find(names, name) - names.begin());
-    return clamp(builder_.make(Op::Scalar, {}, index), range);
-  }
-
-  /// As abi::token_in(). Padding gets the position of some token, so that no read is out of range on its account.
-  Slot slot_of(Var var, const std::string& own) {
-    const auto of_axis = [&](const std::string& owner, const char* what, int a, ir::Range range) {
-      return parameter(owner + what + std::to_string(a), range);
+  /// Padding gets the position of some token, so that no read is out of range on its account.
+  Slot slot_of(std::size_t side, bool reads_tokens) {
+    const auto first = static_cast<std::int64_t>(from_.parameters().size() + side * order_parameters / 2);
+    const Expr len = clamp(builder_.make(Op::Scalar, {}, first + 1), counts);
+    const Expr offset = clamp(builder_.make(Op::Scalar, {}, first + 2), positions);
+    const auto plane = [&](ir::Uses uses, Var var) {
+      return (uses_of_order(form_, side) & uses) != 0 ? builder_.var(var) : builder_.integer(0);
     };
-    const auto shift_of = [&](int a) { return of_axis("box.", "shift", a, {0, ir::ilog2(abi::slot_alignment)}); };
-    const auto count_of = [&](const char* what, int a) { return of_axis(a == 0 ? own : "box.", what, a, counts); };
-    const Expr one = builder_.integer(1);
-    const Expr slot = max(builder_.var(var), 0);
-    const Expr lead = parameter(own + "lead", {0, abi::position_limit});
-    const Expr len = parameter(own + "len", counts);
-    const Expr offset = parameter(own + "offset", positions);
-
-    Expr rest = slot;
-    std::array<Expr, lattice_axes> index;
-    for (int a = lattice_axes - 1; a >= 0; --a) {
-      index[a] = rest & (apply(Op::Shl, one, shift_of(a)) - 1);
-      rest = apply(Op::Shr, rest, shift_of(a));
-    }
-    for (int a = lattice_axes - 1; a >= 0; --a) {
-      index[a] = index[a] + apply(Op::Shl, rest_of(rest, count_of("boxes", a)), shift_of(a));
-      rest = quotient(rest, count_of("boxes", a));
-    }
-    Expr token = lead;
-    Expr grid_tokens = one;
-    Expr grid_slots = one;
-    Expr is_inside = builder_.boolean(true);
-    for (int a = lattice_axes - 1; a >= 0; --a) {
-      const Expr dilation = of_axis("box.", "dilation", a, counts);
-      const Expr coordinate = index[a] * dilation + rest_of(rest, dilation);
-      rest = quotient(rest, dilation);
-      is_inside = is_inside && coordinate < count_of("side", a);
-      token = token + coordinate * grid_tokens;
-      grid_tokens = grid_tokens * count_of("side", a);
-      grid_slots = grid_slots * apply(Op::Shl, count_of("boxes", a), shift_of(a)) * dilation;
-    }
-    const Expr loose = slot - grid_slots;
-    const Expr is_in_grid = slot < grid_slots;
-    token = select(is_in_grid, token, select(loose < lead, loose, loose + grid_tokens));
-    return {clamp(offset + max(min(token, len - 1), 0), positions), select(is_in_grid, is_inside, token < len), offset,
-            len};
+    Expr token = max(builder_.var(side == 0 ? Var::Q : Var::Kv), 0);
+    if (reads_tokens)
+      token = builder_.make(Op::Load, {plane(ir::uses_b, Var::B), plane(ir::uses_h, Var::H), token}, first);
+    return {clamp(offset + max(min(token, len - 1), 0), positions),
+            form_.is_lattice ? token >= 0 : builder_.boolean(true), offset, len};
   }
 
+  const OrderForm& form_;
   const ir::Graph& from_;
   passes::Builder builder_;
   Slot queries_, keys_;
@@ -153,50 +119,55 @@ class Substitution {
 
 }  // namespace
 
-std::array<Value, box_parameters> box_arguments(const Boxes& boxes) {
-  const auto& [q, kv] = boxes.sides;
-  const auto& axes = q.axes;
-  // clang-format off
-  return {q.axes[0].side,  q.axes[0].boxes,  q.lead,  q.len,  boxes.offsets[0],
-          kv.axes[0].side, kv.axes[0].boxes, kv.lead, kv.len, boxes.offsets[1],
-          axes[1].side, axes[1].boxes, axes[2].side, axes[2].boxes,
-          axes[0].dilation, axes[1].dilation, axes[2].dilation,
-          axes[0].box_shift, axes[1].box_shift, axes[2].box_shift, boxes.tokens};
-  // clang-format on
-}
+passes::Optimised reorder(const OrderForm& form, const std::vector<std::string>* d_params) {
+  OrderForm given = form;
+  passes::Builder builder(given.simple.graph);
+  Expr mask = rewrite(builder[form.simple.mask], [](Expr, Expr x) { return with_sides_apart(x); });
+  // This changes nothing, but the labels ascend, so bounds on them are tight whatever the ids.
+  if (!form.is_lattice) mask = mask && equal(builder[form.labels.value()[0]], builder[form.labels.value()[1]]);
 
-passes::Optimised reorder(const LatticeForm& form, const std::vector<std::string>* d_params) {
-  ir::Graph given = form.simple.graph;
-  passes::Builder builder(given);
-  const ir::Id mask = rewrite(builder[form.simple.mask], [](Expr, Expr x) { return with_sides_apart(x); }).id();
-
-  std::vector<Parameter> parameters = given.parameters();
-  passes::PipelineOptions options{.fold_score_into_mask = false};
+  std::vector<Parameter> parameters = form.simple.graph.parameters();
+  passes::PipelineOptions options{.fold_score_into_mask = false, .tables_all_reads = true};
   if (d_params != nullptr) {
     passes::ParameterSet& wanted = options.backward.emplace();
     for (std::size_t i = 0; i < parameters.size(); ++i)
       wanted[i] = std::ranges::count(*d_params, parameters[i].type.name) > 0;
   }
   for (const std::string_view name : names) {
-    parameters.push_back({.type = {.name = std::string(name)}, .in_mask = true, .in_score = true});
+    const ParamType table{.name = std::string(name), .dtype = DType::i32, .rank = 3, .is_tensor = true};
+    parameters.push_back(
+        {.type = name.ends_with("tokens") ? table : ParamType{.name = table.name}, .in_mask = true, .in_score = true});
   }
 
   // It starts from the simplified mask, which is the same for all programs that share a plan.
   ir::Program program{.graph = ir::Graph(std::move(parameters))};
-  Substitution substitution(given, program.graph);
-  program.mask = substitution.copy_mask(mask);
-  program.score = substitution.copy(form.simple.score);
-  const ir::Id written_mask = substitution.copy_mask(form.written_mask);
-  const ir::Id written_score = substitution.copy(form.written_score);
+  Substitution in_slots(given, program.graph, true);
+  program.mask = in_slots.copy_mask(mask.id());
+  program.score = in_slots.copy(form.simple.score);
+  // The search for bad reads may take the pairs in any order, and shapes prove more in the caller's.
+  Substitution in_order(given, program.graph, false);
+  const ir::Id written_mask = in_order.copy(form.written_mask);
+  const ir::Id written_score = in_order.copy(form.written_score);
   passes::Optimised result = passes::optimise(program, options);
   result.written_mask = written_mask;
   result.written_score = written_score;
   return result;
 }
 
-int box_tokens(const ir::Graph& graph, std::span<const Value* const> arguments) {
-  if (graph.parameters().empty() || graph.parameters().back().type.name != names.back()) return 0;
-  return static_cast<int>(std::get<std::int64_t>(arguments.back()->held));
+bool is_order_parameter(const Parameter& parameter) { return std::ranges::count(names, parameter.type.name) > 0; }
+
+bool is_reordered(const ir::Graph& graph, const passes::Hoisted& mask) {
+  if (graph.parameters().empty() || !is_order_parameter(graph.parameters().back())) return false;
+  std::vector<ir::Id> roots;
+  roots.reserve(mask.tokens.size());
+  for (const passes::TokenTable& table : mask.tokens) roots.push_back(table.value);
+  return std::ranges::any_of(graph.post_order(roots), [&](ir::Id id) {
+    return graph[id].op == Op::Load && is_order_parameter(graph.parameters()[static_cast<std::size_t>(graph[id].imm)]);
+  });
+}
+
+ir::Uses uses_of_order(const OrderForm& form, std::size_t side) {
+  return form.labels ? form.simple.graph[(*form.labels)[side]].uses : 0;
 }
 
 }  // namespace maskl::schedule

@@ -22,6 +22,10 @@ constexpr ir::Uses uses_pair = ir::uses_q | ir::uses_kv;
 /// Each list that is tried costs a pass over the mask.
 constexpr int most_lists_tried = 4;
 
+constexpr std::int64_t least_table_block = 8;
+constexpr std::int64_t greatest_table_block = 1 << 16;
+constexpr std::int64_t most_table_queries = 15;
+
 bool is_of_pairs(Expr x) { return (x.uses() & uses_pair) == uses_pair; }
 bool is_of_sequence(Expr x) { return (x.uses() & (uses_pair | ir::uses_h)) == 0; }
 
@@ -123,6 +127,7 @@ bool looks_short(Expr condition) {
 /// The blocks of queries through which alone the indices depend on q, if they have one shift and constant sizes.
 void find_query_blocks(const std::vector<Expr>& indices, passes::Builder& builder, Selection& selection) {
   selection.query_shift = builder.integer(0).id();
+  selection.queries_per_list = 1;
   std::optional<Expr> shift;
   std::int64_t size = 0;
   std::unordered_set<ir::Id> seen;
@@ -145,9 +150,30 @@ void find_query_blocks(const std::vector<Expr>& indices, passes::Builder& builde
   selection.query_shift = simplified(*shift).id();
 }
 
+/// The In or the Load that a condition may select keys by.
+std::optional<ir::Id> read_in(const ir::Graph& graph, ir::Id id) {
+  const auto is_zero = [&](ir::Id x) { return graph[x].op == Op::Const && graph[x].imm == 0; };
+  const ir::Node& node = graph[id];
+  if ((node.uses & ir::uses_kv) == 0 || node.type != ir::Type::Bool) return std::nullopt;
+  if (node.op == Op::In) return id;
+  const bool tests_int = node.op == Op::Ne && graph[node.args[0]].type == ir::Type::Int;
+  const ir::Id read = tests_int && is_zero(node.args[1]) ? node.args[0] : id;
+  if (graph[read].op != Op::Load || graph[read].args.size() < 2) return std::nullopt;
+  const Op of_block = graph[graph[read].args.back()].op;
+  return of_block == Op::FloorDiv || of_block == Op::Shr ? std::optional(read) : std::nullopt;
+}
+
+bool suits_gathering(const Selection& table) {
+  const std::int64_t size = table.constant_size().value_or(0);
+  const bool is_fine =
+      table.differs_by_query() ? table.queries_per_list <= most_table_queries : (table.row_uses() & ir::uses_h) != 0;
+  return is_fine && size >= least_table_block && size <= greatest_table_block;
+}
+
 /// Fills in all of `selection` but its graph, which is the builder's.
 bool select_by(Expr mask, Expr search, Selection& selection) {
-  std::vector<Expr> indices = search.operands();
+  const Expr read = mask.builder()[read_in(selection.graph, search.id()).value()];
+  std::vector<Expr> indices = read.operands();
   const Expr value = indices.back();
   indices.pop_back();
   const auto uses_key = [](Expr x) { return (x.uses() & ir::uses_kv) != 0; };
@@ -155,15 +181,19 @@ bool select_by(Expr mask, Expr search, Selection& selection) {
   const std::optional<Blocks> blocks = blocks_of(value, ir::uses_kv);
   if (!blocks || !is_monotonic(mask, search)) return false;
 
-  const Expr remainder = assuming(mask, search, false);
-  const bool has_remainder = remainder.op() != Op::Const || remainder.imm() != 0;
-  if (has_remainder && !looks_short(remainder)) return false;
-
-  selection.parameter = static_cast<std::size_t>(search.imm());
+  selection.parameter = static_cast<std::size_t>(read.imm());
+  selection.is_table = read.op() == Op::Load;
+  selection.search = search.id();
+  selection.row.clear();
   for (const Expr index : indices) selection.row.push_back(index.id());
   selection.shift = simplified(blocks->shift).id();
   selection.size = blocks->size.id();
   find_query_blocks(indices, mask.builder(), selection);
+  if (selection.is_table && !suits_gathering(selection)) return false;
+
+  const Expr remainder = assuming(mask, search, false);
+  const bool has_remainder = remainder.op() != Op::Const || remainder.imm() != 0;
+  if (has_remainder && !looks_short(remainder)) return false;
   selection.listed = simplified(assuming(mask, search, true) && !remainder).id();
   if (has_remainder) selection.remainder = remainder.id();
   return true;
@@ -213,9 +243,10 @@ int Selection::heads_per_list(int heads, int kv_heads, std::span<const Value* co
 }
 
 std::optional<Selection> selection_of(const ir::Graph& graph, const passes::Hoisted& mask) {
-  const auto is_search = [](const ir::Node& node) { return node.op == Op::In && (node.uses & ir::uses_kv) != 0; };
   bool has_search = false;
-  for (std::size_t i = 0; i < graph.size() && !has_search; ++i) has_search = is_search(graph[static_cast<ir::Id>(i)]);
+  for (std::size_t i = 0; i < graph.size() && !has_search; ++i) {
+    has_search = read_in(graph, static_cast<ir::Id>(i)).has_value();
+  }
   if (!has_search) return std::nullopt;
 
   Selection selection;
@@ -223,8 +254,9 @@ std::optional<Selection> selection_of(const ir::Graph& graph, const passes::Hois
   passes::Builder builder(selection.graph);
   const Expr plain = simplified(without_tables(builder, mask));
   std::vector<Expr> searches = post_order(plain);
-  std::erase_if(searches, [&](Expr x) { return !is_search(x.node()); });
+  std::erase_if(searches, [&](Expr x) { return !read_in(selection.graph, x.id()); });
   // A list that changes with the query is the one that tiles serve worst.
+  std::stable_partition(searches.begin(), searches.end(), [](Expr x) { return x.op() == Op::In; });
   std::stable_partition(searches.begin(), searches.end(), is_of_pairs);
   searches.resize(std::min<std::size_t>(searches.size(), most_lists_tried));
   if (std::ranges::none_of(searches, [&](Expr x) { return select_by(plain, x, selection); })) return std::nullopt;

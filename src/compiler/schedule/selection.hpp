@@ -1,4 +1,5 @@
-// Top-k selection: masks that pick their keys by `g(kv) in list[...]`. It is read from the simplified IR.
+// Top-k selection: masks that pick their keys by `g(kv) in list[...]`, or by `table[..., g(kv)]`. It is read from the
+// simplified IR.
 #pragma once
 
 #include <cstddef>
@@ -18,7 +19,10 @@ struct Selection {
   ir::Graph graph;
 
   std::size_t parameter = 0;  ///< The int tensor whose rows are the lists.
-  std::vector<ir::Id> row;    ///< An index for each of its axes but the last. None depends on kv.
+  /// The parameter is a table instead, and a row lists the blocks at which it is not 0. Their size is then a constant.
+  bool is_table = false;
+  ir::Id search{};          ///< Whether the key is in the list.
+  std::vector<ir::Id> row;  ///< An index for each of its axes but the last. None depends on kv.
   /// Both are free of q, kv and h. The shift is less than 2^32 in size; see abi/lists.h for what an entry names.
   ir::Id shift{}, size{};
 
@@ -31,6 +35,7 @@ struct Selection {
 
   /// What the row depends on. Without uses_q, `queries_per_list` means nothing.
   ir::Uses row_uses() const;
+  bool differs_by_query() const { return (row_uses() & ir::uses_q) != 0; }
   /// Of `size`, if it is a constant.
   std::optional<std::int64_t> constant_size() const;
 
@@ -39,7 +44,8 @@ struct Selection {
   int heads_per_list(int heads, int kv_heads, std::span<const Value* const> arguments = {}) const;
 };
 
-/// Nothing if the mask has no such list, or if its remainder does not look short.
+/// Nothing if the mask has no such list, or if its remainder does not look short. Since no table's contents are known,
+/// one is taken only if tiles would suit it badly: it chooses blocks of 8 keys or more, for single queries or heads.
 std::optional<Selection> selection_of(const ir::Graph& graph, const passes::Hoisted& mask);
 
 }  // namespace maskl::schedule

@@ -14,6 +14,8 @@ namespace {
 using ir::Id;
 using ir::Op;
 
+constexpr ir::Uses by_pair = ir::uses_q | ir::uses_kv | ir::uses_score;
+
 /// Of an Int that is this much of q and of kv, plus something that is the same throughout a tile. They wrap as Ints do.
 struct Slopes {
   std::uint64_t q = 0;
@@ -62,6 +64,27 @@ std::optional<TileRead> as_tile(const ir::Graph& graph, Id id, const std::vector
   return TileRead{id, *queries, *keys};
 }
 
+std::optional<TileAxes> tile_axes_of(const ir::Graph& graph, Id load) {
+  const std::vector<Id>& indices = graph[load].args;
+  std::vector<std::optional<Slopes>> slopes(graph.size());
+  for (const Id id : graph.post_order(indices)) slopes[ir::index_of(id)] = slopes_of(graph, id, slopes);
+  std::optional<std::size_t> query, key;
+  for (std::size_t axis = 0; axis < indices.size(); ++axis) {
+    if ((graph[indices[axis]].uses & by_pair) == 0) continue;
+    const Slopes of_axis = slopes[ir::index_of(indices[axis])].value_or(Slopes{});
+    std::optional<std::size_t>& side = of_axis.q == 1 ? query : key;
+    if (side || of_axis.q + of_axis.kv != 1 || of_axis.q > 1) return std::nullopt;
+    side = axis;
+  }
+  return query && key ? std::optional(TileAxes{*query, *key}) : std::nullopt;
+}
+
+bool reads_floats_by_pair(const ir::Graph& graph, Id id, const std::vector<Reach>& reaches) {
+  const ir::Node& node = graph[id];
+  return node.op == Op::Load && node.type == ir::Type::Float && reaches[ir::index_of(id)] == Reach::pair &&
+         (node.uses & ir::uses_score) == 0;
+}
+
 /// Sharing a value takes a shuffle, which only a read or some arithmetic repays.
 bool is_worth_sharing(const ir::Graph& graph, Id value, const std::vector<Reach>& reaches) {
   constexpr std::size_t least_cost = 8;
@@ -85,7 +108,7 @@ std::vector<Reach> reaches_of(const ir::Graph& graph, std::span<const Id> roots)
       return reaches[ir::index_of(operand)] == Reach::head || reaches[ir::index_of(operand)] == Reach::distance;
     });
     Reach& reach = reaches[ir::index_of(id)];
-    switch (node.uses & (ir::uses_q | ir::uses_kv | ir::uses_score)) {
+    switch (node.uses & by_pair) {
       case 0: reach = Reach::head; break;
       case ir::uses_q: reach = Reach::query; break;
       case ir::uses_kv: reach = Reach::key; break;
@@ -98,9 +121,25 @@ std::vector<Reach> reaches_of(const ir::Graph& graph, std::span<const Id> roots)
   return reaches;
 }
 
-ScoreTables classify_tables(const ir::Graph& graph, Id score) {
+bool is_separable(const ir::Graph& graph, Id load) {
+  const std::vector<Id>& indices = graph[load].args;
+  std::vector<bool> separable(graph.size());
+  const auto is_known = [&](Id id) -> bool { return separable[ir::index_of(id)]; };
+  const auto is_uniform = [&](Id id) { return (graph[id].uses & by_pair) == 0; };
+  for (const Id id : graph.post_order(indices)) {
+    const ir::Node& node = graph[id];
+    const ir::Uses uses = node.uses & by_pair;
+    const bool is_linear = node.op == Op::Neg || node.op == Op::Add || node.op == Op::Sub ||
+                           (node.op == Op::Mul && std::ranges::any_of(node.args, is_uniform));
+    separable[ir::index_of(id)] = uses == 0 || uses == ir::uses_q || uses == ir::uses_kv ||
+                                  (node.type == ir::Type::Int && is_linear && std::ranges::all_of(node.args, is_known));
+  }
+  return std::ranges::all_of(indices, is_known);
+}
+
+ScoreTables classify_tables(const ir::Graph& graph, std::span<const Id> roots) {
   constexpr std::size_t most_diagonals = 4;
-  const std::vector<Reach> reaches = reaches_of(graph, std::array{score});
+  const std::vector<Reach> reaches = reaches_of(graph, roots);
   ScoreTables tables;
   std::vector<bool> is_tried(graph.size());
   const auto try_diagonal = [&](Id id) {
@@ -109,20 +148,38 @@ ScoreTables classify_tables(const ir::Graph& graph, Id score) {
     if (tables.diagonals.size() < most_diagonals && is_worth_sharing(graph, id, reaches))
       tables.diagonals.push_back(id);
   };
-  for (const Id id : graph.post_order(std::array{score})) {
+  for (const Id id : graph.post_order(roots)) {
     if (reaches[ir::index_of(id)] != Reach::pair) continue;
     std::ranges::for_each(graph[id].args, try_diagonal);
-    if (!tables.tile) tables.tile = as_tile(graph, id, reaches);
+    if (!tables.tile) {
+      tables.tile = as_tile(graph, id, reaches);
+      if (tables.tile) continue;
+    }
+    if (!tables.lookup && reads_floats_by_pair(graph, id, reaches) && is_separable(graph, id)) tables.lookup = id;
   }
-  try_diagonal(score);
+  std::ranges::for_each(roots, try_diagonal);
   return tables;
+}
+
+std::vector<PairGradient> pair_gradients_of(const ir::Graph& graph, const passes::Derivatives& derivatives) {
+  std::vector<Id> reads;
+  for (const passes::ReadDerivative& one : derivatives.by_read) reads.push_back(one.read);
+  const std::vector<Reach> reaches = reaches_of(graph, reads);
+  std::vector<PairGradient> stored, others;
+  for (std::size_t i = 0; i < reads.size(); ++i) {
+    if (!reads_floats_by_pair(graph, reads[i], reaches)) continue;
+    const bool is_alone = std::ranges::count(reads, graph[reads[i]].imm, [&](Id id) { return graph[id].imm; }) == 1;
+    const std::optional<TileAxes> axes = is_alone ? tile_axes_of(graph, reads[i]) : std::nullopt;
+    (axes ? stored : others).push_back({i, axes});
+  }
+  stored.insert(stored.end(), others.begin(), others.end());
+  return stored;
 }
 
 std::vector<std::string> describe_reads(const ir::Graph& graph, const passes::Hoisted& score) {
   std::vector<Id> roots{score.value};
   for (const passes::TokenTable& table : score.tokens) roots.push_back(table.value);
   const std::vector<Reach> reaches = reaches_of(graph, roots);
-  const std::optional<TileRead> tile = classify_tables(graph, score.value).tile;
   const auto way_of = [&](Id id) {
     switch (reaches[ir::index_of(id)]) {
       case Reach::head: return "once for each head";
@@ -131,7 +188,8 @@ std::vector<std::string> describe_reads(const ir::Graph& graph, const passes::Ho
       case Reach::distance: return "by diagonal";
       case Reach::pair: break;
     }
-    return tile && tile->load == id ? "a tile" : "gathered for each pair";
+    if (!reads_floats_by_pair(graph, id, reaches) || !is_separable(graph, id)) return "gathered for each pair";
+    return tile_axes_of(graph, id) ? "a tile" : "by a query's offset plus a key's";
   };
   std::vector<std::string> lines;
   for (const Id id : graph.post_order(roots)) {

@@ -29,8 +29,29 @@ struct ScoreTables {
   /// The largest values that depend on kv - q alone and are worth computing once for each of a tile's diagonals.
   std::vector<ir::Id> diagonals;
   std::optional<TileRead> tile;  ///< The first, if there are several.
+  /// The first other Load of floats by query and key that is_separable().
+  std::optional<ir::Id> lookup;
 };
-ScoreTables classify_tables(const ir::Graph& graph, ir::Id score);
+/// The roots are the score, and any of its derivatives.
+ScoreTables classify_tables(const ir::Graph& graph, std::span<const ir::Id> roots);
+
+/// Whether each index of a Load is a term of the query plus a term of the key.
+bool is_separable(const ir::Graph& graph, ir::Id load);
+
+/// The axes that follow the query and the key, one by one. A tile's pairs all have the same indices on the others.
+struct TileAxes {
+  std::size_t query;
+  std::size_t key;
+};
+
+/// A read of floats by query and key, but not by their distance alone, whose gradient is wanted.
+struct PairGradient {
+  std::size_t read;  ///< In Derivatives::by_read.
+  /// If it has them, and no other read adds to its parameter's gradient. That can then be stored a tile at a time.
+  std::optional<TileAxes> stored_by;
+};
+/// Those that can be stored come first.
+std::vector<PairGradient> pair_gradients_of(const ir::Graph& graph, const passes::Derivatives& derivatives);
 
 /// A line of words for each read of a table.
 std::vector<std::string> describe_reads(const ir::Graph& graph, const passes::Hoisted& score);

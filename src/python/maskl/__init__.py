@@ -1,4 +1,4 @@
-"""MaskL compiles an attention mask, written as a string, into an attention kernel.
+"""MaskL compiles an attention mask, written as a string, into an attention kernel::
 
     out = maskl.attention(q, k, v, mask="q >= kv && doc[q] == doc[kv]", params={"doc": doc})
 
@@ -18,6 +18,7 @@ from maskl import _libraries, _native, _nvrtc, experimental
 from maskl._attention import Attention, attention, compile
 from maskl._block_mask import BlockMask
 from maskl._bundles import export_bundle, load_bundle
+from maskl._capacity import Capacity
 from maskl._error import Error, Span
 from maskl._faults import check
 from maskl._merge import merge
@@ -28,6 +29,7 @@ from maskl._types import Options
 __all__ = [
     "Attention",
     "BlockMask",
+    "Capacity",
     "Error",
     "MaskProperties",
     "Options",

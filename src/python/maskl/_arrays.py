@@ -1,7 +1,7 @@
 """What MaskL needs from the library that owns the tensors. This class serves NumPy, and _torch.py has torch's."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
@@ -17,6 +17,10 @@ SEEDS = 2**62
 class Arrays:
     event: Callable[[str], AbstractContextManager[Any]] = nullcontext
     """Names a stretch of work for the library's profiler."""
+    keeps_plans = True
+    """Whether a small call that repeats may leave its plan behind, in this library's memory."""
+    heads_third = False
+    """Whether a batch is [batch, length, heads, dim]."""
 
     def is_concrete(self, q: Any, *others: Any) -> bool:
         """Whether the values have memory to compute with now, and nothing is recording the computation."""
@@ -28,10 +32,6 @@ class Arrays:
 
     def stream(self, q: Any) -> int:
         return 0
-
-    def queue(self, q: Any) -> Hashable:
-        """Tells apart the places where work on q may run now. Work in one place runs in order."""
-        return None
 
     def is_capturing(self, q: Any) -> bool:
         """Whether work on q's device now goes into a CUDA graph."""
@@ -48,7 +48,17 @@ class Arrays:
         self, qkv: QKV, params: Mapping[str, Any] | None, options: Mapping[str, Any], status: Status
     ) -> tuple[Any, ...]:
         q, k, v = qkv
-        return q, k, v, params, self.with_defaults(q, options), self.stream(q), status
+        return (
+            q,
+            k,
+            v,
+            params,
+            self.with_defaults(q, options),
+            self.stream(q),
+            status,
+            self.keeps_plans,
+            self.heads_third,
+        )
 
     def allocate(self, q: Any, size: int) -> Any:
         """`size` bytes on q's device."""

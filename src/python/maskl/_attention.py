@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from maskl import _block_mask, _max_scores, _native, _passes, _recent_plans
+from maskl import _block_mask, _max_scores, _native, _passes
 from maskl._arrays import QKV, Arrays
 from maskl._block_mask import BlockMask
+from maskl._capacity import Capacity, native_capacity, plan_for
 from maskl._error import Error, as_mapping
 from maskl._libraries import arrays_of, is_compiling
 from maskl._plan import Plan
@@ -48,10 +49,12 @@ class Attention:
 
     @property
     def mask(self) -> str | None:
+        """The mask's text, as it was given."""
         return self._source.mask
 
     @property
     def score(self) -> str | None:
+        """The score's text, as it was given."""
         return self._source.score
 
     @property
@@ -125,6 +128,10 @@ class Attention:
     ) -> Any:
         """Attention on q's device and the current stream. Without a plan it plans first.
 
+        q, k and v are [batch, heads, length, dim] with any strides, and k and v may have fewer heads. `params` binds
+        the text's free names to numbers or tensors, and `Options` lists other keywords. `out` receives the output, and
+        `workspace`, a contiguous tensor of `workspace_bytes`, serves in place of the library's allocator.
+
         The output is laid out like q. With `return_lse` the result is (output, log-sum-exp), the second in float32.
         Both have gradients, which reach q, k, v, the sinks and the score's parameters. `return_max_scores` appends
         each row's largest score, in float32 and without a gradient, at the cost of a second pass.
@@ -164,8 +171,6 @@ class Attention:
                 options["seed"] = arrays.new_seed(qkv[0])
 
         if arrays.is_direct(*qkv, out, workspace, *params.values(), *options.values()):
-            if plan is None and workspace is None:
-                plan = _recent_plans.plan_for(arrays, self._program, qkv, params, options)
             return _passes.attend(arrays, self._program, qkv, params, options, plan, out, workspace, with_lse)
         import maskl._routing as routing
 
@@ -200,6 +205,27 @@ class Attention:
             qkv = arrays.autocast((q, k, v), options)
             plan._build(arrays, self._program, qkv, arrays.will_run_backward((q, k, v), params, options), workspace)
         return plan
+
+    def plan_for(
+        self, capacity: Capacity, *, workspace: Any = None, batch_invariant: bool = False, trust_reads: bool = False
+    ) -> Plan:
+        """One plan, at a fixed address and with a fixed layout, for every batch up to those bounds.
+
+        It is empty until its `update` is given a step's lengths. A call must have the same, but in any tensors, and
+        with any number of idle sequences after them. A `workspace` of `plan_bytes_for` becomes its home.
+        """
+        options = {"batch_invariant": batch_invariant, "trust_reads": trust_reads}
+        return plan_for(self._program, capacity, workspace, options)
+
+    def plan_bytes_for(self, capacity: Capacity, *, batch_invariant: bool = False) -> int:
+        """The size of the workspace that `plan_for` needs."""
+        call, sizes = native_capacity(self._program, capacity, {"batch_invariant": batch_invariant})
+        return self._program.native.plan_bytes_for(call, sizes)
+
+    def workspace_bytes_for(self, capacity: Capacity, *, batch_invariant: bool = False) -> int:
+        """The size of the workspace that every call with such a plan needs."""
+        call, sizes = native_capacity(self._program, capacity, {"batch_invariant": batch_invariant})
+        return self._program.native.workspace_bytes_for(call, sizes)
 
     def prepare(
         self, q: Array, k: Array, v: Array, *, params: Params | None = None, **options: Unpack[Options]
@@ -343,7 +369,11 @@ def attention(
 
 
 def attention(q: Any, k: Any, v: Any, mask: str | None = None, score: str | None = None, **arguments: Any) -> Any:
-    """Compiles, plans and runs in one call. Text that was seen before is not compiled again."""
+    """`compile(mask, score)(q, k, v, ...)` in one call. Text that was seen before is not compiled again.
+
+    `mask` says which pairs of a query and a key to keep, and `score` what becomes of their scaled product. The keywords
+    are those of `Attention.__call__`.
+    """
     return attention_of(mask, score)(q, k, v, **arguments)
 
 

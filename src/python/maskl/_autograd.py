@@ -152,7 +152,7 @@ def _differentiate(
     qkv = q, call.sharing.fetch(k), call.sharing.fetch(v)
     rest = groups["params"], groups["options"], plan, (out, lse), d_out, d_lse, wanted
     if TORCH.is_concrete(q, d_out, d_lse):
-        dq, dk, dv, *others = gradients(call.program, qkv, *rest)
+        dq, dk, dv, *others = gradients(TORCH, call.program, qkv, *rest)
     else:
         dq, dk, dv, *others = _op.gradients(call.source, qkv, *rest)
     del qkv

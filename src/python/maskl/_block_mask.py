@@ -34,12 +34,16 @@ class BlockMask:
     """An exact block mask, judged on the pairs that are in range. A notebook shows its first sequence and head."""
 
     EMPTY: ClassVar[int] = 0
+    """A block that keeps no pair."""
     PARTIAL: ClassVar[int] = 1
+    """One that keeps some."""
     FULL: ClassVar[int] = 2
+    """One that keeps all."""
 
     blocks: NDArray[np.uint8]
     """[batch, heads, rows, columns]. Batch and heads are 1 where they all have the same mask."""
     block_size: tuple[int, int]
+    """The queries and the keys of a block."""
 
     def _repr_png_(self) -> bytes | None:
         if self.blocks.size == 0:

@@ -29,7 +29,10 @@ class Span(NamedTuple):
 
 
 class Error(RuntimeError):
-    """Every failure of MaskL. For an error in the text, the message holds the line with the span underlined."""
+    """Every failure of MaskL. For an error in the text, the message holds the line with the span underlined.
+
+    `code` names the kind, such as "syntax" or "unsupported", and `span` is a `Span` or None.
+    """
 
     __module__ = "maskl"
 

@@ -10,7 +10,7 @@ from maskl._arrays import QKV
 from maskl._flat_call import LENGTH, SCHEMA, FlatCall, flattened, holds_varying_floats, restored, tensor_keys
 from maskl._plan import Plan, find_plan
 from maskl._program import Program, Source, load
-from maskl._torch import TORCH
+from maskl._torch import IN_OPERATOR, TORCH
 
 _TENSORS = FlatCall._fields.index("tensors")
 
@@ -62,12 +62,11 @@ def _restored(
 
 def _attention(*arguments: Any) -> None:
     out, lse, workspace = arguments[LENGTH:]
-    TORCH.mark_changed(out)
-    _passes.forward(TORCH, *_restored(FlatCall(*arguments[:LENGTH])), out, lse, workspace)
+    _passes.attend(IN_OPERATOR, *_restored(FlatCall(*arguments[:LENGTH])), out, workspace, lse is not None, lse)
 
 
 def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return _passes.attend(TORCH, *_restored(FlatCall(*arguments)), None, None, True)
+    return _passes.attend(IN_OPERATOR, *_restored(FlatCall(*arguments)), None, None, True)
 
 
 def _fake_forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -79,7 +78,8 @@ def _backward(*arguments: Any) -> list[torch.Tensor]:
     call = FlatCall(*arguments[:LENGTH])
     out, lse, d_out, d_lse, wanted = arguments[LENGTH:]
     keys = tensor_keys(call)
-    return _gradients.gradients(*_restored(call, True), (out, lse), d_out, d_lse, [keys[index] for index in wanted])
+    chosen = [keys[index] for index in wanted]
+    return _gradients.gradients(IN_OPERATOR, *_restored(call, True), (out, lse), d_out, d_lse, chosen)
 
 
 def _fake_backward(*arguments: Any) -> list[torch.Tensor]:

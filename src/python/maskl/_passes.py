@@ -22,32 +22,22 @@ def attend(
     out: Any,
     workspace: Any,
     with_lse: bool,
+    lse: Any = None,
 ) -> tuple[Any, Any]:
-    """The output, which is new unless it is given, and the log-sum-exp if that is wanted."""
-    results = arrays.new_results(qkv, options, out, with_lse)
-    if out is not None:
+    """The output, and the log-sum-exp if that is wanted. Each is new unless it is given.
+
+    The unused rows of a new output are cleared, so that they show no old memory.
+    """
+    is_new = out is None
+    if not is_new:
         arrays.mark_changed(out)
-    forward(arrays, program, qkv, params, options, plan, *results, workspace, out is None)
-    return results
-
-
-def forward(
-    arrays: Arrays,
-    program: Program,
-    qkv: QKV,
-    params: Mapping[str, Any],
-    options: Mapping[str, Any],
-    plan: Plan | None,
-    out: Any,
-    lse: Any,
-    workspace: Any,
-    is_new: bool = False,
-) -> None:
-    """The unused rows of results that are new are cleared, so that they show no old memory."""
+    if lse is None:
+        out, lse = arrays.new_results(qkv, options, out, with_lse)
     call = arrays.native_call(qkv, params, options, _status_of(program, plan))
     native_plan = None if plan is None else plan._for_running(call[_STREAM])
     with arrays.event("maskl.forward"):
         program.native.forward(call, native_plan, out, lse, workspace, arrays.allocate, is_new)
+    return out, lse
 
 
 def backward(

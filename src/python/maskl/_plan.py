@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 from maskl import _block_mask, _native
 from maskl._arrays import QKV, Arrays, version_of
@@ -37,8 +37,17 @@ def find_plan(memory: Any, tensors: Iterable[Any]) -> Plan | None:
     return plan if plan is not None and plan._was_made_from(tensors) else None
 
 
+class _BackwardPass:
+    """Autograd alone holds one, to call it when its pass ends. If that pass raises instead, autograd drops it."""
+
+    number: int | None = None
+
+    def __call__(self) -> None:
+        self.number = None
+
+
 class Plan:
-    """Which tiles to visit, for given shapes, offsets and mask parameters. `Attention.plan` makes one.
+    """Which tiles to visit, for given shapes, offsets and mask parameters. `Attention.plan` and `plan_for` make one.
 
     Running never writes to a plan, so layers, threads and streams may share one. It keeps its tensors alive.
     """
@@ -55,15 +64,18 @@ class Plan:
         self._memory: Any = None
         self._serves_backward = False
         self._awaits_call = False
+        self._has_capacity = False
         self._updates = 0
         self._last_update: tuple[int, int] | None = None  # its thread, and autograd's next step there
-        self._checked_pass: int | None = None  # the running backward pass that has been seen to follow that update
+        self._checked_pass: ref[_BackwardPass] | None = None  # one that has been seen to follow that update
 
     def __copy__(self) -> Plan:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy's tensors may end up at any address and on any device, so it is built for its first call."""
+        if self._has_capacity:
+            raise unsupported("copying a plan that was made for a capacity")
         state = {"_awaits_call": True, "_serves_backward": self._serves_backward}
         return Plan, (None, {"batch_invariant": self._options.get("batch_invariant")}), state
 
@@ -74,14 +86,19 @@ class Plan:
             if workspace is None:
                 workspace = arrays.allocate(q, program.native.plan_bytes(call, for_backward))
             native = program.native.plan(call, for_backward, workspace)
-        self._memory = workspace
         self._serves_backward = for_backward
+        self._adopt(native, workspace, arrays, program, q, _longest(q, k, self._options))
+
+    def _adopt(
+        self, native: _native.Plan, memory: Any, arrays: Arrays, program: Program, q: Any, longest: tuple[int, int]
+    ) -> None:
+        self._memory = memory
         self._arrays = arrays
         self._place = arrays.allocate(q, 0)  # on the plan's device, as a workspace of another library may not say
         self._program = program
         self._streams = {arrays.stream(q)}
         self._replayed = False
-        self._picture_blocks = _block_mask.picture_block_size(*_longest(q, k, self._options))
+        self._picture_blocks = _block_mask.picture_block_size(*longest)
         self._watch()
         self._native = native
         self._awaits_call = False
@@ -129,15 +146,15 @@ class Plan:
                 self._last_update = None  # each thread numbers its own steps
             return
         # A reentrant checkpoint runs a pass within the pass, whose steps a GPU's own thread has numbered.
-        if self._checked_pass not in (None, self._arrays.backward_pass()):
+        checked = getattr(self._checked_pass and self._checked_pass(), "number", None)
+        if checked not in (None, self._arrays.backward_pass()):
             return
         if step < updated_before:
             raise Error(UPDATED_TOO_SOON)
-        if self._checked_pass is None:
-            self._checked_pass = self._arrays.backward_pass(then=self._end_checked_pass)
-
-    def _end_checked_pass(self) -> None:
-        self._checked_pass = None
+        if checked is None:
+            running = _BackwardPass()
+            running.number = self._arrays.backward_pass(then=running)
+            self._checked_pass = ref(running)
 
     def _built(self) -> tuple[_native.Plan, int]:
         if self._awaits_call:
@@ -151,7 +168,8 @@ class Plan:
     def update(self, *, params: Params | None = None, **options: Unpack[Options]) -> None:
         """Builds the plan again in place, after the contents of its tensors changed. A CUDA graph can capture this.
 
-        What is given replaces the plan's own parameter or option of that name. Shapes and types must stay the same.
+        What is given replaces the plan's own parameter or option of that name. Shapes and types must stay the same,
+        but a plan that was made for a capacity takes any batch within it.
         """
         if self._awaits_call:
             return

@@ -16,6 +16,15 @@ from maskl._torch import TORCH as TORCH
 from maskl._torch import is_exporting
 
 
+def _joined(q: torch.Tensor, tail: Any) -> torch.Tensor:
+    """Joined here, both parts get their gradients, and whatever else torch does to q."""
+    if not isinstance(tail, torch.Tensor) or tail.dtype != q.dtype or tail.shape[:-1] != q.shape[:-1]:
+        raise Error(f"q_tail must be a tensor of q's dtype {q.dtype}, and its shape {tuple(q.shape)} but for its dim")
+    if tail.device != q.device:
+        raise Error(f"q_tail is on {tail.device}, but q is on {q.device}")
+    return torch.cat([q, tail], -1)
+
+
 def attend(
     source: Source,
     program: Program | None,
@@ -31,6 +40,9 @@ def attend(
     for name, buffer in (("out", out), ("workspace", workspace)):
         if isinstance(buffer, torch.Tensor) and buffer.requires_grad and torch.is_grad_enabled():
             raise Error(f"{name} requires grad, and would keep a history that no longer holds; detach it")
+    if options.get("q_tail") is not None:
+        qkv = (_joined(qkv[0], options["q_tail"]), qkv[1], qkv[2])
+        options = {name: value for name, value in options.items() if name != "q_tail"}
     values = (*qkv, out, workspace, *params.values(), *options.values())
     trains = TORCH.wants_gradients(qkv, params, options)
     if TORCH.is_concrete(*values) and not qkv[0].is_nested:

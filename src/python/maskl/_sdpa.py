@@ -27,7 +27,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     params: Params | None = None,
 ) -> torch.Tensor:
-    """As torch's. `attn_mask` may also be a mask's text or an `Attention`, whose names `params` binds.
+    """As torch's function. `attn_mask` may also be a mask's text or an `Attention`, whose names `params` binds.
 
     There `h` is the third axis from the end, `b` counts through the axes before it, and positions start at 0.
     """
@@ -64,11 +64,10 @@ def scaled_dot_product_attention(
 def _batched(qkv: QKV, enable_gqa: bool) -> tuple[tuple[int, ...], QKV]:
     """The output's axes before its last two, and q, k and v as [batch, heads, length, dim]."""
     q, k, v = qkv
-    outer, of_keys = q.shape[:-2], k.shape[:-2]
-    if len(outer) == 2 and of_keys == v.shape[:-2]:
-        is_grouped = enable_gqa and len(of_keys) == 2 and outer[0] == of_keys[0]
-        if outer == of_keys or is_grouped:
-            return outer, (with_contiguous_rows(q), with_contiguous_rows(k), with_contiguous_rows(v))
+    if q.ndim == k.ndim == v.ndim == 4:
+        of_q, of_k, of_v = q.shape, k.shape, v.shape
+        if of_q[0] == of_k[0] == of_v[0] and of_k[1] == of_v[1] and (enable_gqa or of_q[1] == of_k[1]):
+            return (of_q[0], of_q[1]), (with_contiguous_rows(q), k, v)
 
     rank = max(q.ndim, k.ndim, v.ndim)
     q, k, v = [each[(None,) * (max(rank, 4) - each.ndim)] for each in qkv]

@@ -12,9 +12,12 @@ from maskl._program import Source
 from maskl._text import substitute
 
 _BATCH, _HEADS = 0, 1
-_SPLIT_LIKE = {
-    **dict.fromkeys(["q_offset", "kv_offset", "q_lens", "kv_lens", "page_table"], _BATCH),
-    **dict.fromkeys(["sinks", "k_scale", "v_scale"], _HEADS),
+# What a tensor's last axes run along.
+_SPLIT_LIKE: dict[str, tuple[int | None, ...]] = {
+    **dict.fromkeys(["q_offset", "kv_offset", "q_lens", "kv_lens"], (_BATCH,)),
+    **dict.fromkeys(["q_scale", "k_scale", "v_scale"], (_BATCH, _HEADS)),
+    "page_table": (_BATCH, None),
+    "sinks": (_HEADS,),
 }
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
@@ -48,12 +51,14 @@ def attend(
         return value.full_tensor(grad_placements=summed)
 
     local_options = {name: whole(value) for name, value in options.items()}
-    for name, axis in _SPLIT_LIKE.items():
-        value = local_options.get(name)
-        if isinstance(value, torch.Tensor) and value.ndim and len(value) > 1:
-            if len(value) % shares[axis]:
-                raise Error(f"{name} has {len(value)} entries, which do not fit q's shape {tuple(q.shape)}")
-            local_options[name] = value.chunk(shares[axis])[mine[axis]]
+    for name, axes in _SPLIT_LIKE.items():
+        for place, axis in enumerate(axes, -len(axes)):
+            value = local_options.get(name)
+            if axis is None or not isinstance(value, torch.Tensor) or value.ndim < -place or value.shape[place] == 1:
+                continue
+            if value.shape[place] % shares[axis]:
+                raise Error(f"{name} has {value.shape[place]} entries, which do not fit q's shape {tuple(q.shape)}")
+            local_options[name] = value.chunk(shares[axis], place)[mine[axis]]
     if options.get("dropout") and not isinstance(local_options["seed"], float):
         # Dropout goes by the local b and h, so one seed would repeat one pattern.
         share = mine[_BATCH] * shares[_HEADS] + mine[_HEADS]

@@ -18,6 +18,7 @@ class MaskProperties(NamedTuple):
     window: int | None
     """No query keeps a key with q - kv >= window, unless kv < sink_keys. None if no such bound was proved."""
     sink_keys: int
+    """How many first keys the window does not bound."""
 
 
 def substitute(text: str, meanings: Mapping[str, str], bound: Iterable[str] = ()) -> str:

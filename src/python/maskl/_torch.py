@@ -1,10 +1,12 @@
 """torch's streams, allocator, generator and modes."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from maskl._arrays import QKV, SEEDS, Arrays, reads_a_cache
 from maskl._error import as_mapping
@@ -21,12 +23,7 @@ def is_exporting() -> bool:
 
 def _is_recording() -> bool:
     """Whether a compiler, a dispatch mode or a transform of torch.func has to see each operator."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+    return is_compiling() or _len_torch_dispatch_stack() > 0 or _are_functorch_transforms_active() or _is_tracing()
 
 
 class _TorchArrays(Arrays):
@@ -55,12 +52,6 @@ class _TorchArrays(Arrays):
         # torch.cuda.current_stream takes several microseconds.
         return torch._C._cuda_getCurrentRawStream(q.get_device()) if q.is_cuda else 0
 
-    def queue(self, q: torch.Tensor) -> Hashable:
-        if not q.is_cuda:
-            return q.is_cpu
-        device = q.get_device()
-        return device, torch._C._cuda_getCurrentRawStream(device)
-
     def is_capturing(self, q: torch.Tensor) -> bool:
         return q.is_cuda and torch.cuda.is_current_stream_capturing()
 
@@ -73,16 +64,26 @@ class _TorchArrays(Arrays):
             return options
         return {**options, "threads": torch.get_num_threads()}
 
+    def native_call(self, qkv: QKV, params: Any, options: Mapping[str, Any], status: Any) -> tuple[Any, ...]:
+        q, k, v = qkv
+        if not q.is_cuda:
+            return super().native_call(qkv, params, options, status)
+        stream = torch._C._cuda_getCurrentRawStream(q.get_device())  # in line, as every call on a GPU comes this way
+        return q, k, v, params, options, stream, status, self.keeps_plans, self.heads_third
+
     def allocate(self, q: torch.Tensor, size: int) -> torch.Tensor:
         return q.new_empty(size, dtype=torch.uint8)
 
     def empty_output(self, q: torch.Tensor, dim: int) -> torch.Tensor:
-        if q.shape[-1] == dim:
+        dtype = q.dtype
+        if dtype is torch.float8_e4m3fn:
+            dtype = torch.bfloat16
+        elif q.shape[-1] == dim:
             return torch.empty_like(q)
         outer = list(range(q.ndim - 1))
         if q.ndim == 4 and q.stride(2) > q.stride(1):
             outer = [0, 2, 1]
-        return torch.empty_permuted((*q.shape[:-1], dim), [*outer, q.ndim - 1], dtype=q.dtype, device=q.device)
+        return torch.empty_permuted((*q.shape[:-1], dim), [*outer, q.ndim - 1], dtype=dtype, device=q.device)
 
     def empty_lse(self, q: torch.Tensor) -> torch.Tensor:
         return q.new_empty(q.shape[:-1], dtype=torch.float32)
@@ -141,20 +142,23 @@ class _TorchArrays(Arrays):
 class _HeadsThird(_TorchArrays):
     """For direct calls on [batch, length, heads, dim]. Four views would be a third of their time in Python."""
 
+    heads_third = True
+
     def is_direct(self, q: torch.Tensor, *others: Any) -> bool:
         return True
-
-    def queue(self, q: torch.Tensor) -> Hashable:
-        return self, TORCH.queue(q)
-
-    def native_call(self, qkv: QKV, params: Any, options: Mapping[str, Any], status: Any) -> tuple[Any, ...]:
-        return *TORCH.native_call(qkv, params, options, status), True
 
     def empty_lse(self, q: torch.Tensor) -> torch.Tensor:
         return TORCH.empty_lse(q.transpose(1, 2) if q.ndim == 4 else q)
 
 
+class _InOperator(_TorchArrays):
+    """torch.compile may run an operator in a CUDA graph's own pool, where no memory may stay behind."""
+
+    keeps_plans = False
+
+
 TORCH = _TorchArrays()
+IN_OPERATOR = _InOperator()
 HEADS_THIRD = _HeadsThird()
 
 

@@ -28,22 +28,30 @@ class Options(TypedDict, total=False):
     q_offset: int | Tensor | Literal["end"] | None
     """The position of the first query, for all sequences or each. "end" lines up the last query and the last key."""
     kv_offset: int | Tensor | None
+    """The position of the first key."""
     cu_seqlens_q: Tensor | None
     """int32 [batch + 1], for a packed q of [tokens, heads, dim]."""
     cu_seqlens_kv: Tensor | None
+    """The same for k and v. Either side may be packed alone."""
     q_lens: Tensor | None
     """int32 [batch]: how many of each sequence's rows are in use."""
     kv_lens: Tensor | None
+    """The same for keys."""
     max_q_len: int | None
     """An upper bound on one sequence's length, which keeps plans small. A longer sequence is a fault."""
     max_kv_len: int | None
+    """The same for keys."""
     page_table: Tensor | None
     """int32 [batch, pages per sequence], for k and v of [pages, kv_heads, page size, dim]. Needs kv_lens."""
+    q_scale: float | Tensor | None
+    """What float8 queries are multiplied by: a number, or float32 that broadcasts to [batch, kv_heads]."""
     k_scale: float | Tensor | None
-    """What float8_e4m3fn keys are multiplied by: a number, or float32 with one value or one per key head."""
     v_scale: float | Tensor | None
+    """The same for values."""
+    q_tail: Tensor | None
+    """MLA: the rest of each query, where it lies apart. q's dims and then these make up k's."""
     sinks: Tensor | None
-    """float32 [heads]: one more logit in each row's softmax, which carries no value."""
+    """Floats, [heads]: one more logit in each row's softmax, which carries no value."""
     dropout: float | None
     """The probability, below 1, of dropping a weight after softmax. It applies whenever it is given."""
     seed: int | Tensor | None

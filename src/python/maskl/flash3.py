@@ -25,6 +25,8 @@ __all__ = [
     "get_scheduler_metadata",
 ]
 
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
 
 class _Scores(NamedTuple):
     """The keywords that shape the scores, in the order that the signatures share."""
@@ -205,34 +207,33 @@ def _attend(
 ) -> tuple[torch.Tensor, Any]:
     q, k, v = qkv
     starts = options.get("cu_seqlens_q")
-    if q.dtype == torch.float8_e4m3fn:
+    if q.dtype in _FLOAT8 and (q.dtype != torch.float8_e4m3fn or k.dtype != q.dtype or scores.qv is not None):
         q = q.bfloat16()
     batch = len(q) if starts is None else len(starts) - 1
-    of_scores, of_values = _descales(scores, (batch, k.shape[-2]))
-    if k.dtype == torch.float8_e4m3fn:  # the kernels take one scale for each head at no cost
-        if of_scores is not None and len(of_scores) == 1:
-            options["k_scale"], of_scores = of_scores[0], None
-        if of_values is not None and len(of_values) == 1:
-            options["v_scale"], of_values = of_values[0], None
+    of_q, of_scores, of_values = _descales(scores, (batch, k.shape[-2]))
+    if q.dtype in _FLOAT8:
+        options["q_scale"] = of_q
+    elif of_q is not None:
+        of_scores = of_q if of_scores is None else of_q * of_scores
+    if k.dtype in _FLOAT8:
+        options["k_scale"], options["v_scale"], of_scores, of_values = of_scores, of_values, None, None
     if scores.qv is not None:
         q, k, v = _with_second_query((q, k, v), scores.qv, options)
 
-    of_scores = None if of_scores is None else of_scores.expand(batch, -1)
     text = expression(
         scores.causal, scores.window_size, scores.softcap, None, leftpad, scores.attention_chunk, of_scores
     )
     options["scale"] = scores.softmax_scale
     out, lse = attend(text, (q, k, v), options, with_lse)
     if of_values is not None:
-        factors = of_values.expand(batch, -1).repeat_interleave(q.shape[-2] // k.shape[-2], 1)[..., None]
+        factors = of_values.repeat_interleave(q.shape[-2] // k.shape[-2], 1)[..., None]
         if starts is not None:
             factors = factors[places_of_tokens(starts, torch.arange(len(q), device=q.device))[0]]
         out = (out * (factors[:, None] if starts is None else factors)).to(out.dtype)
     return out, lse
 
 
-def _descales(scores: _Scores, shape: tuple[int, int]) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    """What the scores and the values are multiplied by. One that every sequence shares has one row."""
+def _descales(scores: _Scores, shape: tuple[int, int]) -> list[torch.Tensor | None]:
     found = []
     for name in ("q_descale", "k_descale", "v_descale"):
         descale = getattr(scores, name)
@@ -241,10 +242,8 @@ def _descales(scores: _Scores, shape: tuple[int, int]) -> tuple[torch.Tensor | N
                 raise unsupported(f"{name} together with qv")
             if descale.shape != shape or descale.dtype != torch.float32:
                 raise Error(f"{name} must be float32 {list(shape)}, but is {descale.dtype} {list(descale.shape)}")
-            descale = descale[:1] if descale.stride(0) == 0 else descale
         found.append(descale)
-    q, k, v = found
-    return k if q is None else q if k is None else q * k, v
+    return found
 
 
 def _with_second_query(qkv: QKV, qv: torch.Tensor, options: dict[str, Any]) -> QKV:

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <random>
 
 #include "compiler/ir/graph.hpp"
@@ -17,10 +16,13 @@ float checked_finite(std::string_view name, float value) {
   return value;
 }
 
-PerHead cache_scale_of(std::string_view name, const std::optional<Value>& scale, const Inputs& inputs) {
-  if (!scale) return {.value = 1};
-  if (inputs.k.dtype != DType::e4m3) {
-    fail(ErrorCode::argument, "{} is for e4m3 keys and values; got {}", name, name_of(inputs.k.dtype));
+/// `scaled` is the tensor that it multiplies.
+Scales scales_of(std::string_view name, const std::optional<Value>& scale, const Tensor& scaled,
+                 const abi::Batch& batch) {
+  if (!scale) return {};
+  if (!is_float8(scaled.dtype)) {
+    fail(ErrorCode::argument, "{} is for {}; got {}", name,
+         name == "q_scale" ? "e4m3 queries" : "e4m3 or e5m2 keys and values", name_of(scaled.dtype));
   }
   if (const auto* real = std::get_if<double>(&scale->held))
     return {.value = checked_finite(name, static_cast<float>(*real))};
@@ -28,19 +30,24 @@ PerHead cache_scale_of(std::string_view name, const std::optional<Value>& scale,
   const auto* tensor = std::get_if<Tensor>(&scale->held);
   if (tensor == nullptr) fail(ErrorCode::argument, "{} must be a number or a tensor; got a bool", name);
 
-  check_readable(name, *tensor, inputs.q.device);
+  check_readable(name, *tensor, scaled.device);
   check_dtype(name, *tensor, {DType::f32});
-  const bool is_single = tensor->rank == 0 || (tensor->rank == 1 && tensor->shape[0] == 1);
-  if (!is_single) check_sizes(name, *tensor, {&inputs.k.shape[1], 1}, "[1] or [kv_heads]");
-  return {static_cast<const float*>(tensor->data), is_single ? 0 : tensor->strides[0]};
+  const auto stride_along = [&](int axis, std::int64_t size) -> std::int64_t {
+    if (axis < 0 || (tensor->rank <= 2 && tensor->shape[axis] == 1)) return 0;
+    if (tensor->rank <= 2 && tensor->shape[axis] == size) return tensor->strides[axis];
+    fail(ErrorCode::argument, "'{}' must broadcast to [batch, kv_heads] = [{}, {}]; got {}", name, batch.sequences,
+         batch.kv_heads, text_of(shape_of(*tensor)));
+  };
+  return {static_cast<const float*>(tensor->data), stride_along(tensor->rank - 2, batch.sequences),
+          stride_along(tensor->rank - 1, batch.kv_heads)};
 }
 
-PerHead sinks_of(const std::optional<Tensor>& sinks, std::int64_t heads, Device device) {
-  if (!sinks) return {.value = -std::numeric_limits<float>::infinity()};
+Sinks sinks_of(const std::optional<Tensor>& sinks, std::int64_t heads, Device device) {
+  if (!sinks) return {};
   check_readable("sinks", *sinks, device);
-  check_dtype("sinks", *sinks, {DType::f32});
+  check_dtype("sinks", *sinks, {DType::bf16, DType::f16, DType::f32, DType::f64});
   check_sizes("sinks", *sinks, {&heads, 1}, "[heads]");
-  return {static_cast<const float*>(sinks->data), sinks->strides[0]};
+  return {sinks->data, sinks->strides[0], sinks->dtype};
 }
 
 std::int64_t fresh_seed() {
@@ -91,7 +98,7 @@ void add_outputs(Operands& operands, const Inputs& inputs, const Outputs& output
   const auto rank = static_cast<std::size_t>(inputs.q.rank);
   auto shape = inputs.q.shape;
   shape[rank - 1] = shape_of(inputs.v).back();
-  const Checked out = checked_output("out", outputs.out, inputs.q.dtype, {shape.data(), rank},
+  const Checked out = checked_output("out", outputs.out, output_dtype(inputs.q.dtype), {shape.data(), rank},
                                      packed ? "[tokens, heads, v's dim]" : "[batch, heads, length, v's dim]", read);
   check_apart_from_settings(out, inputs);
   operands.out = rows_of(outputs.out, packed);
@@ -101,6 +108,27 @@ void add_outputs(Operands& operands, const Inputs& inputs, const Outputs& output
   check_apart(lse, out);
   check_apart_from_settings(lse, inputs);
   operands.lse = rows_of(*outputs.lse, packed);
+}
+
+/// MLA's fp8 rows are read as they lie.
+void check_scaled_rows(const Operands& operands, std::int64_t kv_heads) {
+  constexpr std::int64_t alignment = 16;
+  const Rows &k = operands.k, &v = operands.v;
+  if (k.outer_count == 0 || k.row_count == 0) return;
+  const std::array counts{k.outer_count, kv_heads, k.row_count};
+  const std::array of_k{k.outer_stride, k.head_stride, k.row_stride}, of_v{v.outer_stride, v.head_stride, v.row_stride};
+  bool is_front = v.data == k.data && v.dim_stride == 1;
+  bool is_aligned = k.dim_stride == 1 && reinterpret_cast<std::uintptr_t>(k.data) % alignment == 0;
+  for (std::size_t axis = 0; axis < counts.size(); ++axis) {
+    is_front &= counts[axis] == 1 || of_v[axis] == of_k[axis];
+    is_aligned &= counts[axis] == 1 || (of_k[axis] >= 0 && of_k[axis] % alignment == 0);
+  }
+  if (!is_aligned) {
+    fail(ErrorCode::argument,
+         "each of MLA's fp8 rows in 'k' must be contiguous and aligned to {} bytes, with no negative stride",
+         alignment);
+  }
+  if (!is_front) fail(ErrorCode::argument, "with MLA's fp8 rows, 'v' must be a view of the front of 'k'");
 }
 
 /// Checks each gradient against what it is the gradient of, and keeps those that are written apart from the rest.
@@ -121,15 +149,15 @@ class GradientChecker {
     check_apart_from_settings(seen_.back(), inputs_);
   }
 
-  float* write_floats(std::string_view name, const Tensor& gradient, const Tensor& of) {
-    write(name, gradient, of, DType::f32);
+  void* write_whole(std::string_view name, const Tensor& gradient, const Tensor& of, DType dtype) {
+    write(name, gradient, of, dtype);
     std::int64_t step = 1;
     for (int axis = gradient.rank; axis-- > 0; step *= gradient.shape[axis]) {
       if (gradient.shape[axis] <= 1 || gradient.strides[axis] == step || gradient.elements() == 0) continue;
       fail(ErrorCode::argument, "'{}' must be contiguous; its shape is {} and its strides are {}", name,
            text_of(shape_of(gradient)), text_of(strides_of(gradient)));
     }
-    return static_cast<float*>(gradient.data);
+    return gradient.data;
   }
 
  private:
@@ -155,15 +183,24 @@ Operands operands_of(const Inputs& inputs, const abi::Batch& batch, const Output
   operands.q = rows_of(inputs.q, inputs.cu_seqlens_q.has_value());
   operands.k = rows_of(inputs.k, inputs.cu_seqlens_kv.has_value());
   operands.v = rows_of(inputs.v, inputs.cu_seqlens_kv.has_value());
+  if (inputs.k.dtype == DType::u8) check_scaled_rows(operands, batch.kv_heads);
+  if (inputs.q_tail) {
+    check_readable("q_tail", *inputs.q_tail, device);
+    operands.q_tail = rows_of(*inputs.q_tail, inputs.cu_seqlens_q.has_value());
+    operands.tail_dim = static_cast<int>(shape_of(*inputs.q_tail).back());
+  }
   if (inputs.page_table) {
     const Tensor& table = *inputs.page_table;
     check_readable("page_table", table, device);
     operands.pages = {static_cast<const std::int32_t*>(table.data), table.strides[0], table.strides[1]};
   }
-  operands.scale = inputs.scale ? checked_finite("scale", *inputs.scale)
-                                : static_cast<float>(1 / std::sqrt(static_cast<double>(shape_of(inputs.q).back())));
-  operands.k_scale = cache_scale_of("k_scale", inputs.k_scale, inputs);
-  operands.v_scale = cache_scale_of("v_scale", inputs.v_scale, inputs);
+  operands.scale =
+      inputs.scale
+          ? checked_finite("scale", *inputs.scale)
+          : static_cast<float>(1 / std::sqrt(static_cast<double>(shape_of(inputs.q).back() + operands.tail_dim)));
+  operands.q_scale = scales_of("q_scale", inputs.q_scale, inputs.q, batch);
+  operands.k_scale = scales_of("k_scale", inputs.k_scale, inputs.k, batch);
+  operands.v_scale = scales_of("v_scale", inputs.v_scale, inputs.v, batch);
   operands.sinks = sinks_of(inputs.sinks, batch.heads, device);
   operands.dropout = dropout_of(inputs);
   if (outputs != nullptr) add_outputs(operands, inputs, *outputs, read);
@@ -183,6 +220,7 @@ std::size_t differentiable_index(const std::vector<Parameter>& parameters, const
 
 GradientOperands gradients_of(const Inputs& inputs, const Outputs& outputs, const Gradients& gradients,
                               const std::vector<Parameter>& parameters, const RunOptions& options) {
+  if (inputs.q_tail) fail(ErrorCode::unsupported, "q_tail has no backward; join it to q instead");
   if (!outputs.lse) fail(ErrorCode::argument, "backward needs the lse that forward wrote, but the outputs have none");
   if (inputs.dropout > 0 && !inputs.seed) {
     fail(ErrorCode::argument, "backward must drop what forward did, so give both calls the same seed; it has none");
@@ -210,7 +248,7 @@ GradientOperands gradients_of(const Inputs& inputs, const Outputs& outputs, cons
                           .deterministic = options.deterministic};
   if (gradients.d_sinks) {
     if (!inputs.sinks) fail(ErrorCode::argument, "d_sinks is given, but the inputs have no sinks");
-    result.d_sinks = checker.write_floats("d_sinks", *gradients.d_sinks, *inputs.sinks);
+    result.d_sinks = static_cast<float*>(checker.write_whole("d_sinks", *gradients.d_sinks, *inputs.sinks, DType::f32));
   }
 
   std::vector<std::string> labels;  // The checker refers to them.
@@ -219,10 +257,14 @@ GradientOperands gradients_of(const Inputs& inputs, const Outputs& outputs, cons
     const std::string& label = labels.emplace_back(fmt::format("d_params[{}]", name));
     const auto* gradient = std::get_if<Tensor>(&value.held);
     if (gradient == nullptr) fail(ErrorCode::argument, "'{}' must be a tensor; got a host scalar", label);
-    float*& address = result.d_params[differentiable_index(parameters, name)];
-    if (address != nullptr) fail(ErrorCode::argument, "'{}' is given twice", label);
+    ParameterGradient& written = result.d_params[differentiable_index(parameters, name)];
+    if (written.data != nullptr) fail(ErrorCode::argument, "'{}' is given twice", label);
     const auto* of = std::get_if<Tensor>(&std::ranges::find(inputs.params, name, &Param::name)->value.held);
-    address = checker.write_floats(label, *gradient, of != nullptr ? *of : Tensor{});
+    if (of != nullptr && (of->dtype == DType::f16 || of->dtype == DType::bf16)) {
+      check_dtype(label, *gradient, {DType::f32, of->dtype});
+      written.dtype = gradient->dtype;
+    }
+    written.data = checker.write_whole(label, *gradient, of != nullptr ? *of : Tensor{}, written.dtype);
   }
   return result;
 }

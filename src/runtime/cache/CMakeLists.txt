@@ -1,4 +1,2 @@
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-
 maskl_layer(cache maskl_core)
 target_include_directories(maskl_cache SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -1,13 +1,17 @@
 // Every backward schedule, forced on small inputs. On a GPU without a named kernel, the cost model picks another.
+#include <cmath>
+
 #include "attention/harness/forced.hpp"
 #include "attention/harness/gradients.hpp"
 #include "attention/harness/layouts.hpp"
+#include "maskl/experimental_streams.hpp"
 #include "support/catch.hpp"
 
 namespace maskl::test {
 namespace {
 
 constexpr const char* small_tiles = "portable backward";
+constexpr const char* sweeps = "in sweeps";
 
 /// Its blocks of queries have no key tile, one, two, or three, and those are not always neighbours.
 const Source patchy{.mask = "layout[q // 64, kv // 64]"};
@@ -35,7 +39,7 @@ std::string deterministic_fault(Arena& arena, const Attention& attention, const 
 
 TEST_CASE("each backward tile is right and repeatable, split or whole", "[schedules][backward]") {
   const auto [tile, dim] = GENERATE(std::pair{"128 keys x 128", 24}, std::pair{"128 keys x 64", 24},
-                                    std::pair{small_tiles, 24}, std::pair{"wide backward", 72});
+                                    std::pair{small_tiles, 24}, std::pair{"wide backward", 136}, std::pair{sweeps, 72});
   const std::string split = GENERATE("", ",split");
   CAPTURE(tile, dim, split);
   const Forced forced(tile + split);
@@ -68,27 +72,73 @@ TEST_CASE("long rows need no turns at dQ, unless their order is fixed", "[schedu
   if (dim == 24) CHECK(deterministic_fault(arena, attention, in) == no_fault);
 }
 
-TEST_CASE("split key tiles keep scores, sinks, dropout and empty rows", "[schedules][backward][split]") {
-  const Forced forced(std::string(GENERATE("128 keys x 64", small_tiles)) + ",split");
+TEST_CASE("each backward schedule replays a packed batch with a learned score, sinks, dropout and empty rows",
+          "[schedules][backward][graph]") {
+  const auto [tile, dim, value_dim] =
+      GENERATE(std::tuple{"128 keys x 128", 32, 32}, std::tuple{"128 keys x 64", 72, 72},
+               std::tuple{"128 keys x 64", 136, 8}, std::tuple{"wide backward", 8, 136},
+               std::tuple{small_tiles, 32, 32}, std::tuple{sweeps, 32, 32}, std::tuple{sweeps, 264, 8});
+  const std::string split = GENERATE("", ",split");
+  CAPTURE(tile, dim, value_dim, split);
+  const Forced forced(tile + split);
   Arena arena;
-  Inputs in = arena.inputs({.q_len = 140, .heads = 4, .kv_heads = 1, .dim = 32});
-  in.sinks = arena.normal(DType::f32, {4});
-  in.dropout = 0.2F;
-  in.seed = 5;
-  const Attention attention = compile({.mask = "q % 7 != 0 && (q // 64 != h || kv < 5)", .score = "softcap(score, 4)"});
-  CHECK(training_fault(arena, attention, in) == no_fault);
-}
+  const Attention attention = compile(
+      {.mask = "q % 7 != 0 && layout[h, q // 64, kv // 64]", .score = "softcap(score, 4) * gain[h] * by_key[h, kv]"});
+  const Tensor layout = arena.filled(DType::boolean, {2, 2, 3}, 1);
+  for (const Sizes& block : {Sizes{0, 0, 1}, {1, 1, 0}, {0, 1, 2}}) set(layout, block, 0);
+  constexpr double gain = 0.8;
+  const Inputs host{.q = arena.normal(DType::bf16, {91, 2, dim}),
+                    .k = arena.normal(DType::bf16, {165, 1, dim}),
+                    .v = arena.normal(DType::bf16, {165, 1, value_dim}),
+                    .params = {{"layout", layout},
+                               {"gain", arena.filled(DType::f32, {2}, gain)},
+                               {"by_key", arena.filled(DType::f32, {2, 135}, 1)}},
+                    .q_offset = 0,
+                    .cu_seqlens_q = running_sum(arena, {1, 90, 0, 0}),
+                    .cu_seqlens_kv = running_sum(arena, {5, 0, 160, 0}),
+                    .sinks = arena.normal(DType::f32, {2}),
+                    .dropout = 0.2F,
+                    .seed = 5};
+  const Outputs outputs = poisoned_outputs(arena, host);
+  Gradients gradients = poisoned_gradients(arena, host, {"by_key", "gain"});
+  const Inputs in = arena.send(host);
+  const Outputs out = arena.send(outputs);
+  const Gradients sent = arena.send(gradients);
+  const experimental::DeviceStream stream(tested_device());
+  const RunOptions options{.stream = stream.handle(), .for_backward = true};
+  Plan plan = attention.plan(in, options);
+  const experimental::DeviceGraph graph(stream, [&] {
+    plan.update(options);
+    attention.forward(plan, in, out, options);
+    attention.backward(plan, in, out, sent, options);
+  });
+  stream.synchronize();
 
-TEST_CASE("a packed batch's key tiles are split, whatever their sequence's length", "[schedules][backward]") {
-  const Forced forced(std::string(GENERATE("128 keys x 64", small_tiles)) + ",split");
-  Arena arena;
-  const Inputs in = packed(arena, {70, 0, 1, 20}, {140, 25, 30, 0});
-  CHECK(training_fault(arena, compile({.mask = "causal"}), in) == no_fault);
+  copy(running_sum(arena, {70, 0, 1, 20}), *host.cu_seqlens_q);
+  copy(running_sum(arena, {135, 10, 20, 0}), *host.cu_seqlens_kv);
+  arena.send(host);
+  arena.send(outputs);
+  arena.send(gradients);
+  graph.replay(stream.handle());
+  arena.fetch(outputs);
+  arena.fetch(gradients);
+
+  // A head's gain sums its keys' terms, which mostly cancel, so its error is judged against their magnitudes.
+  const auto wanted = experimental::reference_gradients(attention, host, outputs, gradients).d_params;
+  const std::vector<double> d_gain = elements_of(std::get<Tensor>(gradients.d_params[1].value.held));
+  for (std::size_t h = 0; h < 2; ++h) {
+    double magnitudes = 0;
+    for (std::size_t kv = 0; kv < 135; ++kv) magnitudes += std::abs(wanted[0][h * 135 + kv]) / gain;
+    CHECK(std::abs(d_gain[h] - wanted[1][h]) <= accuracy_bound(DType::bf16) * magnitudes);
+  }
+  gradients.d_params.pop_back();
+  CHECK(fault_in(gradients, outputs, attention, host) == no_fault);
 }
 
 TEST_CASE("the widest heads have gradients", "[backward]") {
   const auto [head_dim, value_dim] = GENERATE(std::pair{576, 512}, std::pair{192, 128});
   CAPTURE(head_dim, value_dim);
+  const Forced forced(head_dim > 256 ? GENERATE(sweeps, "portable backward") : "");
   Arena arena;
   Inputs in = arena.inputs({.q_len = head_dim > 256 ? 70 : 270, .heads = 2, .kv_heads = 1, .dim = head_dim});
   in.v = slice(in.v, 3, 0, value_dim);

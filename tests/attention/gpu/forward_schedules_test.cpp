@@ -16,7 +16,7 @@ TEST_CASE("each forward tile is right, split or whole", "[schedules]") {
   const auto [tile, dim] =
       GENERATE(std::pair{"192 queries", 64}, std::pair{"256 queries", 40}, std::pair{"128 queries", 64},
                std::pair{"64 queries x 128", 32}, std::pair{"64 queries x 64", 64}, std::pair{"64 queries x 64", 128},
-               std::pair{"128 queries", 256});
+               std::pair{"192 queries", 128}, std::pair{"128 queries", 256});
   const std::string split = GENERATE("", ",split");
   CAPTURE(tile, dim, split);
   const Forced forced(tile + split);
@@ -24,6 +24,19 @@ TEST_CASE("each forward tile is right, split or whole", "[schedules]") {
   Inputs in = arena.inputs({.q_len = 70, .kv_len = 400, .heads = 2, .kv_heads = 1, .dim = dim});
   in.q_offset = align_end;
   CHECK(fault_of(arena, compile({.mask = "causal && (kv < 3 || q - kv < 200)"}), in) == no_fault);
+}
+
+TEST_CASE("a score's outer factors hold in a tile that towers over those before it", "[schedules][score]") {
+  const char* score = GENERATE("softcap(score, 20 * gain[h])", "min(score / gain[h], 30) * -gain[h]");
+  CAPTURE(score);
+  const Forced forced("128 queries");
+  Arena arena;
+  Inputs in = arena.inputs({.q_len = 20, .kv_len = 512, .heads = 2, .kv_heads = 1, .dim = 64, .dtype = DType::f16});
+  for (std::int64_t key = 128; key < 256; ++key) {
+    for (std::int64_t i = 0; i < 64; ++i) set(in.k, {0, 0, key, i}, 8 * get(in.k, {0, 0, key, i}));
+  }
+  in.params = {{"gain", arena.list({2, -3}, DType::f32)}};
+  CHECK(fault_of(arena, compile({.score = score}), in) == no_fault);
 }
 
 TEST_CASE("split rows keep scores, sinks, dropout and empty rows", "[schedules][split]") {

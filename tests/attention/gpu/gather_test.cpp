@@ -44,6 +44,30 @@ TEST_CASE("a few listed keys of a paged latent cache", "[gather][tiny]") {
   CHECK(fault_of(arena, compile({.mask = "kv // 10 in top[b] || window(5)"}), in) == no_fault);
 }
 
+TEST_CASE("a team of warps shares out a list, however short", "[gather][tiny]") {
+  const Forced forced("team");
+  Arena arena;
+  const Shape shape{.q_len = 2, .kv_len = 400, .batch = 3, .heads = 4, .kv_heads = 1, .dim = 48};
+  Inputs in = paged(arena, padded(arena, shape, {400, 0, 30}), 16);
+  in.sinks = arena.normal(DType::f32, {4});
+  in.params = {{"top", random_lists(arena, {3}, 30, 25)}};
+  CHECK(fault_of(arena, compile({.mask = "causal && (kv // 16 in top[b] || window(5))", .score = "score * 3"}), in) ==
+        no_fault);
+}
+
+TEST_CASE("a few blocks for each head, forward and backward", "[gather][tiny]") {
+  const Forced forced("Hopper key-major");
+  Arena arena;
+  Inputs in = arena.inputs({.q_len = 150, .kv_len = 300, .heads = 1, .dim = 24});
+  in.q_offset = align_end;
+  in.params = {{"top", random_lists(arena, {300}, 2, 2)}};
+  const Attention attention = compile({.mask = "causal && (chunk(160) || kv // 160 in top[q])"});
+  const Gradients gradients = poisoned_gradients(arena, in);
+  const Outputs outputs = train(arena, attention, in, gradients);
+  CHECK(fault_in(outputs, attention, in) == no_fault);
+  CHECK(fault_in(gradients, outputs, attention, in) == no_fault);
+}
+
 TEST_CASE("latent attention is right for any rows, lengths and pages, split or whole", "[gather][latent]") {
   const auto [heads, queries, page] = GENERATE(std::tuple{16, 1, 64}, std::tuple{128, 2, 1}, std::tuple{24, 5, 7});
   const std::string split = GENERATE("", ",split");
@@ -98,7 +122,7 @@ TEST_CASE("lists are sets, whoever shares them and whatever else is kept", "[gat
                Case{"causal && (chunk(16) || kv // 16 in top[h // 4, q])", {2, 300}, 5, 19},
                Case{"kv < 2 || window(70) || (kv // n in top[b, q // 6] && (q + h) % 5 != 0)", {2, 50}, 4, 43},
                Case{"count(top[1], 0, kv % 3) > 0 && (kv - kv_offset + 3) // 100 in top[h] && causal", {8}, 3, 4});
-  const std::string kernel = GENERATE(one_warp, four_warps, "latent");
+  const std::string kernel = GENERATE(one_warp, four_warps, "latent", "team");
   const std::string split = GENERATE("", ",split");
   CAPTURE(given.mask, kernel, split);
   const Forced forced(kernel + split);
@@ -162,7 +186,7 @@ TEST_CASE("selection reads no key that is not listed, in any type and width", "[
       GENERATE(std::tuple{DType::f16, DType::e4m3, 128}, std::tuple{DType::f32, DType::f32, 40},
                std::tuple{DType::bf16, DType::bf16, 72}, std::tuple{DType::f16, DType::f16, 512});
   CAPTURE(dim);
-  const Forced forced(std::string(one_warp) + GENERATE("", ",split"));
+  const Forced forced(GENERATE(std::string(one_warp), std::string(one_warp) + ",split", std::string("team")));
   Arena arena;
   Inputs in = padded(arena, {.q_len = 2, .kv_len = 120, .heads = 4, .kv_heads = 1, .dim = dim, .dtype = dtype}, {120});
   for (Tensor* cache : {&in.k, &in.v}) {
@@ -184,7 +208,7 @@ TEST_CASE("key-major order keeps each pair once, forward and backward", "[gather
       GENERATE(Case{"causal && (chunk(64) || kv // 64 in top[h, q])", {6, 200}, 4},
                Case{"kv < 2 || window(9) || ((kv + 7) // 80 in top[h // 3, q // 2] && h != 1)", {2, 100}, 3},
                Case{"kv // 32 in top[b, q]", {2, 200}, 7});
-  const std::string order = GENERATE("key-major", "query-major");
+  const std::string order = GENERATE("Hopper key-major", "portable key-major", "query-major");
   CAPTURE(given.mask, order);
   const Forced forced(order);
   Arena arena;
@@ -203,7 +227,7 @@ TEST_CASE("key-major order keeps each pair once, forward and backward", "[gather
 
 TEST_CASE("backward over lists keeps scores, their gradients, sinks, dropout and the deterministic mode",
           "[gather][key_major]") {
-  const Forced forced(GENERATE("key-major", "query-major"));
+  const Forced forced(GENERATE("Hopper key-major", "portable key-major", "query-major"));
   Arena arena;
   Inputs in = packed(arena, {45, 0, 6, 19}, {150, 25, 70, 19});
   in.sinks = arena.normal(DType::f32, {4});
@@ -231,7 +255,7 @@ TEST_CASE("backward over lists of tokens takes any type and width", "[gather][ke
 }
 
 TEST_CASE("listed keys that all have a huge penalty still get right gradients", "[gather][key_major]") {
-  const Forced forced(GENERATE("key-major", "query-major"));
+  const Forced forced(GENERATE("Hopper key-major", "portable key-major", "query-major"));
   Arena arena;
   Inputs in = arena.inputs({.q_len = 20, .kv_len = 100, .dim = 32});
   in.q_offset = 0;

@@ -32,12 +32,6 @@ void for_each_pair(const Tensor& first, const Tensor& second, Visit visit) {
   }
 }
 
-std::uint8_t e4m3_near(double value) {
-  std::uint8_t bits = 0;
-  while (bits < 0x7e && float_from_e4m3(bits + 1) <= std::abs(value)) ++bits;
-  return std::isnan(value) ? 0x7f : bits | (value < 0 ? 0x80 : 0);
-}
-
 void store(const Tensor& tensor, std::int64_t offset, double value) {
   const auto put = [&](auto element) { static_cast<decltype(element)*>(tensor.data)[offset] = element; };
   switch (tensor.dtype) {
@@ -48,7 +42,6 @@ void store(const Tensor& tensor, std::int64_t offset, double value) {
     case DType::i32: return put(static_cast<std::int32_t>(value));
     case DType::i64: return put(static_cast<std::int64_t>(value));
     case DType::f64: return put(value);
-    case DType::e4m3: return put(e4m3_near(value));
     default: return store_float(tensor.data, tensor.dtype, offset, static_cast<float>(value));
   }
 }

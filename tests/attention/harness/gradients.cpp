@@ -110,7 +110,8 @@ std::string fault_in(const Gradients& gradients, const Outputs& outputs, const A
     if (!fault.empty()) faults += words(name, fault);
   };
   const auto add_whole = [&](const std::string& name, const Tensor& got, const std::vector<double>& values) {
-    add(name, fault_in_values(got, view_of(values, got), inputs.q.dtype));
+    const DType coarser = accuracy_bound(got.dtype) > accuracy_bound(inputs.q.dtype) ? got.dtype : inputs.q.dtype;
+    add(name, fault_in_values(got, view_of(values, got), coarser));
   };
   add("dq", fault_in_heads(gradients.dq, view_of(wanted.dq, inputs.q), inputs.cu_seqlens_q));
   add("dk", fault_in_heads(gradients.dk, view_of(wanted.dk, inputs.k), inputs.cu_seqlens_kv));

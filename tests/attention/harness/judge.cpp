@@ -12,7 +12,10 @@ namespace {
 
 constexpr double poison = std::numeric_limits<double>::quiet_NaN();
 
-double lse_bound(DType dtype) { return dtype == DType::f32 ? 1e-4 : 2e-3; }
+double lse_bound(DType dtype, double lse) {
+  if (dtype == DType::e4m3 && std::isfinite(lse)) return std::max(1e-2, 2.5e-3 * std::abs(lse));
+  return dtype == DType::f32 ? 1e-4 : 2e-3;
+}
 
 std::int64_t entry(const Tensor& list, std::int64_t index) { return static_cast<std::int64_t>(get(list, {index})); }
 
@@ -68,11 +71,11 @@ std::string fault_in_head(const Outputs& outputs, const Attention& attention, co
       norm += want.out[d] * want.out[d];
     }
     const double got = lse ? get(*lse, {row}) : want.lse;
-    if (got != want.lse && !(std::abs(got - want.lse) <= lse_bound(out.dtype))) {
+    if (got != want.lse && !(std::abs(got - want.lse) <= lse_bound(inputs.q.dtype, want.lse))) {
       return words("the LSE of row", row, "is", got, "and not", want.lse);
     }
   }
-  const bool accurate = std::sqrt(error) <= accuracy_bound(out.dtype) * std::sqrt(norm);
+  const bool accurate = std::sqrt(error) <= accuracy_bound(inputs.q.dtype) * std::sqrt(norm);
   return accurate ? "" : words("the relative error is", std::sqrt(error / norm));
 }
 
@@ -100,7 +103,7 @@ Outputs poisoned_outputs(Arena& arena, const Inputs& inputs) {
   Sizes shape(inputs.q.shape.begin(), inputs.q.shape.begin() + inputs.q.rank - 1);
   const Tensor lse = arena.filled(DType::f32, shape, poison);
   shape.push_back(inputs.v.shape[inputs.v.rank - 1]);
-  return {arena.filled(inputs.q.dtype, shape, poison), lse};
+  return {arena.filled(output_dtype(inputs.q.dtype), shape, poison), lse};
 }
 
 Outputs run(Arena& arena, const Attention& attention, const Inputs& inputs, const RunOptions& options) {

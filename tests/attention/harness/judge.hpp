@@ -8,7 +8,11 @@
 
 namespace maskl::test {
 
-inline double accuracy_bound(DType dtype) { return dtype == DType::bf16 ? 4e-3 : (dtype == DType::f16 ? 6e-4 : 1e-5); }
+/// By the dtype of q.
+inline double accuracy_bound(DType dtype) {
+  if (dtype == DType::e4m3) return 4e-2;
+  return dtype == DType::bf16 ? 4e-3 : (dtype == DType::f16 ? 6e-4 : 1e-5);
+}
 
 /// The rows of one sequence and head. `starts` is given for a packed tensor.
 Tensor rows_of(const Tensor& tensor, const std::optional<Tensor>& starts, std::int64_t b, std::int64_t h);

@@ -9,17 +9,6 @@
 namespace maskl::emulator {
 namespace {
 
-/// Rounds to nearest, ties to even, and saturates.
-u8 e4m3_from_float(float value) {
-  if (std::isnan(value)) return 0x7f;
-  u8 bits = 0;
-  for (; bits < 0x7e; ++bits) {
-    const float middle = (float_from_e4m3(bits) + float_from_e4m3(bits + 1)) / 2;
-    if (std::abs(value) < middle || (std::abs(value) == middle && bits % 2 == 0)) break;
-  }
-  return bits | (std::signbit(value) ? 0x80 : 0);
-}
-
 void convert_integer(Statement& s, Type to, Type from) {
   emit_lanewise(s,
                 [=](u64 x) { return extended(extended(x, from.width, from.is_signed()), to.width, to.is_signed()); });
@@ -114,7 +103,7 @@ void emit_widening(Statement& s, Type from, Reg to, Reg source, u32 shift) {
 void emit_narrowing(Statement& s, Type type, Reg to, Reg source) {
   if (type.kind == Type::e4m3)
     return emit_lanewise(
-        s, to, [](float x) { return e4m3_from_float(x); }, source);
+        s, to, [](float x) { return e4m3_from_float(std::clamp(x, -448.0F, 448.0F)); }, source);
   if (type.kind == Type::brain)
     return emit_lanewise(
         s, to, [](float x) { return bf16_from_float(x); }, source);

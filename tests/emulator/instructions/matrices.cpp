@@ -43,10 +43,13 @@ void require_whole_warp(Lanes lanes) {
   if (lanes != all_lanes) fault("only lanes {:#x} run an instruction that needs the whole warp", lanes);
 }
 
+/// How 16 bits of an operand are read. A product in e4m3 is the sum of two, which take one byte each.
+enum class Format : u8 { f16, bf16, low_e4m3, high_e4m3 };
+
 /// One warp's 16 rows of a product.
 class Product {
  public:
-  Product(bool is_brain, u32 depth) : is_brain_(is_brain), depth_(depth) {}
+  Product(Format format, u32 depth) : format_(format), depth_(depth) {}
 
   /// The square's rows run along the depth.
   void set_a(u32 first_row, u32 first_k, const Square& square) {
@@ -93,25 +96,28 @@ class Product {
 
   std::array<float, side * side> widened(const Square& square) const {
     std::array<float, side * side> values;
-    if (is_brain_) {
+    if (format_ == Format::bf16) {
       for (u32 i = 0; i < square.size(); ++i) values[i] = float_from_bf16(square[i]);
-    } else {
+    } else if (format_ == Format::f16) {
       for (u32 i = 0; i < square.size(); ++i) values[i] = float_from_f16(square[i]);
+    } else {
+      const u32 shift = format_ == Format::low_e4m3 ? 0 : 8;
+      for (u32 i = 0; i < square.size(); ++i) values[i] = float_from_e4m3(square[i] >> shift);
     }
     return values;
   }
 
-  bool is_brain_;
+  Format format_;
   u32 depth_;
   Column a_[most_depth];
 };
 
 /// Takes the types of the accumulators, A and B.
-bool take_is_brain(Statement& s) {
+Format take_format(Statement& s) {
   s.take_one({"f32"});
   const bool is_brain = s.take_one({"f16", "bf16"}) != 0;
   s.take_one({is_brain ? "bf16" : "f16"});
-  return is_brain;
+  return is_brain ? Format::bf16 : Format::f16;
 }
 
 /// m16n8k8. Lane l holds depths l % 4 and 4 more, of line l / 4 and in A also of 8 more.
@@ -142,12 +148,12 @@ void decode_tf32_mma(Statement& s) {
 void decode_mma(Statement& s) {
   const u32 depth = s.take_one({"m16n8k8", "m16n8k16"}) == 0 ? 8 : 16;
   if (depth == 8 && s.take("tf32")) return decode_tf32_mma(s);
-  const bool is_brain = take_is_brain(s);
+  const Format format = take_format(s);
   s.ignore({"row", "col", "f32"});
   s.emit([=, d = s.operand(0).regs, a = s.operand(1).regs, b = s.operand(2).regs, c = s.operand(3).regs](Warp& warp,
                                                                                                          Lanes lanes) {
     require_whole_warp(lanes);
-    Product product(is_brain, depth);
+    Product product(format, depth);
     product.set_a(warp, a);
     product.accumulate(warp, {square_in(warp[b.front()]), square_in(warp[b.back()])}, false, c.data(), d.data());
   });
@@ -203,37 +209,52 @@ class SharedOperand {
   u32 swizzle_;
 };
 
+/// The tensor cores keep 14 significant bits of a sum of products in e4m3.
+void truncate_sums(Warp& warp, const std::vector<Reg>& sums) {
+  for (const Reg reg : sums) {
+    for (u64& bits : warp[reg]) bits &= ~low_bits(10);
+  }
+}
+
 /// The result is there at once: ptxas reports any early use of the registers, and waits for it. The operands in shared
 /// memory count as being read until the group is waited for.
 void decode_warpgroup_product(Statement& s) {
   const std::string_view shape = s.take_prefixed("m64n").value_or("");
-  if (!shape.ends_with("k16")) s.unsupported();
+  const bool is_e4m3 = shape.ends_with("k32");
+  if (!is_e4m3 && !shape.ends_with("k16")) s.unsupported();
   const u32 columns = value_of(shape.substr(0, shape.size() - 3));
-  const bool is_brain = take_is_brain(s);
+  if (is_e4m3) {
+    for (const std::string_view type : {"f32", "e4m3", "e4m3"}) s.take_one({type});
+  }
+  const std::vector<Format> formats =
+      is_e4m3 ? std::vector{Format::low_e4m3, Format::high_e4m3} : std::vector{take_format(s)};
   const std::vector<Reg>& d = s.operand(0).regs;
   if (columns > most_columns || d.size() != columns / 2 || s[4] != s.constant(1) || s[5] != s.constant(1))
     s.unsupported();
   const bool a_is_transposed = s.operands.size() == 8 && s[6] != s.constant(0);
-  const bool b_is_transposed = s[s.operands.size() - 1] != s.constant(0);
+  const bool b_is_transposed = !is_e4m3 && s[s.operands.size() - 1] != s.constant(0);
   s.emit([=, a = s.operand(1).regs, b_descriptor = s[2], adds = s[3]](Warp& warp, Lanes lanes) {
     require_whole_warp(lanes);
-    Product product(is_brain, most_depth);
-    if (a.size() == 1) {
-      const SharedOperand in_shared(warp, a[0], a_is_transposed);
-      for (u32 i = 0; i < 4; ++i) {
-        const Square square = in_shared.square(warp.index % warpgroup_warps * 2 + i % 2, i / 2);
-        product.set_a(i % 2 * side, i / 2 * side, a_is_transposed ? transposed(square) : square);
+    for (const Format format : formats) {
+      Product product(format, most_depth);
+      if (a.size() == 1) {
+        const SharedOperand in_shared(warp, a[0], a_is_transposed);
+        for (u32 i = 0; i < 4; ++i) {
+          const Square square = in_shared.square(warp.index % warpgroup_warps * 2 + i % 2, i / 2);
+          product.set_a(i % 2 * side, i / 2 * side, a_is_transposed ? transposed(square) : square);
+        }
+      } else {
+        product.set_a(warp, a);
       }
-    } else {
-      product.set_a(warp, a);
+      const SharedOperand b(warp, b_descriptor, b_is_transposed);
+      const bool keeps_sums = format == Format::high_e4m3 || warp.where_true(adds) != 0;
+      for (u32 band = 0; band < columns / side; ++band) {
+        const Reg* sums = &d[4 * band];
+        product.accumulate(warp, {b.square(band, 0), b.square(band, 1)}, b_is_transposed, keeps_sums ? sums : nullptr,
+                           sums);
+      }
     }
-    const SharedOperand b(warp, b_descriptor, b_is_transposed);
-    const bool keeps_sums = warp.where_true(adds) != 0;
-    for (u32 band = 0; band < columns / side; ++band) {
-      const Reg* sums = &d[4 * band];
-      product.accumulate(warp, {b.square(band, 0), b.square(band, 1)}, b_is_transposed, keeps_sums ? sums : nullptr,
-                         sums);
-    }
+    if (is_e4m3) truncate_sums(warp, d);
   });
 }
 

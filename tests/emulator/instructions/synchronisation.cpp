@@ -49,10 +49,10 @@ void decode_named_barrier(Statement& s) {
 void decode_mbarrier_wait(Statement& s, bool stalls) {
   s.take_one({"parity"});
   s.emit([stalls, done = s[0], base = s[1], offset = s.operand(1).offset, parity = s[2]](Warp& warp, Lanes lanes) {
-    const Mbarrier& barrier = warp.block.mbarrier(uniform_value(warp, lanes, base) + offset);
+    Mbarrier& barrier = warp.block.mbarrier(uniform_value(warp, lanes, base) + offset);
     const u32 awaited = uniform_value(warp, lanes, parity);
     if (awaited > 1) fault("{} is not a parity", awaited);
-    const Clock* finished = barrier.finished(awaited);
+    const Clock* finished = barrier.await(awaited);
     if (finished == nullptr && stalls) return warp.stall(&barrier);
     if (finished != nullptr) warp.known.learn(*finished);
     for_each_lane(lanes, [&](u32 lane) { warp[done][lane] = finished != nullptr ? 1 : 0; });

@@ -18,6 +18,7 @@ Mbarrier::Mbarrier(u32 address, Agent agent, u32 arrivals)
 
 void Mbarrier::arrive(const Clock& known, u32 count) {
   if (count > pending_) fault("one arrival too many at the {}", describe());
+  if (!was_awaited_) fault("nothing has waited for the previous phase of the {}", describe());
   gathered_.learn(known);
   pending_ -= count;
   end_phase_if_due();
@@ -34,6 +35,13 @@ void Mbarrier::end_phase_if_due() {
   gathered_[agent_] = ++phase_;
   finished_ = gathered_;
   pending_ = arrivals_;
+  was_awaited_ = false;
+}
+
+const Clock* Mbarrier::await(u32 parity) {
+  if (parity == phase_ % 2) return nullptr;
+  was_awaited_ = true;
+  return &finished_;
 }
 
 std::string Mbarrier::describe() const {

@@ -19,7 +19,7 @@ class Mbarrier {
   void expect(i64 bytes);
   Event end_of_phase() const { return {agent_, phase_ + 1}; }
   /// Null unless the phase before the current one has this parity.
-  const Clock* finished(u32 parity) const { return parity != phase_ % 2 ? &finished_ : nullptr; }
+  const Clock* await(u32 parity);
   std::string describe() const;
 
  private:
@@ -31,6 +31,7 @@ class Mbarrier {
   u32 pending_;
   i64 bytes_ = 0;
   u32 phase_ = 0;
+  bool was_awaited_ = true;  ///< The phase before the current one.
   Clock gathered_;
   Clock finished_;
 };

@@ -1,14 +1,14 @@
-// Continuous batching: which requests hold a slot, which pages they own, and which of their tokens a step computes.
-// Nothing here touches MaskL or a device.
+// Continuous batching: which requests run, which pages they hold, and which of their tokens a step computes. All that
+// it knows of the mask is what MaskL has proved.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <deque>
-#include <optional>
 #include <vector>
 
-#include "../support/numbers.hpp"
+#include "maskl/properties.hpp"
+#include "pages.hpp"
 
 namespace example {
 
@@ -17,15 +17,16 @@ struct Sizes {
   int token_budget;  ///< Queries in one step.
   int max_len;       ///< Tokens in one sequence.
   int pages;         ///< In the pool.
-  int heads, kv_heads, dim, layers;
 
-  static constexpr int page_size = 16;
-  static int pages_for(int tokens) { return (tokens + page_size - 1) / page_size; }
+  static constexpr int system_prompts = 2;
+  int system_tokens() const { return max_len / 2; }
 };
 
 struct Request {
-  int prompt = 0;  ///< Tokens, the padding included.
-  int length = 0;  ///< The prompt and the reply.
+  int id = 0;
+  int system_prompt = 0;  ///< Which of them it begins with.
+  int prompt = 0;         ///< Tokens, that and the padding included.
+  int length = 0;         ///< The prompt and the reply.
   int padding = 0;
   std::vector<std::int32_t> doc{}, image{};  ///< For each token. Text has the image id 0.
 };
@@ -40,69 +41,95 @@ struct Sequence {
 
 class Scheduler {
  public:
-  explicit Scheduler(const Sizes& sizes)
-      : sizes_(sizes), slots_(sizes.slots), free_pages_(shuffled_pages(sizes.pages)), unpromised_(sizes.pages) {}
+  struct Counts {
+    int finished = 0, shared_pages = 0, freed_pages = 0;
+  };
 
-  const std::vector<std::optional<Sequence>>& slots() const { return slots_; }
-  int finished() const { return finished_; }
+  Scheduler(const Sizes& sizes, const maskl::MaskProperties& mask)
+      : sizes_(sizes),
+        mask_(mask),
+        pages_(sizes.pages),
+        unpromised_(sizes.pages - Sizes::system_prompts * Pages::needed_for(sizes.system_tokens())) {}
+
+  const std::vector<Sequence>& running() const { return running_; }
+  int requests() const { return static_cast<int>(running_.size() + waiting_.size()); }
+  const Counts& counts() const { return counts_; }
+  bool shares_prefixes() const { return !mask_.looks_ahead && !mask_.varies_by_sequence && !mask_.reads_lengths; }
 
   void submit(Request request) { waiting_.push_back(std::move(request)); }
 
   /// Every decoding sequence gets its one token, and prompts share what is left of the budget.
   void next_step() {
+    for (Sequence& sequence : running_) finish_step(sequence);
+    std::erase_if(running_, [](const Sequence& sequence) { return sequence.end == sequence.request.length; });
+    while (std::ssize(running_) < sizes_.slots && can_admit()) admit();
     int budget = sizes_.token_budget;
-    for (std::optional<Sequence>& slot : slots_) {
-      if (slot && slot->end == slot->request.length) retire(slot);
-      if (!slot) admit(slot);
-      if (!slot) continue;
-      slot->begin = slot->end;
-      if (slot->is_decoding()) budget -= extend(*slot, slot->begin + 1);
+    for (Sequence& sequence : running_) {
+      if (sequence.is_decoding()) budget -= extend(sequence, sequence.begin + 1);
     }
-    for (std::optional<Sequence>& slot : slots_) {
-      if (slot && !slot->is_decoding()) budget -= extend(*slot, end_of_chunk(*slot, budget));
+    for (Sequence& sequence : running_) {
+      if (!sequence.is_decoding()) budget -= extend(sequence, end_of_chunk(sequence, budget));
     }
   }
 
  private:
   /// A request waits until the pool can hold all of it, so that none is ever evicted.
-  void admit(std::optional<Sequence>& slot) {
-    if (waiting_.empty() || Sizes::pages_for(waiting_.front().length) > unpromised_) return;
-    unpromised_ -= Sizes::pages_for(waiting_.front().length);
-    slot = Sequence{std::move(waiting_.front())};
+  bool can_admit() const { return !waiting_.empty() && Pages::needed_for(waiting_.front().length) <= unpromised_; }
+
+  void admit() {
+    Sequence& sequence = running_.emplace_back(Sequence{std::move(waiting_.front())});
     waiting_.pop_front();
+    unpromised_ -= Pages::needed_for(sequence.request.length);
+    // MaskL is told nothing of this. Its plan finds the shared pages in the table.
+    sequence.pages = pages_.share(sequence.request.system_prompt);
+    sequence.begin = sequence.end = static_cast<int>(sequence.pages.size()) * Pages::size;
+    counts_.shared_pages += static_cast<int>(sequence.pages.size());
   }
 
-  void retire(std::optional<Sequence>& slot) {
-    free_pages_.insert(free_pages_.end(), slot->pages.begin(), slot->pages.end());
-    unpromised_ += Sizes::pages_for(slot->request.length);
-    slot.reset();
-    ++finished_;
+  void finish_step(Sequence& sequence) {
+    sequence.begin = sequence.end;
+    if (shares_prefixes()) {
+      pages_.remember(sequence.request.system_prompt, sequence.pages,
+                      std::min(sequence.end, sizes_.system_tokens()) / Pages::size);
+    }
+    if (sequence.end < sequence.request.length) return free_what_is_behind(sequence);
+    for (std::int32_t& page : sequence.pages) pages_.release(page);
+    unpromised_ += Pages::needed_for(sequence.request.length);
+    ++counts_.finished;
   }
 
-  /// An image's tokens see each other, so no chunk ends inside one.
-  static int end_of_chunk(const Sequence& sequence, int budget) {
+  /// No query from `begin` on keeps a key with sink_keys <= kv <= begin - window.
+  void free_what_is_behind(Sequence& sequence) {
+    if (!mask_.window) return;
+    const std::int64_t end = (sequence.begin - *mask_.window + 1) / Pages::size;
+    for (int entry = Pages::needed_for(static_cast<int>(mask_.sink_keys)); entry < end; ++entry) {
+      counts_.freed_pages += sequence.pages[entry] != Pages::freed ? 1 : 0;
+      pages_.release(sequence.pages[entry]);
+    }
+  }
+
+  /// An image's tokens see each other, and so may the sinks, so no chunk ends inside either.
+  int end_of_chunk(const Sequence& sequence, int budget) const {
     const std::vector<std::int32_t>& image = sequence.request.image;
     int end = std::min(sequence.begin + budget, sequence.request.prompt);
-    while (end > sequence.begin && image[end] != 0 && image[end] == image[end - 1]) --end;
+    while (end > sequence.begin && (end < mask_.sink_keys || (image[end] != 0 && image[end] == image[end - 1]))) --end;
     return end;
   }
 
   /// Returns how many tokens it added.
   int extend(Sequence& sequence, int end) {
     sequence.end = end;
-    while (std::ssize(sequence.pages) < Sizes::pages_for(end)) {
-      sequence.pages.push_back(free_pages_.back());
-      free_pages_.pop_back();
-    }
+    while (std::ssize(sequence.pages) < Pages::needed_for(end)) sequence.pages.push_back(pages_.take());
     return end - sequence.begin;
   }
 
   Sizes sizes_;
-  std::vector<std::optional<Sequence>> slots_;
+  maskl::MaskProperties mask_;
+  Pages pages_;
+  std::vector<Sequence> running_;
   std::deque<Request> waiting_;
-  std::vector<std::int32_t> free_pages_;
   int unpromised_;
-  int finished_ = 0;
+  Counts counts_;
 };
 
 }  // namespace example

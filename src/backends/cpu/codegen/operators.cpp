@@ -70,6 +70,19 @@ Reg nearest_bf16(Writer& out, const Reg& x) {
   return out.select(out.compare("uno", x, x), x, rounded);
 }
 
+/// On aarch64, LLVM converts a vector of i64 to f32 by way of f64, and so would round twice. Bits that a double cannot
+/// hold are therefore gathered into one that it can, which leaves the nearest float the same.
+Reg safe_to_round([[maybe_unused]] Writer& out, const Reg& x) {
+#ifdef __aarch64__
+  if (x.kind == Kind::i64 && x.lanes > 1) {
+    const Reg carry = out.binary("add", out.binary("and", x, like(x, 0x7ff)), like(x, 0x7ff));
+    const Reg sticky = out.binary("and", out.binary("or", x, carry), like(x, -0x800));
+    return out.select(out.compare("ugt", out.binary("add", x, like(x, 1LL << 53)), like(x, 1LL << 54)), sticky, x);
+  }
+#endif
+  return x;
+}
+
 bool is_comparison(Op op) { return op >= Op::Lt && op <= Op::Ne; }
 
 }  // namespace
@@ -91,9 +104,9 @@ Reg write_int_operator(Writer& out, Op op, std::span<const Operand> operands, bo
   const Reg& last = operands.back().reg;
   if (is_comparison(op)) return compare(out, op, first, last);
   if (op == Op::ToInt) return out.cast("zext", first, Kind::i32);
-  if (op == Op::ToFloat || op == Op::ToDouble) {
-    return out.cast(first.kind == Kind::i1 ? "uitofp" : "sitofp", first, op == Op::ToFloat ? Kind::f32 : Kind::f64);
-  }
+  const char* to_real = first.kind == Kind::i1 ? "uitofp" : "sitofp";
+  if (op == Op::ToFloat) return out.cast(to_real, safe_to_round(out, first), Kind::f32);
+  if (op == Op::ToDouble) return out.cast(to_real, first, Kind::f64);
 
   const Kind kind = narrow && op != Op::Mix ? std::max(first.kind, last.kind) : Kind::i64;
   const Reg x = out.resize(first, kind);

@@ -110,7 +110,8 @@ class TensorReader {
         return out_.cast("bitcast", out_.binary("shl", out_.resize(stored(Kind::i16), Kind::i32), word(16)), Kind::f32);
       case DType::f32: return stored(Kind::f32);
       case DType::f64: return stored(Kind::f64);
-      case DType::e4m3: break;
+      case DType::e4m3:
+      case DType::e5m2: break;
     }
     fail(ErrorCode::binding, "a parameter cannot hold {}", name_of(dtype_));
   }

@@ -91,7 +91,11 @@ template <int Step>
   const int whole = keys.dim / width * width;
   for (int first = 0; first < keys.count; first += together) {
     const float* each[together];
-    for (int i = 0; i < together; ++i) each[i] = keys.each[first + i < keys.count ? first + i : first];
+    if (first + together <= keys.count) {
+      for (int i = 0; i < together; ++i) each[i] = keys.each[first + i];
+    } else {
+      for (int i = 0; i < together; ++i) each[i] = keys.each[first + i < keys.count ? first + i : first];
+    }
     for (int row = 0; row < rows; ++row) {
       const float* query = queries + row * keys.dim;
       Floats sums[together] = {};
@@ -101,6 +105,10 @@ template <int Step>
       }
       Quad totals = sums_of(sums[0], sums[1], sums[2], sums[3]);
       for (int d = whole; d < keys.dim; ++d) totals += query[d] * Quad{each[0][d], each[1][d], each[2][d], each[3][d]};
+      if (Step == 1 && first + together <= keys.count) {
+        __builtin_memcpy(scores + first, &totals, sizeof totals);
+        continue;
+      }
       for (int i = 0; i < together; ++i) {
         if (first + i < keys.count) scores[(first + i) * Step + row] = totals[i];
       }
@@ -169,7 +177,14 @@ inline void drop_masked(float* scores, const KeepBits* keep, int count) {
                                         float* top, float* total, float* out) {
   float row[tile_columns];
   for (int key = 0; key < tile_columns; key += width) store(row + key, splat(-infinity));
-  score_rows<1>(keys, query, 1, row);
+  // With a constant dim, the query stays in registers.
+  if (keys.dim == 64) {
+    score_rows<1>({keys.each, keys.count, 64}, query, 1, row);
+  } else if (keys.dim == 128) {
+    score_rows<1>({keys.each, keys.count, 128}, query, 1, row);
+  } else {
+    score_rows<1>(keys, query, 1, row);
+  }
   if (keep != nullptr) {
     for (int key = 0; key < keys.count; ++key) row[key] = keep[key] != 0 ? row[key] : -infinity;
   }
@@ -203,14 +218,14 @@ inline Interval interval_of(const std::int32_t* tokens, int count) {
   return {least, greatest};
 }
 
-[[gnu::flatten]] inline void drop(const abi::Dropout& dropout, abi::DropoutKeys head, int q, int kv, int count,
-                                  float* panel) {
+[[gnu::flatten]] inline void drop(const abi::Dropout& dropout, abi::DropoutKeys head, const int* q, const int* kv,
+                                  int count, float* panel) {
   const abi::u32 threshold = dropout.threshold;
   const float scale = dropout.kept_scale;
   abi::u32 query_words[panel_rows];
-  for (int lane = 0; lane < panel_rows; ++lane) query_words[lane] = abi::dropout_query_word(head, q + lane);
+  for (int lane = 0; lane < panel_rows; ++lane) query_words[lane] = abi::dropout_query_word(head, q[lane]);
   for (int key = 0; key < count; ++key, panel += panel_rows) {
-    const abi::u32 key_word = abi::dropout_key_word(head, kv + key);
+    const abi::u32 key_word = abi::dropout_key_word(head, kv[key]);
 #pragma GCC unroll 1  // Unrolled, it would not be vectorised.
     for (int lane = 0; lane < panel_rows; ++lane) {
       panel[lane] *= abi::dropout_keeps(query_words[lane], key_word, threshold) ? scale : 0;
@@ -258,6 +273,7 @@ inline void widen_as(const void* data, std::int64_t first, std::int64_t stride, 
     case DType::f16: return widen_as<DType::f16>(data, first, stride, dim, row);
     case DType::bf16: return widen_as<DType::bf16>(data, first, stride, dim, row);
     case DType::e4m3: return widen_as<DType::e4m3>(data, first, stride, dim, row);
+    case DType::e5m2: return widen_as<DType::e5m2>(data, first, stride, dim, row);
     case DType::f32: return widen_as<DType::f32>(data, first, stride, dim, row);
     case DType::boolean:
     case DType::u8:

@@ -63,8 +63,9 @@ struct Math {
   void (*widen)(const void* data, DType dtype, std::int64_t first, std::int64_t stride, int dim, float* row);
   /// Exp, Exp2, Sigmoid or Tanh of a panel's 16 values, in place and to a few units in the last place.
   void (*approximate)(ir::Op op, float* values);
-  /// Zeroes or scales a panel whose first pair is at positions q and kv.
-  void (*drop)(const abi::Dropout& dropout, abi::DropoutKeys head, int q, int kv, int count, float* panel);
+  /// Zeroes or scales a panel whose queries and keys have those positions.
+  void (*drop)(const abi::Dropout& dropout, abi::DropoutKeys head, const int* q, const int* kv, int count,
+               float* panel);
 
   /// Scores become weights, and the gradients of weights become those of scores. Both are 0 for a pair left out.
   void (*softmax_gradient)(float* scores, const KeepBits* keep, int count, const float* lse, const float* baselines,

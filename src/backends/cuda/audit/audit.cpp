@@ -7,6 +7,7 @@
 #include "backends/cuda/audit/source.hpp"
 #include "backends/cuda/audit/words.hpp"
 #include "backends/cuda/families/operands.hpp"
+#include "runtime/held_lengths.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -25,6 +26,7 @@ bool is_on_device(const abi::Axis& axis) {
 abi::Written written(const runtime::Rows& rows, int dim, DType dtype, bool of_keys = false, float unused = 0) {
   const auto per_word = static_cast<int>(sizeof(abi::u32) / size_of(dtype));
   return {{rows.data, rows.outer_stride / per_word, rows.head_stride / per_word, rows.row_stride / per_word},
+          static_cast<abi::i32>(rows.row_count),
           dim / per_word,
           of_keys,
           std::bit_cast<abi::u32>(unused)};
@@ -62,13 +64,18 @@ void Audit::add_all_modules(ModuleList& modules) const {
 
 Carver Audit::past_seal(const runtime::Problem& problem, const void* plan) {
   Carver memory(plan);
-  if (problem.stamp != 0) memory.take<abi::Seal>({1});
+  static_assert(sizeof(abi::Seal) <= runtime::room_for_seal);
+  if (problem.plan_head != 0) {
+    memory.take<std::byte>({problem.plan_head});
+  } else if (problem.stamp != 0) {
+    memory.take<abi::Seal>({1});
+  }
   return memory;
 }
 
 void Audit::reserve_plan(const runtime::Problem& problem, Carver& tail) const {
   // Plans of both kinds have one size.
-  if (problem.stamp == 0) tail.take<abi::Seal>({1});
+  if (problem.stamp == 0 && problem.plan_head == 0) tail.take<abi::Seal>({1});
   if (!has_verdicts()) return;
   tail.take<abi::Verdict>({problem.batch.sequences});
   if (mask_search_.may_be_needed(problem)) mask_search_.reserve(problem, tail);
@@ -103,8 +110,12 @@ void Audit::seal(const runtime::Problem& problem, void* plan, Carver& tail, cons
   const std::optional<DeviceSearch::Need> search = mask_search_for(problem);
   if (search) mask_search_.launch(problem, *search, tail, verdicts, bindings.stream);
   if (problem.stamp == 0) return;
-  const abi::SealArguments arguments{problem.batch, static_cast<abi::Seal*>(plan), problem.stamp,
-                                     fingerprint_parts(problem), search ? nullptr : verdicts};
+  const abi::SealArguments arguments{problem.batch,
+                                     static_cast<abi::Seal*>(plan),
+                                     problem.stamp,
+                                     fingerprint_parts(problem),
+                                     most_read_whole(problem.batch),
+                                     search ? nullptr : verdicts};
   entries_->seal.launch({.blocks = ceil_div(std::max(arguments.fingerprint_parts, 1), abi::audit_warps),
                          .threads = block_threads,
                          .overlaps_previous = true},
@@ -121,9 +132,10 @@ Audit::Call::Call(const Audit& audit, const Gpu& gpu, const runtime::Problem& pr
                   const runtime::Queue& queue, runtime::Operands& operands)
     : audit_(audit), gpu_(gpu), problem_(problem), queue_(queue) {
   if (plan == nullptr) return;
-  const abi::Batch& batch = problem.batch;
+  const abi::Batch& batch = runtime::given_batch(problem);
   if (problem.stamp != 0) {
-    operands.stamp = arguments_.stamp = {&static_cast<const abi::Seal*>(plan)->stamp, problem.stamp};
+    operands.stamp = arguments_.stamp = runtime::stamp_of(problem, &static_cast<const abi::Seal*>(plan)->stamp);
+    arguments_.most_read_whole = most_read_whole(problem.batch);
     arguments_.fingerprint_parts = audit.fingerprint_parts(problem);
   }
   is_needed_ = problem.stamp != 0 || is_on_device(batch.q) || is_on_device(batch.kv);
@@ -168,7 +180,7 @@ void Audit::Call::find_verdicts(Carver tail) {
 
 void Audit::Call::follow_forward(const runtime::Operands& operands, const Bindings& bindings) {
   if (!is_needed_) return;
-  const abi::Batch& batch = problem_.batch;
+  const abi::Batch& batch = runtime::given_batch(problem_);
   const Formats& formats = audit_.program_.formats;
   set_operands(arguments_.forward, operands);
   arguments_.written[0] = written(operands.out, formats.value_dim, formats.dtype);
@@ -192,20 +204,21 @@ void Audit::Call::follow_backward(const runtime::GradientOperands& gradients, co
   arguments_.written[2] = written(gradients.dv, formats.value_dim, formats.dtype, true);
   for (abi::AuditedSums& sums : arguments_.sums) sums = {};
   int count = 0;
-  if (gradients.d_sinks != nullptr) arguments_.sums[count++] = {gradients.d_sinks, problem_.batch.heads};
+  if (gradients.d_sinks != nullptr) arguments_.sums[count++] = {gradients.d_sinks, 2 * abi::i64{problem_.batch.heads}};
   for (std::size_t i = 0; i < problem_.arguments.size() && count < abi::most_audited_sums; ++i) {
-    if (gradients.d_params[i] == nullptr) continue;
+    const auto& [data, dtype] = gradients.d_params[i];
+    if (data == nullptr) continue;
     const auto* tensor = std::get_if<Tensor>(&problem_.arguments[i]->held);
-    arguments_.sums[count++] = {gradients.d_params[i], tensor != nullptr ? tensor->elements() : 1};
+    arguments_.sums[count++] = {data, (tensor != nullptr ? tensor->elements() : 1) * (dtype == DType::f32 ? 2 : 1)};
   }
   launch(0, bindings);
 }
 
 void Audit::Call::launch(std::int64_t wanted_warps, const Bindings& bindings) {
-  arguments_.batch = problem_.batch;
+  arguments_.batch = runtime::given_batch(problem_);
   arguments_.lengths = problem_.lengths;
   arguments_.report = queue_.mailbox->open(Device::cuda(gpu_.handle), take_report_word);
-  arguments_.sequence_tasks = static_cast<int>(ceil_div(problem_.batch.sequences, abi::warp_size));
+  arguments_.sequence_tasks = static_cast<int>(ceil_div(arguments_.batch.sequences, abi::warp_size));
   const std::int64_t tasks = std::int64_t{arguments_.fingerprint_parts} + arguments_.sequence_tasks +
                              arguments_.page_tasks + arguments_.row_tasks;
   const std::int64_t blocks = std::min<std::int64_t>(ceil_div(std::max(tasks, wanted_warps), abi::audit_warps),

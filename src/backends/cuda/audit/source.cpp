@@ -10,6 +10,7 @@
 #include "compiler/passes/bad_reads.hpp"
 #include "compiler/passes/expr.hpp"
 #include "compiler/passes/prover/corners.hpp"
+#include "compiler/schedule/reorder.hpp"
 #include "compiler/schedule/selection.hpp"
 
 namespace maskl::cuda {
@@ -112,7 +113,9 @@ std::vector<std::size_t> tensors_of(const ProgramData& mask) {
   std::set<std::size_t> tensors;
   for (const ir::Id id : graph.post_order(all_roots(mask))) {
     const ir::Node& node = graph[id];
-    if (ir::reads_parameter(node.op) && graph.parameters()[node.imm].type.is_tensor) tensors.insert(node.imm);
+    if (!ir::reads_parameter(node.op)) continue;
+    const Parameter& parameter = graph.parameters()[node.imm];
+    if (parameter.type.is_tensor && !schedule::is_order_parameter(parameter)) tensors.insert(node.imm);
   }
   return {tensors.begin(), tensors.end()};
 }
@@ -122,11 +125,12 @@ std::string audit_source(const DeviceProgram& program) {
   if (program.derived_score) return backward_source(mask);
   const Formats& formats = program.formats;
   std::string text = fmt::format(
-      "struct Config {{\nusing Element = {};\nusing Stored = {};\n"
+      "struct Config {{\nusing Element = {};\nusing Query = {};\nusing Stored = {};\n"
       "static constexpr i32 head_dim = {};\nstatic constexpr i32 value_dim = {};\n"
-      "static constexpr bool paged = {};\nstatic constexpr bool dropout = {};\n}};\n\n",
-      stored_type(formats.dtype), stored_type(formats.kv_dtype), formats.head_dim, formats.value_dim, formats.paged,
-      formats.dropout);
+      "static constexpr bool paged = {};\nstatic constexpr bool dropout = {};\n"
+      "static constexpr bool has_scaled_rows = {};\n}};\n\n",
+      stored_type(formats.dtype), stored_type(formats.q_dtype), stored_type(formats.kv_dtype), formats.head_dim,
+      formats.value_dim, formats.paged, formats.dropout, formats.has_scaled_rows);
   text += mask_source(program);
   text += emit_program(program.score, {.name = "Score", .coarse_tanh = formats.dtype == DType::bf16});
   text += fmt::format("struct MaskChecks {{\nusing Data = Mask::Data;\n{}{}{}}};\n", tensor_list(mask),
@@ -138,7 +142,7 @@ std::string audit_source(const DeviceProgram& program) {
   text += emit_entry("maskl_audit", audit_threads,
                      std::array<std::string, 3>{"AuditArguments args", "Mask::Data mask", "Score::Data score"},
                      "audit_kernel(args, ForwardAudit<Config, Mask, Score, MaskChecks, ScoreChecks>{mask, score})");
-  return emit_file(std::array<std::string_view, 1>{"audit/forward.cuh"}, text);
+  return formats.prologue() + emit_file(std::array<std::string_view, 1>{"audit/forward.cuh"}, text);
 }
 
 std::string verdicts_source() {

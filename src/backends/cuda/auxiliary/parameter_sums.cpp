@@ -1,34 +1,60 @@
 #include "backends/cuda/auxiliary/parameter_sums.hpp"
 
+#include <algorithm>
+
 #include "backends/cuda/codegen/program.hpp"
+#include "backends/cuda/driver/gate.hpp"
 
 namespace maskl::cuda {
 namespace {
 
 constexpr int rounding_threads = 256;
 
-void clear_words(const void* address, std::int64_t words, CUstream stream) {
-  if (words > 0) check(driver().MemsetD32Async(address_of(address), 0, words, stream), "clear a gradient");
+bool is_narrow(const Parameter& parameter) {
+  return parameter.in_score && (parameter.type.dtype == DType::f16 || parameter.type.dtype == DType::bf16);
 }
 
 }  // namespace
 
-std::string ParameterSums::source() {
-  return emit_file(std::array<std::string_view, 1>{"language/exact_sums.cuh"},
-                   emit_entry("maskl_round_sums", rounding_threads,
-                              std::array<std::string, 1>{"RoundingArguments args"}, "round_sums_kernel(args)"));
+std::string ParameterSums::entry() {
+  return emit_entry("maskl_round_sums", rounding_threads, std::array<std::string, 1>{"RoundingArguments args"},
+                    "round_sums_kernel(args)");
 }
 
-ParameterSums::ParameterSums(const ProgramData& score, const runtime::Problem& problem,
-                             const runtime::GradientOperands& gradients, Carver& workspace)
-    : score_(score), problem_(problem), gradients_(gradients), addresses_(gradients.d_params) {
-  if (!gradients.deterministic) return;
-  for (const std::size_t parameter : score.differentiated()) exact_count_ += elements_of(parameter);
-  if (exact_count_ == 0) return;
-  exact_ = {workspace.take<float>({exact_count_}), workspace.take<abi::u64>({exact_count_, abi::exact_digits})};
+std::string ParameterSums::source() {
+  return emit_file(std::array<std::string_view, 1>{"tables/rounding.cuh"}, entry());
+}
+
+void ParameterSums::round(const Kernel& rounding, abi::RoundingArguments sums,
+                          const runtime::ParameterGradient& gradient, CUstream stream) {
+  using Type = abi::GradientType;
+  sums.type = gradient.dtype == DType::f32 ? Type::f32 : (gradient.dtype == DType::f16 ? Type::f16 : Type::bf16);
+  sums.rounded = gradient.data;
+  if (sums.count > 0) rounding.launch({ceil_div(sums.count, rounding_threads), rounding_threads}, stream, {&sums});
+}
+
+bool ParameterSums::may_round(const ProgramData& score, bool deterministic) {
+  return (deterministic && !score.differentiated().empty()) ||
+         std::ranges::any_of(score.graph().parameters(), is_narrow);
+}
+
+ParameterSums::ParameterSums(const ProgramData& score, const passes::ParameterSet& stored,
+                             const runtime::Problem& problem, const runtime::GradientOperands& gradients,
+                             Carver& workspace)
+    : problem_(problem), gradients_(gradients), stored_(stored) {
+  for (const std::size_t parameter : score.differentiated()) {
+    if (stored[parameter]) continue;
+    addresses_[parameter] = static_cast<float*>(gradients.d_params[parameter].data);
+    in_workspace_[parameter] = gradients.deterministic || is_narrow(score.graph().parameters()[parameter]);
+    if (in_workspace_[parameter]) count_ += elements_of(parameter);
+  }
+  if (count_ == 0) return;
+  exact_.floats = workspace.take<float>({count_});
+  if (gradients.deterministic) exact_.digits = workspace.take<abi::u64>({count_, abi::exact_digits});
   // By address, since a workspace that is only being measured is null.
   std::uintptr_t next = address_of(exact_.floats);
   for (const std::size_t parameter : score.differentiated()) {
+    if (!in_workspace_[parameter]) continue;
     addresses_[parameter] = reinterpret_cast<float*>(next);
     next += elements_of(parameter) * sizeof(float);
   }
@@ -41,18 +67,27 @@ std::int64_t ParameterSums::elements_of(std::size_t parameter) const {
 
 void ParameterSums::clear(CUstream stream) const {
   for (std::size_t parameter = 0; parameter < problem_.arguments.size(); ++parameter) {
-    if (const float* gradient = gradients_.d_params[parameter]) clear_words(gradient, elements_of(parameter), stream);
+    const auto& [data, dtype] = gradients_.d_params[parameter];
+    if (data != nullptr && dtype == DType::f32 && !stored_[parameter] && !in_workspace_[parameter])
+      clear_words(data, elements_of(parameter), stream);
   }
-  clear_words(exact_.floats, exact_count_, stream);
-  clear_words(exact_.digits, 2 * exact_count_ * abi::exact_digits, stream);
+  clear_words(exact_.floats, count_, stream);
+  if (exact_.digits != nullptr) clear_words(exact_.digits, 2 * count_ * abi::exact_digits, stream);
 }
 
 void ParameterSums::finish(const Kernel& rounding, CUstream stream) const {
-  for (const std::size_t parameter : score_.differentiated()) {
-    const abi::RoundingArguments arguments{exact_, addresses_[parameter] - exact_.floats, elements_of(parameter),
-                                           gradients_.d_params[parameter]};
-    if (arguments.count > 0)
-      rounding.launch({ceil_div(arguments.count, rounding_threads), rounding_threads}, stream, {&arguments});
+  for (std::size_t parameter = 0; parameter < problem_.arguments.size(); ++parameter) {
+    const runtime::ParameterGradient& gradient = gradients_.d_params[parameter];
+    if (gradient.data == nullptr || stored_[parameter]) continue;
+    if (in_workspace_[parameter]) {
+      const float* floats = addresses_[parameter];
+      const abi::u64* digits =
+          exact_.digits != nullptr ? exact_.digits + (floats - exact_.floats) * abi::exact_digits : nullptr;
+      round(rounding, {floats, digits, elements_of(parameter), 1}, gradient, stream);
+    } else if (gradient.dtype != DType::f32) {
+      // No read is left of it, and it need not be a whole number of words.
+      round(rounding, {nullptr, nullptr, elements_of(parameter), 0}, gradient, stream);
+    }
   }
 }
 

@@ -1,11 +1,12 @@
-// Where a backward kernel sums the gradients of a score's parameters: in the caller's tensors, or for the deterministic
-// mode exactly, in the workspace.
+// Where kernels add up the gradients of a score's parameters: in the caller's tensors if those are f32, and else in the
+// workspace, as they do exactly in the deterministic mode. A gradient that a kernel stores whole needs none of it.
 #pragma once
 
 #include <array>
+#include <span>
 #include <string>
 
-#include "abi/backward.h"
+#include "abi/tables.h"
 #include "backends/cuda/codegen/program_data.hpp"
 #include "backends/cuda/driver/module.hpp"
 
@@ -13,32 +14,37 @@ namespace maskl::cuda {
 
 class ParameterSums {
  public:
-  /// The module of the kernel that rounds exact sums, and that kernel.
+  /// The kernel that rounds sums into a gradient: its entry, a module of that alone, and the kernel in a module.
+  static std::string entry();
   static std::string source();
   static Kernel kernel_in(const Module& module, const Gpu& /*gpu*/) { return module.kernel("maskl_round_sums"); }
+  static void round(const Kernel& rounding, abi::RoundingArguments sums, const runtime::ParameterGradient& gradient,
+                    CUstream stream);
+  /// Whether finish() can need that kernel.
+  static bool may_round(const ProgramData& score, bool deterministic);
 
-  ParameterSums(const ProgramData& score, const runtime::Problem& problem, const runtime::GradientOperands& gradients,
-                Carver& workspace);
+  /// What it takes of the workspace does not depend on the gradients' types, which a query is not told.
+  ParameterSums(const ProgramData& score, const passes::ParameterSet& stored, const runtime::Problem& problem,
+                const runtime::GradientOperands& gradients, Carver& workspace);
 
   /// By parameter.
   std::span<float* const> addresses() const { return addresses_; }
   const abi::ExactSums& exact() const { return exact_; }
 
-  bool needs_rounding() const { return exact_count_ > 0; }
-
-  /// What comes before the backward kernel, and if it is needed after it.
+  /// What comes before the backward kernel, and after it.
   void clear(CUstream stream) const;
   void finish(const Kernel& rounding, CUstream stream) const;
 
  private:
   std::int64_t elements_of(std::size_t parameter) const;
 
-  const ProgramData& score_;
   const runtime::Problem& problem_;
   const runtime::GradientOperands& gradients_;
-  std::array<float*, ir::max_parameters> addresses_;
+  const passes::ParameterSet stored_;
+  passes::ParameterSet in_workspace_;
+  std::array<float*, ir::max_parameters> addresses_{};
   abi::ExactSums exact_{};
-  std::int64_t exact_count_ = 0;
+  std::int64_t count_ = 0;  ///< Of the sums in the workspace.
 };
 
 }  // namespace maskl::cuda

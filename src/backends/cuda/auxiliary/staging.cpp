@@ -1,6 +1,7 @@
 #include "backends/cuda/auxiliary/staging.hpp"
 
 #include <span>
+#include <utility>
 
 #include "backends/cuda/codegen/program.hpp"
 #include "backends/cuda/driver/carver.hpp"
@@ -35,12 +36,33 @@ std::string Staging::source() {
 }
 
 void Staging::add_inputs(runtime::Operands& operands) {
-  add(operands.q, keys(batch_.heads, formats_.dtype), {.reads = true, .writes = false});
+  if (operands.tail_dim == 0) add(operands.q, keys(batch_.heads, formats_.q_dtype), {.reads = true, .writes = false});
+  if (formats_.has_scaled_rows) {
+    for (std::int64_t* stride : {&operands.k.outer_stride, &operands.k.head_stride, &operands.k.row_stride}) {
+      *stride /= static_cast<std::int64_t>(size_of(formats_.kv_dtype));
+    }
+    operands.v = operands.k;
+    return;
+  }
   add(operands.k, keys(batch_.kv_heads, formats_.kv_dtype), {.reads = true, .writes = false});
   add(operands.v, values(batch_.kv_heads, formats_.kv_dtype), {.reads = true, .writes = false});
 }
 
-void Staging::add_forward(runtime::Operands& operands) {
+void Staging::add_parted_queries(runtime::Operands& operands, bool read_tails) {
+  Form front = keys(batch_.heads, formats_.q_dtype);
+  const auto is_aligned = [&](const runtime::Rows& part) { return moves_in_chunks(part, front.heads, front.dtype); };
+  const bool is_whole = front.dim == front.kernel_dim;
+  front.dim -= operands.tail_dim;
+  if (read_tails && is_whole && front.dim == formats_.value_dim && is_aligned(operands.q) &&
+      is_aligned(operands.q_tail))
+    return;
+  const runtime::Rows tail = std::exchange(operands.q_tail, {});
+  tail_ = {strided(tail), tail.dim_stride, operands.tail_dim};
+  add_copy(operands.q, front, {.reads = true, .writes = false}, tail.outer_count);
+}
+
+void Staging::add_forward(runtime::Operands& operands, bool read_tails) {
+  if (operands.q_tail.data != nullptr) add_parted_queries(operands, read_tails);
   add_inputs(operands);
   // Rows that are not in use must stay as they are.
   add(operands.out, values(batch_.heads, formats_.dtype), {.reads = true, .writes = true});
@@ -59,7 +81,10 @@ void Staging::add(runtime::Rows& tensor, const Form& form, Use use) {
   if (tensor.outer_count == 0 || form.heads == 0 || tensor.row_count == 0) return;
   if (form.dim == form.kernel_dim && moves_in_chunks(tensor, form.heads, form.dtype)) return;
   // What a batch shares is copied once.
-  const std::int64_t outers = tensor.outer_stride == 0 ? 1 : tensor.outer_count;
+  add_copy(tensor, form, use, tensor.outer_stride == 0 ? 1 : tensor.outer_count);
+}
+
+void Staging::add_copy(runtime::Rows& tensor, const Form& form, Use use, std::int64_t outers) {
   const abi::RestrideArguments::Side given{strided(tensor), tensor.dim_stride, form.dim};
   tensor.dim_stride = 1;
   tensor.row_stride = form.kernel_dim;
@@ -90,6 +115,12 @@ void Staging::copy_in(const Kernel& kernel, runtime::Scratch& scratch, CUstream 
   for (const Copy& copy : copies) {
     if (copy.use.reads) launch(kernel, copy.inwards, stream);
   }
+  if (!tail_) return;
+  abi::RestrideArguments joining = copies_.front().inwards;
+  joining.to.rows.data = static_cast<std::byte*>(joining.to.rows.data) + joining.from.dim * joining.element_bytes;
+  joining.to.dim = tail_->dim;
+  joining.from = *tail_;
+  launch(kernel, joining, stream);
 }
 
 void Staging::copy_back(const Kernel& kernel, CUstream stream) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 
 #include "abi/launch.h"
@@ -21,7 +22,8 @@ class Staging {
   Staging(const runtime::KernelKey& key, const Formats& formats, const abi::Batch& batch)
       : key_(key), formats_(formats), batch_(batch) {}
 
-  void add_forward(runtime::Operands& operands);
+  /// Queries in two parts are joined, unless the kernels `read_tails` and these ones suit them.
+  void add_forward(runtime::Operands& operands, bool read_tails);
   void add_backward(runtime::Operands& operands, runtime::GradientOperands& gradients);
 
   /// False when every tensor can be used as it is.
@@ -49,13 +51,16 @@ class Staging {
   Form keys(int heads, DType dtype) const { return {heads, key_.head_dim, formats_.head_dim, dtype}; }
   Form values(int heads, DType dtype) const { return {heads, key_.value_dim, formats_.value_dim, dtype}; }
   void add_inputs(runtime::Operands& operands);
+  void add_parted_queries(runtime::Operands& operands, bool read_tails);
   void add(runtime::Rows& tensor, const Form& form, Use use);
+  void add_copy(runtime::Rows& tensor, const Form& form, Use use, std::int64_t outers);
 
   const runtime::KernelKey& key_;
   const Formats& formats_;
   const abi::Batch& batch_;
   std::array<Copy, 8> copies_;
   std::size_t count_ = 0;
+  std::optional<abi::RestrideArguments::Side> tail_;  ///< It goes to the end of the first copy's rows.
 };
 
 }  // namespace maskl::cuda

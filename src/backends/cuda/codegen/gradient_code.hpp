@@ -2,10 +2,8 @@
 #pragma once
 
 #include <cstddef>
-#include <optional>
 #include <string>
 
-#include "backends/cuda/codegen/expression.hpp"
 #include "backends/cuda/codegen/program_data.hpp"
 
 namespace maskl::cuda {
@@ -13,11 +11,8 @@ namespace maskl::cuda {
 /// What adding to the gradients adds to each pair's passes::compile_cost.
 std::size_t cost_of_gradients(const ProgramData& score);
 
-/// The Load that backward reads through a TileView, if there is one.
-std::optional<ir::Id> tile_read_with_derivatives(const ProgramData& score);
-
-/// Members of a Score with derivatives: reach_of(), only_adds_reads, and for a `tile` read tile_view(). A score whose
-/// functions are not `inlined` has all its reads gathered.
-std::string emit_read_classes(const ProgramData& score, Dialect& dialect, std::optional<ir::Id> tile, bool inlined);
+/// Members of a Score with derivatives: reach_of() and only_adds_reads. A score whose functions are not `inlined` has
+/// all its reads gathered.
+std::string emit_read_classes(const ProgramData& score, bool inlined);
 
 }  // namespace maskl::cuda

@@ -19,8 +19,7 @@ struct ProgramParts {
 };
 
 /// The program is cut into stages by what each part depends on: head(), query(), key() and pair(). A kernel calls each
-/// as seldom as it can. With derivatives, derive() stands in for pair(). Without them a score also has
-/// pair_in_tile(), which is given what diagonal() computes once for all the pairs at one distance.
+/// as seldom as it can. score_code.hpp has what a score adds.
 std::string emit_program(const ProgramData& data, const ProgramParts& parts);
 
 /// The read that ProgramParts::loads_tile means, if the score has one.

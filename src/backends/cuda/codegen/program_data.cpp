@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <set>
+#include <utility>
 
 #include "backends/cuda/codegen/expression.hpp"
 
@@ -56,6 +57,7 @@ std::string_view stored_type(DType dtype) {
     case DType::f32: return "float";
     case DType::f64: return "double";
     case DType::e4m3: return "E4M3";
+    case DType::e5m2: return "E5M2";
   }
   return {};
 }
@@ -75,8 +77,9 @@ ProgramData ProgramData::of_score(const passes::Optimised& program, bool with_de
 
 ProgramData::ProgramData(const ir::Graph& graph, const passes::Hoisted& program, const passes::TileBounds* bounds,
                          const passes::Derivatives* derivatives)
-    : graph_(graph), program_(program), bounds_(bounds), derivatives_(derivatives), roots_{program.value} {
+    : graph_(graph), program_(program), bounds_(bounds), roots_{program.value} {
   if (derivatives != nullptr) {
+    derivatives_ = *derivatives;
     roots_ = derivatives->roots_with(program.value);
     std::set<std::size_t> differentiated;
     for (const passes::ReadDerivative& one : derivatives->by_read) differentiated.insert(graph[one.read].imm);
@@ -96,6 +99,20 @@ ProgramData::ProgramData(const ir::Graph& graph, const passes::Hoisted& program,
     if (ir::reads_parameter(graph[id].op)) read.insert(graph[id].imm);
   }
   parameters_.assign(read.begin(), read.end());
+}
+
+ProgramData ProgramData::with_reads(std::vector<passes::ReadDerivative> by_read) const {
+  ProgramData fewer = *this;
+  passes::Derivatives& derivatives = fewer.derivatives_.value();
+  derivatives.by_read = std::move(by_read);
+  fewer.roots_ = derivatives.roots_with(program_.value);
+  return fewer;
+}
+
+ProgramData ProgramData::holding(const passes::ReadDerivative& read) const {
+  ProgramData holder = with_reads({read});
+  holder.held_read_ = read.read;
+  return holder;
 }
 
 std::string ProgramData::declaration() const {

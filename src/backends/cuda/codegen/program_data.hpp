@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -29,12 +30,17 @@ class ProgramData {
  public:
   static ProgramData of_mask(const passes::Optimised& program);
   static ProgramData of_score(const passes::Optimised& program, bool with_derivatives = false);
+  /// The same struct, for a kernel that adds to the gradients of only those reads.
+  ProgramData with_reads(std::vector<passes::ReadDerivative> by_read) const;
+  /// The same struct, for a kernel that holds that read's entries and sums its gradient.
+  ProgramData holding(const passes::ReadDerivative& read) const;
 
   const ir::Graph& graph() const { return graph_; }
   const passes::Hoisted& program() const { return program_; }
   /// Null unless it is a mask.
   const passes::TileBounds* bounds() const { return bounds_; }
-  const passes::Derivatives* derivatives() const { return derivatives_; }
+  const passes::Derivatives* derivatives() const { return derivatives_ ? &*derivatives_ : nullptr; }
+  std::optional<ir::Id> held_read() const { return held_read_; }
   /// The parameters that have gradients.
   const std::vector<std::size_t>& differentiated() const { return differentiated_; }
   bool has_tables() const { return !program_.counts.empty() || !program_.tokens.empty(); }
@@ -60,7 +66,8 @@ class ProgramData {
   const ir::Graph& graph_;
   const passes::Hoisted& program_;
   const passes::TileBounds* bounds_;
-  const passes::Derivatives* derivatives_;
+  std::optional<passes::Derivatives> derivatives_;
+  std::optional<ir::Id> held_read_;
   std::vector<ir::Id> roots_;
   std::vector<ir::Id> supporting_;
   std::vector<std::size_t> parameters_;

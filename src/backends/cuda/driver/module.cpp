@@ -1,7 +1,9 @@
 #include "backends/cuda/driver/module.hpp"
 
+#include <array>
 #include <limits>
 
+#include "backends/cuda/driver/gate.hpp"
 #include "backends/cuda/driver/images.hpp"
 #include "backends/cuda/driver/library.hpp"
 #include "core/fail.hpp"
@@ -23,9 +25,15 @@ void Kernel::launch(const LaunchShape& shape, CUstream stream, std::initializer_
   config.sharedMemBytes = shared_bytes_;
   config.hStream = stream;
   config.attrs = &overlap;
-  config.numAttrs = shape.overlaps_previous && library_->gpu().capability >= 90 ? 1 : 0;
+  config.numAttrs = (take_overlap() || shape.overlaps_previous) && library_->gpu().capability >= 90 ? 1 : 0;
+  std::array<const void*, 8> with_gate{};
+  std::size_t count = 0;
+  for (const void* argument : arguments) {
+    if (argument != nullptr) with_gate.at(count++) = argument;
+  }
+  with_gate.at(count) = &current_gate();
   library_->note_launch(stream);
-  check(driver().LaunchKernelEx(&config, reinterpret_cast<CUfunction>(handle_), const_cast<void**>(arguments.begin()),
+  check(driver().LaunchKernelEx(&config, reinterpret_cast<CUfunction>(handle_), const_cast<void**>(with_gate.data()),
                                 nullptr),
         "launch a kernel");
 }

@@ -66,6 +66,12 @@ DeviceGraph::DeviceGraph(const DeviceStream& stream, std::function<void()> work)
   };
 }
 
+bool is_capturing(Device device, Stream stream) {
+  if (device == Device::cpu()) return false;
+  const ContextScope scope(gpu_of(device));
+  return cuda::is_capturing(cuda::stream_of(stream));
+}
+
 std::size_t free_memory(Device gpu) {
   const ContextScope scope(gpu_of(gpu));
   std::size_t free = 0;

@@ -16,11 +16,12 @@ struct MapShape {
 
 /// Without the rows past the axis's bound, so that they load as zeros.
 inline runtime::Rows clipped(runtime::Rows tensor, const abi::Axis& axis) {
-  if (axis.starts == nullptr) tensor.row_count = axis.max_len;
+  if (axis.starts == nullptr && axis.max_len < tensor.row_count) tensor.row_count = axis.max_len;
   return tensor;
 }
 
-/// In boxes 128 bytes wide, with the 128-byte swizzle. The tensor has passed through Staging.
+/// In boxes 128 bytes wide, with the 128-byte swizzle. The tensor has passed through Staging. One that is ordered by a
+/// lattice gets the map that hopper/ordered_tiles.cuh needs.
 abi::TensorMap tensor_map_of(const runtime::Rows& tensor, const MapShape& shape);
 
 }  // namespace maskl::cuda

@@ -10,13 +10,15 @@ namespace {
 
 std::string declaration_of(const Formats& formats, const AttentionModule& module) {
   const Tiles& tiles = module.tiles;
-  std::string text = fmt::format("using Element = {};\nusing Stored = {};\n", stored_type(formats.dtype),
-                                 stored_type(formats.kv_dtype));
+  std::string text =
+      fmt::format("using Element = {};\nusing Query = {};\nusing Stored = {};\n", stored_type(formats.dtype),
+                  stored_type(formats.q_dtype), stored_type(formats.kv_dtype));
   const auto add = [&](const char* type, const char* name, auto value) {
     text += fmt::format("static constexpr {} {} = {};\n", type, name, value);
   };
   add("i32", "head_dim", formats.head_dim);
   add("i32", "value_dim", formats.value_dim);
+  add("bool", "has_scaled_rows", formats.has_scaled_rows);
   add("bool", "paged", formats.paged);
   add("bool", "dropout", formats.dropout);
   text += fmt::format("// {}.\n", module.title);
@@ -45,9 +47,9 @@ std::string attention_source(const DeviceProgram& program, const ProgramData& sc
 }
 
 std::string plain_source(const DeviceProgram& program, const AttentionModule& module) {
-  return emit_file(module.includes,
-                   fmt::format("struct Config {{\n{}{}}};\n\n{}", declaration_of(program.formats, module),
-                               module.config, module.entries));
+  return program.formats.prologue() + emit_file(module.includes, fmt::format("struct Config {{\n{}{}}};\n\n{}",
+                                                                             declaration_of(program.formats, module),
+                                                                             module.config, module.entries));
 }
 
 std::string attention_entry(const char* name, const char* arguments, const Tiles& tiles) {

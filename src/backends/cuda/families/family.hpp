@@ -61,6 +61,10 @@ class ForwardKernel : public AttentionKernel {
   using AttentionKernel::AttentionKernel;
 
   virtual bool draws_tickets() const { return false; }
+  /// See Formats::has_scaled_rows.
+  virtual bool reads_scaled_rows() const { return false; }
+  /// Whether a query's columns past the values' dim may lie apart from the others.
+  virtual bool reads_query_tails() const { return false; }
   /// Takes from `workspace` what launch() does.
   virtual void reserve_workspace(const Assignment& work, Carver& workspace) const = 0;
   virtual void launch(const Assignment& work, Carver& plan, Carver& workspace, const runtime::Operands& operands,
@@ -78,6 +82,8 @@ class BackwardKernel : public AttentionKernel {
     const abi::ExactSums& parameter_sums;
   };
 
+  /// Those whose gradients launch() writes whole. It adds to the sums of the others.
+  virtual passes::ParameterSet stored_parameters() const { return {}; }
   virtual void reserve_workspace(const Assignment& work, bool deterministic, Carver& workspace) const = 0;
   /// Without a plan there is no query, and every gradient is zero.
   virtual void launch(const Assignment& work, Carver* plan, Carver& workspace, const Tensors& tensors,
@@ -91,6 +97,7 @@ using BackwardKernels = std::vector<std::unique_ptr<BackwardKernel>>;
 struct KernelFamily {
   void (*add_forward)(const DeviceProgram& program, ForwardKernels& kernels);
   void (*add_backward)(const DeviceProgram& program, BackwardKernels& kernels);
+  bool takes_ordered_rows = false;  ///< As abi/order.h has them.
 };
 
 }  // namespace maskl::cuda

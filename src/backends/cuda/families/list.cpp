@@ -4,8 +4,8 @@ namespace maskl::cuda {
 
 std::span<const KernelFamily> kernel_families() {
   static constexpr KernelFamily families[] = {
-      {add_hopper_forward, add_hopper_backward},
-      {add_portable_forward, add_portable_backward},
+      {add_hopper_forward, add_hopper_backward, true},
+      {add_portable_forward, add_portable_backward, true},
       {add_decoding, nullptr},
       {add_gathering, add_gathering_backward},
   };

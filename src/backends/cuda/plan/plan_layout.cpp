@@ -9,6 +9,8 @@ namespace {
 /// Bits get this much room, or this many tiles a row if that is more: documents and windows have about three.
 constexpr std::int64_t least_bit_bytes = 32 << 20;
 constexpr std::int64_t slots_per_row = 4;
+/// Most of a lattice's tiles are partial. Their bits get so many bytes for each row and head, as far as 16 heads.
+constexpr std::int64_t reordered_bytes = 128;
 
 abi::i32 checked_count(std::int64_t count) {
   constexpr std::int64_t most = std::numeric_limits<abi::i32>::max() / 2 / slots_per_row;
@@ -46,7 +48,10 @@ abi::Plan lay_out_plan(const abi::Batch& batch, const MaskTraits& mask, TileShap
   const std::int64_t rows = std::int64_t{grid.heads} * grid.rows.slots;
   const std::int64_t tiles = rows * ceil_div(batch.kv.max_len, grid.tile_columns);
   const std::int64_t bit_words = for_kernel ? tile.rows * abi::words_per_query : abi::tile_keys;
-  const std::int64_t room = std::max(least_bit_bytes / (bit_words * 4), slots_per_row * rows);
+  const std::int64_t row_bytes = mask.is_reordered ? reordered_bytes * std::min(batch.heads / grid.heads, 16) : 0;
+  const std::int64_t bit_bytes =
+      std::max(least_bit_bytes, std::min(rows * tile.rows * row_bytes, std::int64_t{1} << 32));
+  const std::int64_t room = std::max(bit_bytes / (bit_words * 4), slots_per_row * rows);
   plan.capacity = mask.is_constant ? 0 : static_cast<abi::i32>(std::min(tiles, room));
 
   plan.max_queries = batch.q.max_len;

@@ -20,6 +20,7 @@ struct MaskTraits {
   int query_summaries = 0;
   int key_summaries = 0;
   bool is_constant = false;
+  bool is_reordered = false;
 };
 
 /// Pieces of `wanted_size` tokens, for each of the planes' sequences.

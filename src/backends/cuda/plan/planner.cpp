@@ -4,7 +4,10 @@
 #include <array>
 
 #include "backends/cuda/codegen/byte_mask.hpp"
+#include "backends/cuda/codegen/factors.hpp"
 #include "backends/cuda/codegen/program.hpp"
+#include "backends/cuda/driver/gate.hpp"
+#include "compiler/schedule/reorder.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -70,7 +73,7 @@ MaskTraits traits_of(const ProgramData& mask) {
     return static_cast<int>(std::ranges::count(mask.bounds()->summaries, side, &passes::Summary::side));
   };
   return {mask.uses(), count(passes::Side::Query), count(passes::Side::Key),
-          mask.graph()[mask.program().value].op == ir::Op::Const};
+          mask.graph()[mask.program().value].op == ir::Op::Const, schedule::is_reordered(mask.graph(), mask.program())};
 }
 
 std::string Planner::source(const ProgramData& mask, bool transposed) {
@@ -78,14 +81,17 @@ std::string Planner::source(const ProgramData& mask, bool transposed) {
                                          "plan/tables.cuh"};
   if (transposed) includes.emplace_back("plan/transposed.cuh");
   const char* planned = transposed ? "TransposedForPlanning<Mask>" : "Mask";
-  const std::string bytes = emit_byte_mask(mask, transposed);
+  const std::string factors =
+      schedule::is_reordered(mask.graph(), mask.program()) ? emit_factors(mask, transposed) : "";
+  const std::string bytes = factors.empty() ? emit_byte_mask(mask, transposed) : "";
   if (!bytes.empty()) includes.emplace_back("plan/byte_mask.cuh");
   // Unbounded, wide loads take so many registers that one block would fill a multiprocessor.
   const std::string settle =
       emit_entry("maskl_settle", settle_warps * abi::warp_size, parameters_of(planned),
-                 fmt::format("settle_kernel<{}, {}>(plan, data)", planned, bytes.empty() ? "NoBytes" : "Bytes"),
-                 bytes.empty() ? 1 : settle_blocks_per_multiprocessor);
-  return emit_file(includes, emit_program(mask, {.name = "Mask", .tables = true}) + bytes +
+                 fmt::format("settle_kernel<{}, {}, {}>(plan, data)", planned, bytes.empty() ? "NoBytes" : "Bytes",
+                             factors.empty() ? "NoFactors" : "Factors"),
+                 bytes.empty() && factors.empty() ? 1 : settle_blocks_per_multiprocessor);
+  return emit_file(includes, emit_program(mask, {.name = "Mask", .tables = true}) + bytes + factors +
                                  TableKernels::entries(mask, planned) +
                                  entry("classify", planned, classify_warps * abi::warp_size) + settle);
 }
@@ -98,8 +104,7 @@ Planner::Planner(const Module& module, const ProgramData& mask, const Gpu& gpu)
       settle_(module_.kernel("maskl_settle")) {}
 
 void Planner::launch(const abi::Plan& plan, const void* mask_data, CUstream stream) const {
-  if (!tables_.visits_tokens())
-    check(driver().MemsetD32Async(address_of(plan.tried_count), 0, 2, stream), "clear a counter");
+  if (!tables_.visits_tokens()) clear_words(plan.tried_count, 2, stream);
   tables_.launch(plan, mask_data, stream);
   const std::int64_t rows = std::int64_t{plan.grid.heads} * plan.grid.rows.slots;
 

@@ -6,8 +6,9 @@
 #include "compiler/passes/simplify.hpp"
 
 namespace maskl::passes {
+namespace {
 
-ir::Id may_keep_by_corners(ir::Graph& graph, const TileBounds& bounds) {
+ir::Id by_corners(ir::Graph& graph, const TileBounds& bounds, ir::Id bound) {
   using ir::Op;
   Builder builder(graph);
   const auto widest = [&](Expr /*original*/, Expr x) {
@@ -25,7 +26,17 @@ ir::Id may_keep_by_corners(ir::Graph& graph, const TileBounds& bounds) {
     const std::uint64_t all_bits = std::bit_ceil(static_cast<std::uint64_t>(range.high) + 1) - 1;
     return builder.integer(range.low < 0 ? -1 : static_cast<std::int64_t>(all_bits));
   };
-  return simplify(graph, rewrite(builder[bounds.may_keep], widest).id());
+  return simplify(graph, rewrite(builder[bound], widest).id());
+}
+
+}  // namespace
+
+ir::Id may_keep_by_corners(ir::Graph& graph, const TileBounds& bounds) {
+  return by_corners(graph, bounds, bounds.may_keep);
+}
+
+ir::Id must_keep_by_corners(ir::Graph& graph, const TileBounds& bounds) {
+  return by_corners(graph, bounds, bounds.must_keep);
 }
 
 }  // namespace maskl::passes

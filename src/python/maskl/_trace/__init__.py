@@ -7,11 +7,11 @@ out. cache.py spares most calls all that, and dynamo.py does it inside torch.com
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
 from maskl._error import Error
 from maskl._trace.cache import recall
@@ -37,7 +37,7 @@ def _trace(function: Callable[..., Any], is_score: bool, device: torch.device) -
             import maskl._trace.dynamo as dynamo
 
             return dynamo.trace(function, is_score, device)
-        return (_recall_uncompiled() if "torch._dynamo" in sys.modules else recall)(function, is_score, device)
+        return (recall if get_eval_frame_callback() is None else _recall_uncompiled())(function, is_score, device)
     except TypeError as problem:
         raise cannot_trace(f"this function: {problem}") from problem
 

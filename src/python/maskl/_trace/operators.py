@@ -149,6 +149,8 @@ def _evaluate(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     refuse_if_random(operator)
     if operator is aten.detach_.default and not torch.is_grad_enabled():  # new_tensor ends with it
         return args[0]
+    if operator is aten.squeeze_.dim and not args[0].held.is_captured:  # a row times a matrix ends with it
+        return _squeeze_in_place(*args)
     if operator._schema.is_mutable:
         return _in_place(operator, args, kwargs)
     if operator in VIEWS:
@@ -200,6 +202,14 @@ def _view(operator: Any, base: StandIn, args: Any, kwargs: dict[str, Any]) -> An
 
     result = follow(base.value)
     return view(result, None) if isinstance(result, Value) else [view(x, place) for place, x in enumerate(result)]
+
+
+def _squeeze_in_place(target: StandIn, dim: int) -> StandIn:
+    view = _view(aten.squeeze.dim, target, (dim,), {})
+    target.viewing, target._seen = view.viewing, view._seen
+    with torch._C._DisableTorchDispatch():
+        aten.squeeze_.dim(target, dim)
+    return target
 
 
 def _in_place(operator: Any, args: Any, kwargs: dict[str, Any]) -> StandIn:

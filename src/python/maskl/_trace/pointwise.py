@@ -135,12 +135,23 @@ def _power(operator: Any, base: Any, exponent: Any) -> Value:
     raise cannot_trace("pow of two ints, unless the base is a power of 2 or the exponent a number; use a float base")
 
 
+def _wraps_bounds() -> bool:
+    """Whether this torch takes a negative bound of bytes modulo 256, as older ones do."""
+    with torch._C._DisableTorchDispatch():
+        return bool(torch.zeros((), dtype=torch.uint8, device="cpu").clamp(min=-1))
+
+
 def _clamp(operator: Any, value: Value, *bounds: Any) -> Any:
     dtype = result_dtype(operator, value, *bounds)
     low, high = (None, *bounds) if operator.overloadpacket is torch.ops.aten.clamp_max else (*bounds, None)[:2]
     if dtype.is_floating_point:
         limits = (-math.inf if low is None else low, math.inf if high is None else high)
         return _apply("clamp({0}, {1}, {2})", dtype, [_operand(each, dtype) for each in (value, *limits)], exact=True)
+    if dtype != BOOL:  # a number beyond the dtype's range bounds nothing
+        if type(low) is int and low < torch.iinfo(dtype).min and not (dtype == torch.uint8 and _wraps_bounds()):
+            low = None
+        if type(high) is int and high > torch.iinfo(dtype).max:
+            high = None
     result = value.cast(dtype)
     for bound, ints, bools in ((low, "max({0}, {1})", "({0} || {1})"), (high, "min({0}, {1})", "({0} && {1})")):
         if bound is not None:

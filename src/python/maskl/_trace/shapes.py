@@ -217,6 +217,7 @@ def concatenate(given: Sequence[Value], dim: int) -> Value:
 GATHERS: dict[Any, Callable[..., Any]] = {
     aten.index.Tensor: _index,
     aten.gather.default: _gather,
+    aten.take.default: lambda operator, value, positions: _index(operator, reshape(value, [-1]), [positions]),
     aten.embedding.default: _embedding,
     aten.flip.default: _flip,
     aten.cat.default: lambda _, parts, dim=0: concatenate(parts, dim),

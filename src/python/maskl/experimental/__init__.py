@@ -11,6 +11,8 @@ __all__ = ["Counters", "counters", "simplified", "substitute"]
 
 
 class Counters(NamedTuple):
+    """What `counters` gives."""
+
     compilations: int
     disk_hits: int
 

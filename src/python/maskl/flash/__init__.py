@@ -41,7 +41,11 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """The output. With `return_attn_probs`: the output, the log-sum-exp, and with dropout the signed weights."""
+    """Attention over [batch, length, heads, dim].
+
+    `window_size` is how many keys to keep before and after a query's own, or -1 for all. With `return_attn_probs` the
+    result is the output, the log-sum-exp, and with dropout the weights, of which the dropped ones are negative.
+    """
     text = expression(causal, window_size, softcap, alibi_slopes)
     options = {"scale": softmax_scale, "dropout": dropout_p, "deterministic": deterministic or None}
     out, lse = attend(text, (q, k, v), options, return_attn_probs)
@@ -101,7 +105,7 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """qkv is [batch, length, 3, heads, dim]."""
+    """`flash_attn_func` where qkv is [batch, length, 3, heads, dim]."""
     q, k, v = unpacked("qkv", qkv, 5)
     rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_func(q, k, v, *rest)
@@ -119,7 +123,7 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """kv is [batch, length, 2, heads, dim]."""
+    """`flash_attn_func` where kv is [batch, length, 2, heads, dim]."""
     k, v = unpacked("kv", kv, 5)
     rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_func(q, k, v, *rest)
@@ -138,7 +142,7 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """qkv is [tokens, 3, heads, dim]."""
+    """`flash_attn_varlen_func` where qkv is [tokens, 3, heads, dim]."""
     q, k, v = unpacked("qkv", qkv, 4)
     rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *rest)
@@ -160,7 +164,7 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """kv is [tokens, 2, heads, dim]."""
+    """`flash_attn_varlen_func` where kv is [tokens, 2, heads, dim]."""
     k, v = unpacked("kv", kv, 4)
     rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rest)

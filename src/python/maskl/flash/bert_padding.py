@@ -13,14 +13,17 @@ __all__ = [
 
 
 def index_first_axis(input: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """The rows of `input` that `indices` lists."""
     return input.index_select(0, indices)
 
 
 def index_first_axis_residual(input: torch.Tensor, indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Those rows, and `input` itself."""
     return index_first_axis(input, indices), input
 
 
 def index_put_first_axis(values: torch.Tensor, indices: torch.Tensor, first_axis_dim: int) -> torch.Tensor:
+    """Zeros with `first_axis_dim` rows, and `values` in the rows that `indices` lists."""
     return values.new_zeros(first_axis_dim, *values.shape[1:]).index_put_((indices,), values)
 
 
@@ -46,6 +49,7 @@ def unpad_input_for_concatenated_sequences(
 
 
 def pad_input(hidden_states: torch.Tensor, indices: torch.Tensor, batch: int, seqlen: int) -> torch.Tensor:
+    """Undoes `unpad_input`, with zeros for the padding."""
     return index_put_first_axis(hidden_states, indices, batch * seqlen).view(batch, seqlen, *hidden_states.shape[1:])
 
 

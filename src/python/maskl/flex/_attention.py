@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask as TorchBlockMask
 
 from maskl._attention import attention_of
 from maskl._error import Error, unsupported
-from maskl._torch import with_contiguous_rows
+from maskl._torch import TORCH, with_contiguous_rows
 from maskl._trace import Traced, trace_score
 from maskl.flex._block_mask import BlockMask, is_deferred, trace_block_mask
 
@@ -22,7 +22,7 @@ _TUNING = frozenset(torch_flex.FlexKernelOptions.__annotations__) | {
     *("num_buffers_warp_spec", "num_consumer_groups"),
 }
 _BACKENDS = get_args(torch_flex._Backend)
-_FEW_PAIRS = 2**20  # planning them costs less than the upkeep of a mask's own plan
+_FEW_PAIRS = 2**24  # the plan of so few is small, and calls that repeat keep it anyway
 _NOTHING = Traced("", {})
 
 
@@ -49,11 +49,9 @@ def _check_fit(mask: TorchBlockMask, wanted: tuple[int, int, int, int]) -> None:
         raise _BadValue(f"block_mask was created for {made}, but [batch, heads, queries, keys] is {wanted}")
 
 
-def _keeps_its_plan(block_mask: Any, mask: Traced, pairs: int) -> TypeGuard[BlockMask]:
+def _keeps_its_plan(block_mask: Any, mask: Traced) -> TypeGuard[BlockMask]:
     """Nothing tells of a write to a captured tensor, so a mask that reads one is planned for each call."""
-    if torch.compiler.is_compiling() or pairs <= _FEW_PAIRS or not is_deferred(block_mask):
-        return False
-    return not any(isinstance(each, torch.Tensor) for each in mask.params.values())
+    return is_deferred(block_mask) and not any(isinstance(each, torch.Tensor) for each in mask.params.values())
 
 
 def flex_attention(
@@ -69,14 +67,18 @@ def flex_attention(
     *,
     return_aux: AuxRequest | None = None,
 ) -> Any:
-    """As torch's: the output, or the output with the log-sum-exp or an AuxOutput."""
+    """As torch's: attention over [batch, heads, length, dim], under a `score_mod(score, b, h, q_idx, kv_idx)`.
+
+    The result is the output, or the output with the log-sum-exp or an AuxOutput. `kernel_options` change nothing.
+    """
     if kernel_options:
         _check_kernel_options(kernel_options)
     if return_aux is not None and return_lse:
         raise _BadValue("Cannot specify both return_lse and return_aux")
     if query.ndim != 4 or key.ndim != 4 or value.ndim != 4:
         raise Error("query, key and value must be 4D tensors of [batch, heads, length, dim]")
-    (batch, heads, q_len, _), (kv_batch, kv_heads, kv_len, _) = query.shape, key.shape
+    batch, heads, q_len, _ = query.shape
+    kv_batch, kv_heads, kv_len, _ = key.shape
     if heads != kv_heads and not enable_gqa:
         raise _BadValue(f"query has {heads} heads and key has {kv_heads}; pass enable_gqa=True")
     if kv_batch != batch and kv_batch == 1 and value.shape[0] == 1:
@@ -93,12 +95,14 @@ def flex_attention(
     attention = attention_of(mask.text, score.text)
     params = {**mask.params, **score.params}
     lse, largest = (return_lse, False) if return_aux is None else (return_aux.lse, return_aux.max_scores)
-    if _keeps_its_plan(block_mask, mask, q_len * kv_len):
-        options: dict[str, Any] = {"scale": scale, "q_offset": 0, "return_lse": lse, "return_max_scores": largest}
-        results = block_mask._plans.attend(attention, (query, key, value), params, **options)
+    qkv = with_contiguous_rows(query), key, value  # the output is laid out like the query
+    options: dict[str, Any] = {"scale": scale, "q_offset": 0}
+    if not torch.compiler.is_compiling() and q_len * kv_len > _FEW_PAIRS and _keeps_its_plan(block_mask, mask):
+        results = block_mask._plans.attend(attention, qkv, params, return_lse=lse, return_max_scores=largest, **options)
+    elif lse or largest:
+        results = attention(*qkv, params=params, return_lse=lse, return_max_scores=largest, **options)  # type: ignore[call-overload]
     else:
-        q, k, v = with_contiguous_rows(query), with_contiguous_rows(key), with_contiguous_rows(value)
-        results = attention(q, k, v, params=params, scale=scale, q_offset=0, return_lse=lse, return_max_scores=largest)  # type: ignore[call-overload]
+        results = attention._attend(TORCH, TORCH.autocast(qkv, options), params, options)[0]
     if return_aux is None:
         return results
     if not (lse or largest):

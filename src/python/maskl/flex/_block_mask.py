@@ -169,7 +169,10 @@ def create_block_mask(
     compute_dq_write_order: bool = False,
     dq_kv_order: bool = True,
 ) -> BlockMask:
-    """As torch's, but no pair is evaluated yet, and the generator is compiled whatever `_compile` says."""
+    """As torch's, from a `mask_mod(b, h, q_idx, kv_idx)` that is true for the pairs to keep.
+
+    No pair is evaluated until the lists are read, and their generator is compiled whatever `_compile` says.
+    """
     if not isinstance(dq_kv_order, bool):
         raise Error("dq_kv_order must be a bool")
     place = default_device() if device is None else torch.device(device)

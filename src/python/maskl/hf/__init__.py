@@ -9,8 +9,9 @@ __all__ = ["register", "set_attention"]
 
 
 def register() -> None:
-    """Registers the name for attention, and for masks too: without that, padding would be lost."""
+    """Lets models take `attn_implementation="maskl"`, also for `generate_batch`. Call it before making a model."""
     AttentionInterface.register("maskl", _attend.attend)
-    AttentionMaskInterface.register("maskl", _pattern.create_mask)
-    AttentionInterface.register("paged|maskl", _paged.attend)
+    AttentionMaskInterface.register("maskl", _pattern.create_mask)  # without it, padding would be lost
+    AttentionInterface.register("paged|maskl", _paged.update_and_attend)
+    _paged.keep_maskl_in_generate_batch()
     _models.watch_for_models_with_their_own_attention()

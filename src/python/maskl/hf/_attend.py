@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from maskl import _compose
 from maskl._error import Error, unsupported
 from maskl.flex._block_mask import trace_block_mask
-from maskl.hf import _documents
+from maskl.hf import _documents, _models, _paged
 from maskl.hf._layer import COLUMN, ROW, Layer
 from maskl.hf._pattern import LazyMask, Pattern, with_values
 from maskl.hf._plans import Mask, attend_alone
@@ -32,6 +32,11 @@ def attend(
     block_indices: torch.Tensor | None = None,
     **keywords: Any,
 ) -> tuple[torch.Tensor, None]:
+    if "read_index" in keywords:
+        keywords.update(position_ids=position_ids, cu_seq_lens_q=cu_seq_lens_q, cu_seq_lens_k=cu_seq_lens_k)
+        keywords.update(dropout=dropout, scaling=scaling, is_causal=is_causal, sliding_window=sliding_window)
+        keywords.update(position_bias=position_bias, indices=indices, block_indices=block_indices)  # to be refused
+        return _paged.attend_cached(module, (query, key, value), attention_mask, **keywords)
     layer = Layer(module, (query, key, value), dropout, scaling, **keywords)
     if position_bias is not None:
         layer.add_bias("position_bias", position_bias)
@@ -46,7 +51,9 @@ def attend(
             return out.transpose(1, 2).contiguous(), None
         mask = _from_pattern(layer, pattern, *packing)
     elif attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        causal = is_causal
+        if causal is None:
+            causal = getattr(module, "is_causal", True) and _models.has_reliable_flags(type(module).__module__)
         mask = _from_flags(layer, causal, sliding_window)
         is_self_attention = causal or query.shape[2] == key.shape[2]
         mask = _finished(layer, mask, None, position_ids if is_self_attention else None, *packing[1:])

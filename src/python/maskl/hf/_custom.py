@@ -61,11 +61,11 @@ def _require_maskl(layer: Any) -> None:
     if (name := layer.config._attn_implementation) not in NAMES:
         raise Error(
             f'{type(layer).__name__} runs attn_implementation="{name}", which would ignore the mask and the score of '
-            'maskl.hf.set_attention; choose "maskl", or "paged|maskl" for generate_batch'
+            'maskl.hf.set_attention; choose "maskl"'
         )
 
 
 def _check_before_forward(layer: torch.nn.Module, _arguments: Any) -> None:
-    """The implementation can change later: generate_batch changes it unasked, if flash-attn is installed."""
+    """The implementation can change later."""
     if custom_of(layer) is not None:
         _require_maskl(layer)

@@ -5,15 +5,14 @@ from typing import Any
 import torch
 
 from maskl import _compose
+from maskl._attention import Attention
 from maskl._error import Error
+from maskl._plan import Plan
+from maskl._torch import with_contiguous_rows
 from maskl.hf import _keywords
 from maskl.hf._custom import custom_of
 
 ROW, COLUMN = "q - q_offset", "kv - kv_offset"
-
-
-def _with_contiguous_rows(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 class Layer:
@@ -32,7 +31,7 @@ class Layer:
     ) -> None:
         _keywords.check(module, others)
         self.module = module
-        self.qkv = (_with_contiguous_rows(qkv[0]), _with_contiguous_rows(qkv[1]), _with_contiguous_rows(qkv[2]))
+        self.qkv = (with_contiguous_rows(qkv[0]), with_contiguous_rows(qkv[1]), with_contiguous_rows(qkv[2]))
         self.custom = custom_of(module)
         self.params: dict[str, Any] = {} if self.custom is None else dict(self.custom.params)
         self._finish = "s"
@@ -43,8 +42,12 @@ class Layer:
         self.options: dict[str, Any] = {"scale": scaling}
         if s_aux is not None and sinks is not None:
             raise Error(f"{type(module).__name__} gives its sinks twice, as s_aux and as sinks")
+        self._row_sinks: torch.Tensor | None = None
         if (given := sinks if s_aux is None else s_aux) is not None:
-            self.options["sinks"] = given.float().reshape(-1)
+            if given.ndim == 4 and qkv[0].ndim == 4:
+                self._row_sinks = given.squeeze(-1)
+            else:
+                self.options["sinks"] = given.float().reshape(-1)
         if dropout:
             self.options["dropout"] = dropout
         if deterministic:
@@ -64,6 +67,16 @@ class Layer:
     @property
     def own_mask(self) -> str | None:
         return None if self.custom is None else self.custom.mask
+
+    def attend(self, attention: Attention, params: dict[str, Any], plan: Plan | None, layout: Any) -> torch.Tensor:
+        q, k, v = self.qkv
+        arguments: dict[str, Any] = {"params": params, "plan": plan, **layout, **self.options}
+        if self._row_sinks is None:
+            out: torch.Tensor = attention(q, k, v, **arguments)
+            return out
+        # A sink of a row's own takes its share of the weight afterwards.
+        out, lse = attention(q, k, v, return_lse=True, **arguments)
+        return torch.mul(out, torch.sigmoid(lse - self._row_sinks)[..., None]).to(out.dtype)
 
     def add_bias(self, name: str, table: Any) -> None:
         self._finish += f" + {self.element(name, table)}"

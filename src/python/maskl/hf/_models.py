@@ -1,4 +1,4 @@
-"""Models that accept any attn_implementation, but cannot call the function that it names."""
+"""What transformers does not say of a model: whether it can call MaskL, and whether its flags can be trusted."""
 
 import functools
 import sys
@@ -24,6 +24,19 @@ def _has_its_own_attention(model_class: type) -> bool:
         "Attention" in name and isinstance(each, type) and issubclass(each, torch.nn.Module)
         for name, each in names.items()
     )
+
+
+@functools.cache
+def _runs_eager_attention_alone(source: str) -> bool:
+    classes: list[Any] = [each for each in vars(sys.modules[source]).values() if isinstance(each, type)]
+    models: list[Any] = [each for each in classes if issubclass(each, PreTrainedModel) and each.__module__ == source]
+    return not any(each._supports_sdpa or each._supports_flash_attn for each in models)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def has_reliable_flags(source: str) -> bool:
+    """Of the layers in a Python module. Eager attention never reads `is_causal`, so some models have it wrong."""
+    return not (source.startswith("transformers.models.") and _runs_eager_attention_alone(source))
 
 
 @functools.cache

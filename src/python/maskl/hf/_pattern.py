@@ -42,8 +42,8 @@ class Pattern:
         """Whether the rule is this call's mask. If it keeps every pair, transformers does not mind its shape."""
         if self._dense is not None and (torch.compiler.is_compiling() or self._dense._version):
             return False  # the model may have written to the tensor
-        if self.is_bidirectional and self.is_real is None:
-            return True
+        if self.is_bidirectional:  # its rows are all alike, so any number of queries may use it
+            return self.is_real is None or (self.shape[0], self.shape[3]) == (query.shape[0], key.shape[2])
         return (self.shape[0], self.shape[2], self.shape[3]) == (query.shape[0], query.shape[2], key.shape[2])
 
     def mask(self) -> Mask:

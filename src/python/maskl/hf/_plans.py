@@ -30,10 +30,7 @@ def _on(device: torch.device, values: dict[str, Any]) -> dict[str, Any]:
 def attend_alone(layer: Layer, mask: Mask, plan: Plan | None = None) -> torch.Tensor:
     device = layer.qkv[0].device
     params = _on(device, {**mask.params, **layer.params})
-    attention = attention_of(mask.text, layer.score)
-    q, k, v = layer.qkv
-    out: torch.Tensor = attention(q, k, v, params=params, plan=plan, **_on(device, mask.layout), **layer.options)
-    return out
+    return layer.attend(attention_of(mask.text, layer.score), params, plan, _on(device, mask.layout))
 
 
 _numbers = itertools.count()
@@ -84,8 +81,7 @@ class SharedPlans:
             entry = self._entries[key] = (attention, mask, plan, (layer.custom, *sources))
         attention, mask, plan, _ = entry
         params = {**_on(q.device, layer.params), **mask.params} if layer.params else mask.params
-        out: torch.Tensor = attention(q, k, v, params=params, plan=plan, **mask.layout, **layer.options)
-        return out
+        return layer.attend(attention, params, plan, mask.layout)
 
     def _plan_in_graph(self, layer: Layer) -> Plan | None:
         """Under one text, a user's tables may differ from layer to layer."""

@@ -31,22 +31,29 @@ BackwardSpeed speed_of(const Tiles& tiles, const Formats& formats) {
   const double products = step_product_microseconds(formats, tiles);
   constexpr double item_microseconds = 2;
   if (tiles.rows == wide.rows) return {2.1 * products, item_microseconds};
-  if (tiles.widest == deep.widest) return {1.8 * products, item_microseconds};
+  if (tiles.widest == deep.widest) return {1.55 * products, item_microseconds};
   return {0.3 + 1.1 * products, item_microseconds};
+}
+
+/// A narrow kernel gives what shared memory it has left to a table of 16-bit floats. That may not be a whole step's.
+int table_queries_of(const DeviceProgram& program, const Tiles& tiles) {
+  constexpr int least = 32, swizzled_rows = 8;
+  if (!program.table_tile || tiles.widest > narrow.widest) return 0;
+  const ir::Graph& graph = program.score.graph();
+  if (size_of(graph.parameters()[graph[program.table_tile->load].imm].type.dtype) != 2) return 0;
+  const int fitting = (program.target.shared_bytes - tiles.shared_bytes) / swizzled_tile_bytes(1, tiles.rows);
+  return fitting < least ? 0 : std::min(fitting / swizzled_rows * swizzled_rows, tiles.columns);
 }
 
 class HopperBackward final : public TiledBackward {
  public:
-  HopperBackward(const DeviceProgram& program, const Tiles& tiles, bool is_alternative)
-      : TiledBackward(program, tiles,
-                      {tiles.rows == wide.rows ? "Hopper wide backward" : "Hopper backward",
-                       "hopper/backward/kernel.cuh", speed_of(tiles, program.formats), is_alternative, true}) {}
+  using TiledBackward::TiledBackward;
 
  private:
   bool is_persistent() const override { return true; }
   /// Each turn holds the loader up, while the passes cost a block of queries the same however many keep it.
   int most_keepers_by_turns(bool deterministic) const override {
-    return deterministic ? std::numeric_limits<int>::max() : 6;
+    return deterministic || description_.key_sweeps > 0 ? std::numeric_limits<int>::max() : 6;
   }
 
   void complete(abi::BackwardArguments& arguments, const Tensors& tensors) const override {
@@ -67,6 +74,34 @@ class HopperBackward final : public TiledBackward {
   }
 };
 
+/// Up to dim 128, each warpgroup has its own items and storage. The stages are slabs, as many as there is room for.
+void offer_sweeps(const DeviceProgram& program, BackwardKernels& kernels) {
+  constexpr int tokens = 64, most_stages = 16;
+  const Formats& formats = program.formats;
+  const int dim = std::max(formats.head_dim, formats.value_dim);
+  const bool is_narrow = dim <= narrow.widest;
+  const int slab_bytes = swizzled_tile_bytes(tokens, 1);
+  const int other_bytes = swizzled_tile_bytes(tokens, formats.head_dim) +
+                          swizzled_tile_bytes(tokens, formats.value_dim) + slab_bytes + 3 * 1024;
+  const int stages = is_narrow ? 8 : std::min((program.target.shared_bytes - other_bytes) / slab_bytes, most_stages);
+  const int teams = is_narrow ? 2 : 1;
+  Tiles tiles{8, tokens, tokens, stages, dim, 4};
+  tiles.cut_values(formats, dim);
+  if (stages <= ceil_div(dim, tokens) || !tiles.fit(teams * (other_bytes + stages * slab_bytes), program.target))
+    return;
+  const double products = step_product_microseconds(formats, tiles);
+  const BackwardSpeed speed = is_narrow ? BackwardSpeed{0.5 + 1.7 * products, 3, 0.5 + 1.4 * products}
+                                        : BackwardSpeed{0.8 * products, 2, 0.95 * products};
+  kernels.push_back(
+      std::make_unique<HopperBackward>(program, tiles,
+                                       TiledBackward::Description{.title = "Hopper backward in sweeps",
+                                                                  .include = "hopper/backward/sweeps/kernel.cuh",
+                                                                  .speed = speed,
+                                                                  .is_alternative = !kernels.empty(),
+                                                                  .key_sweeps = is_narrow ? 1 : 2,
+                                                                  .teams = teams}));
+}
+
 }  // namespace
 
 void add_hopper_backward(const DeviceProgram& program, BackwardKernels& kernels) {
@@ -76,14 +111,23 @@ void add_hopper_backward(const DeviceProgram& program, BackwardKernels& kernels)
   const auto offer = [&](Tiles tiles) {
     tiles.producer_warps = 4;
     tiles.cut_values(formats);
-    if (dim <= tiles.widest && tiles.fit(bytes_of(tiles, dim), program.target))
-      kernels.push_back(std::make_unique<HopperBackward>(program, tiles, !kernels.empty()));
+    if (dim > tiles.widest || !tiles.fit(bytes_of(tiles, dim), program.target)) return;
+    kernels.push_back(std::make_unique<HopperBackward>(
+        program, tiles,
+        TiledBackward::Description{.title = tiles.rows == wide.rows ? "Hopper wide backward" : "Hopper backward",
+                                   .include = "hopper/backward/kernel.cuh",
+                                   .speed = speed_of(tiles, formats),
+                                   .is_alternative = !kernels.empty(),
+                                   .can_omit_turns = true,
+                                   .table_queries = table_queries_of(program, tiles)}));
   };
   offer(square);
   offer(narrow);
   if (dim > narrow.widest && formats.value_dim <= narrow.widest) offer(deep);
   const bool is_fine = program.form.has_layout && program.form.layout_keys < narrow.rows;
-  if (kernels.empty() || (dim > square.widest && is_fine)) offer(wide);
+  if (kernels.empty() || (dim > narrow.widest && is_fine)) offer(wide);
+  if (formats.ordered) return;
+  if ((dim <= narrow.widest && is_fine) || dim > wide.widest) offer_sweeps(program, kernels);
 }
 
 }  // namespace maskl::cuda

@@ -51,9 +51,11 @@ void add_portable_backward(const DeviceProgram& program, BackwardKernels& kernel
   };
   // Splitting f32 takes long enough that two small blocks on an SM beat a large one.
   if (splits_floats && 2 * (bytes_of(small, formats) + 1024) <= program.target.shared_bytes) offer(small, 8);
+  // Above dim 256, Hopper's kernel cannot split the keys of a few queries.
+  const std::size_t enough = dim > 256 ? kernels.size() + 1 : 1;
   for (const Tiles& tiles : table) {
     // Without tensor cores, large tiles would only cost registers and time to compile.
-    if (kernels.empty() && (is_fast || tiles.columns <= (splits_floats ? 64 : 32))) offer(tiles, 8);
+    if (kernels.size() < enough && (is_fast || tiles.columns <= (splits_floats ? 64 : 32))) offer(tiles, 8);
   }
   if (is_fast) offer(small, dim <= 32 ? 16 : (dim <= 64 ? 12 : 8));
 }

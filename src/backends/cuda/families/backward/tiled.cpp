@@ -4,7 +4,9 @@
 #include <cmath>
 #include <limits>
 
+#include "backends/cuda/codegen/stages.hpp"
 #include "backends/cuda/families/attention_module.hpp"
+#include "backends/cuda/families/forward/table_tile.hpp"
 #include "backends/cuda/families/operands.hpp"
 #include "backends/cuda/families/work.hpp"
 #include "compiler/schedule/override.hpp"
@@ -27,6 +29,13 @@ std::int64_t key_chunks_of(const abi::Batch& batch, const Formats& formats) {
   return outers_of(batch) * batch.kv_heads * key_rows_of(batch) * (row_bytes / 16);
 }
 
+bool reads_by_token(const ProgramData& score) {
+  const ir::Graph& graph = score.graph();
+  return std::ranges::any_of(graph.post_order(score.roots()), [&](ir::Id id) {
+    return graph[id].op == ir::Op::Load && (graph[id].uses & (ir::uses_q | ir::uses_kv)) != 0;
+  });
+}
+
 }  // namespace
 
 double step_product_microseconds(const Formats& formats, const Tiles& tiles) {
@@ -47,20 +56,24 @@ TiledBackward::TiledBackward(const DeviceProgram& program, const Tiles& tiles, c
                               module.kernel("maskl_clear_unused")};
               }) {}
 
-Deferred<TiledBackward::Main> TiledBackward::module_of(bool takes_turns) const {
-  return {[=, this] { return source(takes_turns); },
-          [this](const Module& module, const Gpu&) {
-            return Main{module.kernel("maskl_backward", tiles_.shared_bytes),
+Deferred<TiledBackward::Main> TiledBackward::module_of(bool takes_turns, bool loads_table) const {
+  return {[=, this] { return source(takes_turns, loads_table); },
+          [=, this](const Module& module, const Gpu&) {
+            return Main{module.kernel("maskl_backward", shared_bytes(loads_table)),
                         has_score() ? module.kernel("maskl_residues") : Kernel(),
                         {module, program_.derived_score.value()}};
           }};
+}
+
+int TiledBackward::shared_bytes(bool loads_table) const {
+  return tiles_.shared_bytes + (loads_table ? swizzled_tile_bytes(description_.table_queries, tiles_.rows) : 0);
 }
 
 std::string TiledBackward::config() const {
   return fmt::format("static constexpr bool has_score = {};\n", has_score());
 }
 
-std::string TiledBackward::source(bool takes_turns) const {
+std::string TiledBackward::source(bool takes_turns, bool loads_table) const {
   std::vector includes{description_.include};
   std::string entries = attention_entry("backward", "BackwardArguments", tiles_);
   if (has_score()) {
@@ -69,11 +82,16 @@ std::string TiledBackward::source(bool takes_turns) const {
     includes.emplace_back("attention/backward/residues.cuh");
     entries += attention_entry("residues", "BackwardArguments", of_pass);
   }
-  return attention_source(program_, program_.derived_score.value(),
+  Tiles tiles = tiles_;
+  tiles.shared_bytes = shared_bytes(loads_table);
+  const std::string variant =
+      fmt::format("static constexpr bool takes_turns = {};\nstatic constexpr i32 table_queries = {};\n", takes_turns,
+                  loads_table ? description_.table_queries : 0);
+  return attention_source(program_, tables_.score_of_backward(),
                           {.title = name(),
-                           .tiles = tiles_,
+                           .tiles = tiles,
                            .includes = includes,
-                           .config = config() + fmt::format("static constexpr bool takes_turns = {};\n", takes_turns),
+                           .config = config() + variant + constant("has_tables", reads_by_token(program_.score)),
                            .entries = entries,
                            .fills_score_tables = true});
 }
@@ -110,20 +128,39 @@ std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& pro
   const bool passes_over_sums = ceil_div(batch.kv.max_len, tiles_.rows) > most_keepers_by_turns(false);
   const double keepers = steps.average * std::ceil(extents.keys / tiles_.rows) /
                          std::max(std::ceil(extents.queries / tiles_.columns), 1.0);
-  const bool omits_turns =
-      description_.can_omit_turns && passes_over_sums && keepers > 2 * most_keepers_by_turns(false);
+  // Reordered tokens give the loader more to do, and it also takes the turns.
+  const bool has_few_keepers = formats.ordered ? problem.keys_of_a_row > 0 && problem.keys_of_a_row <= 2 * tiles_.rows
+                                               : keepers <= 2.0 * most_keepers_by_turns(false);
+  const bool omits_turns = description_.can_omit_turns && passes_over_sums && !has_few_keepers;
+  const bool loads_table = description_.table_queries > 0 &&
+                           can_load_table_tile(program_.table_tile.value(), program_.score.graph(), problem);
 
+  const auto with_query_items = [&](schedule::Estimate of_keys) {
+    if (description_.key_sweeps == 0) return of_keys;
+    const schedule::Estimate of_queries =
+        schedule::estimate({.items = extents.sequences * std::ceil(extents.queries / tiles_.columns) * batch.heads,
+                            .steps = schedule::row_lengths(program_.form, extents, {tiles_.columns, tiles_.rows}),
+                            .step_microseconds = description_.speed.query_step_microseconds,
+                            .item_microseconds = description_.speed.item_microseconds,
+                            .resident_blocks = items_at_once(),
+                            .bytes = forward_bytes(formats, batch, extents)},
+                           multiprocessors);
+    // Either kind runs on the SMs that the other leaves idle.
+    of_keys.microseconds = std::max(of_keys.microseconds + of_queries.microseconds * of_queries.fullness,
+                                    of_queries.microseconds + of_keys.microseconds * of_keys.fullness);
+    return of_keys;
+  };
   const auto part_with = [&](int heads, int query_parts) {
     constexpr double launch_microseconds = 3;
     const int parts = group / heads * query_parts;
     const auto share_of = [&](double all) { return std::max(all / query_parts, 1.0) * heads; };
     const double part_bytes = parts > 1 ? parts * key_bytes : 0;
     const double pass_bytes = part_bytes + (passes_over_sums ? 2.5 * sum_bytes : 0);
-    const schedule::Work work{.items = key_tiles * parts,
+    const schedule::Work work{.items = key_tiles * parts * std::max(description_.key_sweeps, 1),
                               .steps = {share_of(steps.average), std::ceil(steps.longest / query_parts) * heads},
                               .step_microseconds = description_.speed.step_microseconds,
                               .item_microseconds = description_.speed.item_microseconds,
-                              .resident_blocks = tiles_.resident_blocks,
+                              .resident_blocks = items_at_once(),
                               .bytes = 2 * forward_bytes(formats, batch, extents) + part_bytes,
                               .fixed_microseconds = launch_microseconds * (2 + int{parts > 1} + int{passes_over_sums}) +
                                                     schedule::moving_microseconds(pass_bytes)};
@@ -131,7 +168,8 @@ std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& pro
                           .packed_heads = heads,
                           .split = parts,
                           .tile = {tiles_.columns, tiles_.rows},
-                          .estimate = schedule::estimate(work, multiprocessors),
+                          .estimate = with_query_items(schedule::estimate(work, multiprocessors)),
+                          .loads_table_tile = loads_table,
                           .takes_turns = !omits_turns};
   };
 
@@ -140,7 +178,7 @@ std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& pro
   if (problem.batch_invariant || chunks == 0 || chunks > std::numeric_limits<std::int32_t>::max()) return best;
   if (schedule::forces_split()) return part_with(group % 2 == 0 ? group / 2 : 1, 3);
   // Beyond a few items for each block, they end together anyway.
-  const double most_parts = 8.0 * multiprocessors * tiles_.resident_blocks / std::max(key_tiles, 1.0);
+  const double most_parts = 8.0 * multiprocessors * items_at_once() / std::max(key_tiles, 1.0);
   const auto consider = [&](int heads, int query_parts) {
     const schedule::Part part = part_with(heads, query_parts);
     if (part.estimate.microseconds < 0.97 * best.estimate.microseconds) best = part;
@@ -158,9 +196,14 @@ void TiledBackward::add_plan_modules(const schedule::Part* /*part*/, ModuleList&
 }
 
 void TiledBackward::add_launch_modules(const schedule::Part* part, ModuleList& modules) const {
-  if (part == nullptr || part->takes_turns) modules.push_back(&with_turns_);
-  if (part == nullptr ? description_.can_omit_turns : !part->takes_turns) modules.push_back(&without_turns_);
+  if (part != nullptr) modules.push_back(&modules_[part->takes_turns][part->loads_table_tile]);
+  for (const bool loads_table : {false, true}) {
+    if (part != nullptr || (loads_table && description_.table_queries == 0)) continue;
+    modules.push_back(&modules_[1][loads_table]);
+    if (description_.can_omit_turns) modules.push_back(&modules_[0][loads_table]);
+  }
   modules.push_back(&passes_);
+  tables_.add_modules(modules);
 }
 
 /// Each query streams Q and dO, and its f32 sums, for every head of a group.
@@ -203,7 +246,7 @@ abi::BackwardArguments TiledBackward::lay_out_workspace(const Assignment& work, 
       tiling_of(batch.q, {batch.sequences, batch.heads}, tiles_.columns);
   arguments.statistics = workspace.take<float>({batch.heads, blocks.slots, abi::statistics_bytes(blocks.size) / 4});
   arguments.dq_turns = workspace.take<abi::DqTurns>({batch.heads, blocks.slots});
-  if (batch.kv.max_len > tiles_.rows) {
+  if (batch.kv.max_len > tiles_.rows && description_.key_sweeps == 0) {
     arguments.dq_sums = workspace.take<float>({batch.heads, blocks.slots, blocks.size, formats.head_dim});
   }
   const int parts = arguments.parts = work.part.split;
@@ -233,12 +276,13 @@ runtime::Rows TiledBackward::parts_of(const abi::BackwardArguments& arguments, c
 
 void TiledBackward::reserve_workspace(const Assignment& work, bool /*deterministic*/, Carver& workspace) const {
   lay_out_workspace(work, workspace);
+  tables_.reserve_workspace(work.problem, workspace);
 }
 
 abi::Work TiledBackward::work_of(const Assignment& work, const abi::Plan& plan, bool deterministic,
                                  TicketCounter counter) const {
   const abi::Batch& batch = work.problem.batch;
-  const int blocks = program_.target.multiprocessors * tiles_.resident_blocks;
+  const int blocks = program_.target.multiprocessors * items_at_once();
   abi::Work dealt = work_for(plan, work.part.packed_heads, cached_queries(batch), blocks, counter);
   if (!deterministic) return dealt;
   // A head's key tiles now follow each other through its queries. The more heads run together, the less those wait for
@@ -290,9 +334,15 @@ void TiledBackward::launch(const Assignment& work, Carver* plan, Carver& workspa
     }
     arguments.work = work_of(work, arguments.plan, gradients.deterministic, bindings.counter);
     arguments.work.stamp = operands.stamp;
+    if (work.part.loads_table_tile) {
+      arguments.table_map =
+          table_map_of(program_.table_tile.value(), program_.score.graph(), work.problem, description_.table_queries);
+    }
   }
   if (plan != nullptr)
-    launch_passes_and_kernel(work.part.takes_turns ? *with_turns_ : *without_turns_, arguments, tensors, bindings);
+    launch_passes_and_kernel(*modules_[work.part.takes_turns][work.part.loads_table_tile], arguments, tensors,
+                             bindings);
+  tables_.launch(work.problem, arguments, gradients, workspace, bindings);
   if (gradients.d_sinks != nullptr && batch.heads > 0)
     passes_->sink_gradients.launch({batch.heads, sink_threads}, bindings.stream, {&arguments});
   clear_unused(arguments, operands, bindings.stream);
@@ -308,6 +358,7 @@ void TiledBackward::launch_passes_and_kernel(const Main& main, abi::BackwardArgu
 
   complete(arguments, tensors);
   std::int64_t blocks = std::int64_t{arguments.work.items} * arguments.query_parts;
+  if (description_.key_sweeps > 0) blocks = blocks * description_.key_sweeps + query_blocks.blocks;
   if (is_persistent()) blocks = std::min<std::int64_t>(blocks, multiprocessors_for(gpu_of(program_.device), stream));
   main.score_tables.launch(batch, bindings.score, stream);
   if (is_persistent() || arguments.work.keeps_order) bindings.counter.prepare(stream);
@@ -327,7 +378,7 @@ void TiledBackward::clear_unused(const abi::BackwardArguments& arguments, const 
                                  CUstream stream) const {
   const auto may_be_unused = [&](const abi::Axis& axis, const runtime::Rows& tensor) {
     const bool all_used =
-        arguments.work.items > 0 && axis.starts == nullptr && axis.used == nullptr && axis.max_len == tensor.row_count;
+        arguments.work.items > 0 && axis.starts == nullptr && axis.used == nullptr && axis.max_len >= tensor.row_count;
     return all_used ? 0 : tensor.outer_count * tensor.row_count;
   };
   const std::int64_t tokens =

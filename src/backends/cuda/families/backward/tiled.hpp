@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "backends/cuda/auxiliary/table_gradients.hpp"
 #include "backends/cuda/families/family.hpp"
 #include "backends/cuda/families/tiles.hpp"
 
@@ -13,6 +14,7 @@ namespace maskl::cuda {
 struct BackwardSpeed {
   double step_microseconds;
   double item_microseconds;
+  double query_step_microseconds = 0;  ///< Where blocks of queries are items too.
 };
 
 /// Of one step's five products, for a whole SM. Below some dim the arithmetic on each pair takes longer than they do.
@@ -26,6 +28,10 @@ class TiledBackward : public BackwardKernel {
     BackwardSpeed speed;
     bool is_alternative;          ///< Another comes before it, which runs all calls with batch_invariant.
     bool can_omit_turns = false;  ///< It honours Config::takes_turns.
+    /// If not 0, a key tile is so many items, and each block of queries is one that sums its own dQ.
+    int key_sweeps = 0;
+    int teams = 1;          ///< The items that a block works on at once.
+    int table_queries = 0;  ///< Of a step: those for which it has room for the score's table of pairs.
   };
   TiledBackward(const DeviceProgram& program, const Tiles& tiles, const Description& description);
 
@@ -34,6 +40,7 @@ class TiledBackward : public BackwardKernel {
   void add_launch_modules(const schedule::Part* part, ModuleList& modules) const override;
   void reserve_plan(const Assignment& work, Carver& plan) const override { lay_out(work.problem.batch, plan); }
   void plan(const Assignment& work, Carver& plan, const Bindings& bindings) const override;
+  passes::ParameterSet stored_parameters() const override { return tables_.stored_parameters(); }
   void reserve_workspace(const Assignment& work, bool deterministic, Carver& workspace) const override;
   void launch(const Assignment& work, Carver* plan, Carver& workspace, const Tensors& tensors,
               const Bindings& bindings) const override;
@@ -51,6 +58,7 @@ class TiledBackward : public BackwardKernel {
 
   const DeviceProgram& program_;
   const Tiles tiles_;
+  const Description description_;
 
  private:
   struct Main {
@@ -62,9 +70,12 @@ class TiledBackward : public BackwardKernel {
   };
 
   bool has_score() const { return !program_.score.is_identity(); }
+  /// On one SM.
+  int items_at_once() const { return tiles_.resident_blocks * description_.teams; }
   std::string config() const;
-  std::string source(bool takes_turns) const;
-  Deferred<Main> module_of(bool takes_turns) const;
+  std::string source(bool takes_turns, bool loads_table) const;
+  Deferred<Main> module_of(bool takes_turns, bool loads_table) const;
+  int shared_bytes(bool loads_table) const;
   std::string passes_source() const;
   std::int64_t cached_queries(const abi::Batch& batch) const;
   abi::Plan lay_out(const abi::Batch& batch, Carver& memory) const;
@@ -74,8 +85,10 @@ class TiledBackward : public BackwardKernel {
                                 const Bindings& bindings) const;
   void clear_unused(const abi::BackwardArguments& arguments, const runtime::Operands& operands, CUstream stream) const;
 
-  const Description description_;
-  Deferred<Main> with_turns_ = module_of(true), without_turns_ = module_of(false);
+  const TableGradients tables_{program_, tiles_};
+  /// By Part::takes_turns, then Part::loads_table_tile.
+  Deferred<Main> modules_[2][2] = {{module_of(false, false), module_of(false, true)},
+                                   {module_of(true, false), module_of(true, true)}};
   Deferred<Passes> passes_;  ///< They compile beside it, and all masks share them.
 };
 

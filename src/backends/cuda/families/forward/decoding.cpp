@@ -5,12 +5,15 @@
 #include <cmath>
 #include <limits>
 
+#include "abi/audit.h"
 #include "abi/decode.h"
 #include "backends/cuda/codegen/program.hpp"
 #include "backends/cuda/families/attention_module.hpp"
 #include "backends/cuda/families/list.hpp"
 #include "backends/cuda/families/operands.hpp"
 #include "backends/cuda/families/work.hpp"
+#include "compiler/schedule/override.hpp"
+#include "runtime/held_lengths.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -32,6 +35,15 @@ constexpr Tiles table[] = {
 // clang-format on
 
 constexpr int list_threads = abi::warp_size * abi::warp_size;
+/// In the time that a sequence's tile takes: a team's tile, and starting on a sequence or a team.
+constexpr float team_tile_cost = 1.2F, owner_cost = 1;
+
+/// All programs share it.
+std::string list_source() {
+  return emit_file(std::array<std::string_view, 1>{"decode/plan/list.cuh"},
+                   emit_entry("maskl_list", list_threads, std::array<std::string, 2>{"Plan plan", "ListArguments args"},
+                              "list_kernel(plan, args)"));
+}
 
 /// Of the combining kernel, each with four columns. Fewer lanes for a row leave more to share out its partial results.
 int lanes_for_row(std::int64_t partials, int value_dim) {
@@ -42,14 +54,15 @@ int lanes_for_row(std::int64_t partials, int value_dim) {
 
 class Decoding final : public ForwardKernel {
  public:
-  Decoding(const DeviceProgram& program, const Tiles& tiles)
+  Decoding(const DeviceProgram& program, const Tiles& tiles, bool parks_queries)
       : ForwardKernel(describe("portable decode", tiles)),
         program_(program),
         tiles_(tiles),
+        parks_queries_(parks_queries),
+        list_(list_source, [](const Module& module, const Gpu&) { return module.kernel("maskl_list"); }),
         kernels_([this] { return source(); },
                  [this](const Module& module, const Gpu&) {
-                   return Kernels{module.kernel("maskl_list"), module.kernel("maskl_decode", tiles_.shared_bytes),
-                                  module.kernel("maskl_combine")};
+                   return Kernels{module.kernel("maskl_decode", tiles_.shared_bytes), module.kernel("maskl_combine")};
                  }) {}
 
   std::optional<schedule::Part> propose(const runtime::Problem& problem, schedule::QueryCounts queries) const override {
@@ -86,7 +99,7 @@ class Decoding final : public ForwardKernel {
   }
 
   void add_plan_modules(const schedule::Part* /*part*/, ModuleList& modules) const override {
-    modules.insert(modules.end(), {&program_.planner, &kernels_});
+    modules.insert(modules.end(), {&program_.planner, &list_});
   }
   void add_launch_modules(const schedule::Part* /*part*/, ModuleList& modules) const override {
     modules.push_back(&kernels_);
@@ -95,9 +108,17 @@ class Decoding final : public ForwardKernel {
   void reserve_plan(const Assignment& work, Carver& plan) const override { lay_out(work, plan); }
 
   void plan(const Assignment& work, Carver& plan, const Bindings& bindings) const override {
-    const auto [tiles, list] = lay_out(work, plan);
+    const runtime::Problem& problem = work.problem;
+    const auto [tiles, lists] = lay_out(work, plan);
+    const abi::ListArguments arguments{lists,
+                                       {problem.pages.data, problem.pages.sequence_stride, problem.pages.page_stride,
+                                        static_cast<abi::i32>(problem.page_size), 0},
+                                       tiles_.rows,
+                                       schedule::forces_split() ? 1 : work.part.split,
+                                       team_tile_cost,
+                                       owner_cost};
     program_.planner->launch(tiles, bindings.mask, bindings.stream);
-    kernels_->list.launch({.threads = list_threads, .overlaps_previous = true}, bindings.stream, {&tiles, &list});
+    list_->launch({.threads = list_threads, .overlaps_previous = true}, bindings.stream, {&tiles, &arguments});
   }
 
   void reserve_workspace(const Assignment& work, Carver& workspace) const override {
@@ -111,18 +132,19 @@ class Decoding final : public ForwardKernel {
     set_operands(arguments, operands);
     arguments.partials = lay_out_partials(work, workspace);
     arguments.batch = batch;
-    arguments.list = lay_out(work, plan).list;
+    // A capacity's other sequences are idle, and would only give the combining kernel more blocks.
+    const int sequences = arguments.batch.sequences = runtime::given_batch(work.problem).sequences;
+    static_cast<abi::DecodePlan&>(arguments) = lay_out(work, plan).lists;
     arguments.stamp = operands.stamp;
     arguments.max_queries = work.part.queries.most;
-    arguments.parts = work.part.split;
     arguments.most_passing_tiles = most_passing_tiles(batch.kv_heads);
-    arguments.row_lanes = lanes_for_row(ceil_div(arguments.parts, batch.sequences) + 1, program_.formats.value_dim);
-    arguments.partials_per_segment = work.part.packed_heads * work.part.queries.most;
+    arguments.row_lanes = lanes_for_row(ceil_div(arguments.parts, sequences) + 1, program_.formats.value_dim);
+    arguments.partials_per_segment = partials_per_segment(work);
 
     kernels_->decode.launch({std::int64_t{arguments.parts} * batch.kv_heads, tiles_.threads(), tiles_.value_parts},
                             bindings.stream, {&arguments, bindings.mask, bindings.score});
     kernels_->combine.launch(
-        {.blocks = ceil_div(std::int64_t{batch.sequences} * batch.heads, abi::combining_warps),
+        {.blocks = ceil_div(std::int64_t{sequences} * batch.heads, abi::combining_warps),
          .threads = abi::combining_warps * abi::warp_size,
          .blocks_y = static_cast<int>(ceil_div(program_.formats.value_dim, 4 * arguments.row_lanes)),
          .overlaps_previous = true},
@@ -131,23 +153,21 @@ class Decoding final : public ForwardKernel {
 
  private:
   struct Kernels {
-    Kernel list, decode, combine;
+    Kernel decode, combine;
   };
   struct Planned {
     abi::Plan tiles;
-    abi::DecodeList list;
+    abi::DecodePlan lists;
   };
 
   std::string source() const {
-    const std::string entries =
-        emit_entry("maskl_list", list_threads, std::array<std::string, 2>{"Plan plan", "DecodeList list"},
-                   "list_kernel(plan, list)") +
-        attention_entry("decode", "DecodeArguments", tiles_) +
-        plain_entry("combine", "DecodeArguments", abi::combining_warps * abi::warp_size);
+    const std::string entries = attention_entry("decode", "DecodeArguments", tiles_) +
+                                plain_entry("combine", "DecodeArguments", abi::combining_warps * abi::warp_size);
     return attention_source(program_, program_.score,
                             {.title = name(),
                              .tiles = tiles_,
-                             .includes = {"decode/combine.cuh", "decode/decode.cuh"},
+                             .includes = {"decode/combine.cuh", "decode/kernel.cuh"},
+                             .config = fmt::format("static constexpr bool parks_queries = {};\n", parks_queries_),
                              .entries = entries});
   }
 
@@ -162,6 +182,25 @@ class Decoding final : public ForwardKernel {
     return static_cast<int>(times_l2 * program_.target.l2_bytes / (abi::tile_keys * key_bytes * kv_heads));
   }
 
+  /// How many queries can be in teams: one of every sequence, and more in small batches. Each takes scratch.
+  int seats_for(const Assignment& work) const {
+    constexpr std::int64_t cheap_seats = 512;
+    const abi::Batch& batch = work.problem.batch;
+    const Formats& formats = program_.formats;
+    const int queries = std::min(work.part.queries.most, tiles_.rows / 2 / work.part.packed_heads);
+    const bool may_share = formats.paged && has_tensor_cores(formats, program_.target) && batch.sequences > 1 &&
+                           batch.kv.max_len >= 2 * abi::tile_keys && work.part.split > 1;
+    if (!may_share) return 0;
+    return static_cast<int>(
+        std::min<std::int64_t>({std::int64_t{batch.sequences} * queries, abi::tokens_in(batch.q, batch.sequences),
+                                std::max<std::int64_t>(batch.sequences, cheap_seats)}));
+  }
+
+  int partials_per_segment(const Assignment& work) const {
+    const int group = work.part.packed_heads;
+    return group * std::max(work.part.queries.most, std::min(seats_for(work), tiles_.rows / group));
+  }
+
   Planned lay_out(const Assignment& work, Carver& memory) const {
     const abi::Batch& batch = work.problem.batch;
     const std::int64_t listed = batch.sequences * ceil_div(batch.kv.max_len, abi::tile_keys);
@@ -171,19 +210,36 @@ class Decoding final : public ForwardKernel {
     }
     abi::Plan tiles = lay_out_plan(batch, program_.traits, {abi::max_decode_queries}, false, memory);
     tiles.max_queries = work.part.queries.most;
-    return {tiles,
-            {memory.take<abi::DecodeTile>({listed}), memory.take<abi::i32>({std::int64_t{batch.sequences} + 1})}};
+    const auto take_list = [&](std::int64_t owners) {
+      return abi::DecodeList{memory.take<abi::DecodeTile>({owners, ceil_div(batch.kv.max_len, abi::tile_keys)}),
+                             memory.take<abi::i32>({owners + 1})};
+    };
+    abi::DecodePlan lists{memory.take<abi::DecodeTotals>({1}), take_list(batch.sequences), {}, work.part.split};
+    if (const int seats = seats_for(work); seats > 0) {
+      const int teams = batch.sequences / 2;
+      lists.teams = {take_list(teams),
+                     memory.take<abi::Team>({teams}),
+                     memory.take<abi::SpanTiles>({teams, tiles.grid.key_spans.per_sequence}),
+                     memory.take<abi::Membership>({batch.sequences}),
+                     memory.take<abi::i32>({seats}),
+                     seats};
+    }
+    return {tiles, lists};
   }
 
-  /// Each part has room for two segments.
+  /// Each part has room for two segments, and each seat for two results.
   abi::Partials lay_out_partials(const Assignment& work, Carver& workspace) const {
-    const std::int64_t partials = std::int64_t{2} * work.part.split * work.problem.batch.heads * work.part.queries.most;
+    const abi::Batch& batch = work.problem.batch;
+    const std::int64_t partials = 2 * (std::int64_t{work.part.split} * batch.kv_heads * partials_per_segment(work) +
+                                       std::int64_t{seats_for(work)} * batch.heads);
     return {workspace.take<abi::PartialWeight>({partials}),
             workspace.take<float>({partials, program_.formats.value_dim})};
   }
 
   const DeviceProgram& program_;
   const Tiles tiles_;
+  const bool parks_queries_;
+  Deferred<Kernel> list_;
   Deferred<Kernels> kernels_;
 };
 
@@ -192,7 +248,12 @@ class Decoding final : public ForwardKernel {
 void add_decoding(const DeviceProgram& program, ForwardKernels& kernels) {
   const Formats& formats = program.formats;
   const bool has_cp_async = program.target.instruction_set >= 80;
+  // Of such wide keys, any larger stages leave an SM four warps, which Hopper's memory outruns.
+  const std::size_t key_bytes = (formats.head_dim + formats.value_dim) * size_of(formats.kv_dtype);
+  const bool wants_small_stages = program.target.has_hopper_family && has_tensor_cores(formats, program.target) &&
+                                  key_bytes > 896 && key_bytes <= 1024 && formats.value_dim <= 256;
   for (Tiles tiles : table) {
+    if (wants_small_stages && tiles.stages * tiles.columns > 64) continue;
     if (tiles.stages > 1 && !has_cp_async) continue;
     // Without cp.async, keys pass through registers, and the widest leave less room for values.
     tiles.cut_values(formats, !has_cp_async && formats.head_dim > 256 ? 128 : 256);
@@ -201,8 +262,17 @@ void add_decoding(const DeviceProgram& program, ForwardKernels& kernels) {
                       2 * tiles.warps * tiles.columns + 16;
     const bool is_light =
         tiles.stages > 1 && std::max(formats.head_dim, formats.value_dim) * size_of(formats.kv_dtype) <= 128;
-    if (!tiles.fit(tiles.stages * stage, program.target, is_light ? 12 : 8)) continue;
-    kernels.push_back(std::make_unique<Decoding>(program, tiles));
+    if (!tiles.fit(tiles.stages * stage + 16, program.target, is_light ? 12 : 8)) continue;
+    // Queries wait in shared memory where registers are short, as they are sooner with more warps, if that costs no
+    // block.
+    const int depth = abi::padded_columns(formats.head_dim, static_cast<int>(size_of(formats.kv_dtype)));
+    Tiles parking = tiles;
+    const bool parks = has_tensor_cores(formats, program.target) &&
+                       depth + 2 * tiles.value_part > (tiles.resident_blocks * tiles.warps > 8 ? 320 : 640) &&
+                       parking.fit(abi::round_up(tiles.shared_bytes, 128) + tiles.threads() * depth, program.target,
+                                   tiles.resident_blocks * tiles.warps) &&
+                       parking.resident_blocks == tiles.resident_blocks;
+    kernels.push_back(std::make_unique<Decoding>(program, parks ? parking : tiles, parks));
     return;
   }
 }

@@ -50,20 +50,31 @@ std::optional<Tiles> best_tiles(const Formats& formats, const Target& target) {
   return best;
 }
 
+/// Floats are split for the tensor cores. Q's are split once, if keeping them costs no block its place.
+bool make_room_to_split_queries(Tiles& tiles, const Formats& formats, const Target& target) {
+  if (formats.dtype != DType::f32 || target.instruction_set < 80 || formats.head_dim <= 16) return false;
+  Tiles larger = tiles;
+  const int bytes = tiles.shared_bytes + padded_tile_bytes(tiles.rows, formats.head_dim, formats.dtype);
+  if (!larger.fit(bytes, target) || larger.resident_blocks < tiles.resident_blocks) return false;
+  tiles = larger;
+  return true;
+}
+
 }  // namespace
 
 void add_portable_forward(const DeviceProgram& program, ForwardKernels& kernels) {
   const Formats& formats = program.formats;
   std::optional<Tiles> tiles = best_tiles(formats, program.target);
   if (!kernels.empty() || !tiles) return;
-  // Warps with two blocks of wide rows, or of long steps, have no registers to spare for a score or dropout. In f32
-  // no two blocks have.
+  // Warps with two blocks of wide rows, or of long steps, have no registers to spare for a score or dropout. Split
+  // floats have none for long steps.
   const bool is_tight = tiles->rows > tiles->warps * abi::warp_rows && (tiles->value_part > 64 || tiles->columns > 64);
-  const bool is_tight_f32 = tiles->rows > tiles->warps * abi::warp_rows && formats.dtype == DType::f32;
+  const bool is_tight_f32 = formats.dtype == DType::f32 && tiles->columns == 64;
   if ((is_tight && program.has_pair_code()) || is_tight_f32) {
     tiles->columns /= 2;
     tiles->shared_bytes = bytes_of(*tiles, formats);
   }
+  const bool splits_queries = make_room_to_split_queries(*tiles, formats, program.target);
   const double operations = 2.0 * tiles->rows * abi::tile_keys * (formats.head_dim + tiles->value_part);
   const double slowdown = has_tensor_cores(formats, program.target) ? 2 : 8;
   kernels.push_back(std::make_unique<TiledForward>(
@@ -71,6 +82,7 @@ void add_portable_forward(const DeviceProgram& program, ForwardKernels& kernels)
       TiledForward::Design{
           .title = "portable forward",
           .include = "portable/forward.cuh",
+          .config = fmt::format("static constexpr bool splits_queries = {};\n", splits_queries),
           .plan_keys = abi::tile_keys,
           .step_microseconds = slowdown * tiles->resident_blocks * schedule::product_microseconds(operations),
           .item_microseconds = 3}));

@@ -16,7 +16,6 @@ constexpr int parts_per_block = 3;
 constexpr int forced_parts = 12;
 
 constexpr double item_microseconds = 1;
-constexpr double part_microseconds = 2;
 constexpr double combining_microseconds = 3;
 
 /// Whether some sequences may have far longer rows than the host expects. In packed self-attention a long row comes
@@ -53,6 +52,13 @@ std::int64_t SplitKv::copies_of(const abi::Batch& batch, const schedule::Part& p
          (batch.heads / part.packed_heads);
 }
 
+/// To store a part's results and to read them again, while every other block does the same.
+double SplitKv::part_microseconds(const abi::Batch& batch, const schedule::Part& part) const {
+  const double queries = std::min<double>(schedule::extents_of(batch, part.queries).queries, part.tile.queries);
+  const double bytes = queries * part.packed_heads * tiles_.value_part * sizeof(float);
+  return std::max(schedule::moving_microseconds(bytes * blocks()), 2.0);
+}
+
 void SplitKv::consider(const runtime::Problem& problem, const schedule::Work& work, schedule::Part& part) const {
   const abi::Batch& batch = problem.batch;
   const auto room = static_cast<int>(
@@ -69,7 +75,7 @@ void SplitKv::consider(const runtime::Problem& problem, const schedule::Work& wo
     schedule::Work split = work;
     split.items *= parts;
     split.steps = {work.steps.average / parts, std::ceil(work.steps.longest / parts)};
-    split.item_microseconds += part_microseconds;
+    split.item_microseconds += part_microseconds(batch, part);
     split.fixed_microseconds += combining_microseconds;
     const schedule::Estimate estimate = schedule::estimate(split, program_.target.multiprocessors);
     if (estimate.microseconds >= part.estimate.microseconds) continue;
@@ -81,6 +87,8 @@ void SplitKv::consider(const runtime::Problem& problem, const schedule::Work& wo
   const bool each_fills_gpu =
       batch.q.starts == nullptr && batch.q.used == nullptr && work.items >= 4.0 * blocks() * batch.sequences;
   if (could_gain && may_be_skewed(batch) && !each_fills_gpu) part.split = room;
+  // A lattice's rows are short, but those of its global tokens are not.
+  if (could_gain && problem.box_tokens != 0 && program_.form.has_alternatives) part.split = room;
 }
 
 abi::Splits SplitKv::lay_out(const abi::Grid& grid, const schedule::Part& part, Carver& plan) {
@@ -98,7 +106,8 @@ abi::Partials SplitKv::lay_out_partials(const Assignment& work, Carver& workspac
 void SplitKv::cut_rows(const Assignment& work, const abi::Plan& plan, double step_microseconds, CUstream stream) const {
   const auto in_tiles = [&](double microseconds) { return static_cast<float>(microseconds / step_microseconds); };
   abi::SplitCosts costs{static_cast<abi::i32>(copies_of(work.problem.batch, work.part)), blocks(),
-                        in_tiles(item_microseconds), in_tiles(part_microseconds), in_tiles(combining_microseconds)};
+                        in_tiles(item_microseconds), in_tiles(part_microseconds(work.problem.batch, work.part)),
+                        in_tiles(combining_microseconds)};
   // As if each part had a block to itself, and cost nothing.
   if (schedule::forces_split()) costs = {.copies = 1, .blocks = work.part.split, .item = 0, .part = 0, .combining = 0};
   kernels_->cut_rows.launch({.blocks = plan.grid.heads, .threads = abi::splitting_threads, .overlaps_previous = true},

@@ -56,8 +56,8 @@ bool can_load_table_tile(const schedule::TileRead& read, const ir::Graph& graph,
   return first_query >= 0 && first_key >= 0 && first_key * size_of(table->dtype) % chunk_bytes == 0;
 }
 
-void describe_table(const schedule::TileRead& read, const ir::Graph& graph, const runtime::Problem& problem,
-                    const Target& target, abi::ForwardArguments& arguments) {
+abi::TensorMap table_map_of(const schedule::TileRead& read, const ir::Graph& graph, const runtime::Problem& problem,
+                            int box_queries) {
   const Tensor& table = *table_of(read, graph, problem);
   const int last = table.rank - 1;
   const std::int64_t chunks = chunks_across_planes(table);
@@ -68,8 +68,15 @@ void describe_table(const schedule::TileRead& read, const ir::Graph& graph, cons
                            .head_stride = chunk_bytes / 2,
                            .row_stride = stride_bytes(table, last - 1) / 2};
   const auto columns = static_cast<int>(table.shape[last] * size_of(table.dtype) / 2);
-  arguments.table_map = tensor_map_of(rows, {columns, static_cast<int>(chunks + 1), arguments.plan.grid.rows.size});
-  arguments.streams_table = chunks * chunk_bytes + rows.row_count * rows.row_stride * 2 > target.l2_bytes;
+  return tensor_map_of(rows, {columns, static_cast<int>(chunks + 1), box_queries});
+}
+
+void describe_table(const schedule::TileRead& read, const ir::Graph& graph, const runtime::Problem& problem,
+                    const Target& target, abi::ForwardArguments& arguments) {
+  const Tensor& table = *table_of(read, graph, problem);
+  const std::int64_t plane_bytes = table.shape[table.rank - 2] * stride_bytes(table, table.rank - 2);
+  arguments.table_map = table_map_of(read, graph, problem, arguments.plan.grid.rows.size);
+  arguments.streams_table = chunks_across_planes(table) * chunk_bytes + plane_bytes > target.l2_bytes;
 }
 
 }  // namespace maskl::cuda

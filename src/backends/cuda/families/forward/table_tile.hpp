@@ -12,6 +12,9 @@ namespace maskl::cuda {
 /// index is negative and so wraps. False while the table is unbound.
 bool can_load_table_tile(const schedule::TileRead& read, const ir::Graph& graph, const runtime::Problem& problem);
 
+abi::TensorMap table_map_of(const schedule::TileRead& read, const ir::Graph& graph, const runtime::Problem& problem,
+                            int box_queries);
+
 /// Sets table_map and streams_table, once the plan is set.
 void describe_table(const schedule::TileRead& read, const ir::Graph& graph, const runtime::Problem& problem,
                     const Target& target, abi::ForwardArguments& arguments);

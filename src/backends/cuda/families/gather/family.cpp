@@ -1,4 +1,4 @@
-// The kernels that gather: Hopper's for latent attention (MLA), and the portable one for top-k selection.
+// The kernels that gather: Hopper's for latent attention (MLA), and those for top-k selection.
 #include <algorithm>
 #include <vector>
 
@@ -56,10 +56,55 @@ std::optional<Tiles> portable_tiles(const DeviceProgram& program, int warps) {
   return std::nullopt;
 }
 
+void add_hopper_key_major(const DeviceProgram& program, const SharedPlanner& planner, ForwardKernels& kernels) {
+  constexpr int items_bytes = 3 << 10;
+  constexpr int most_held_registers = 192;
+  const Formats& formats = program.formats;
+  if (!program.target.has_hopper_family || formats.dtype == DType::f32) return;
+  const auto has_registers_for = [&](int keys) {
+    return formats.head_dim / 4 + formats.value_dim / 2 + keys * 3 / 4 <= most_held_registers;
+  };
+  const bool is_wide = run_keys_of(planner->selection().value()).value_or(0) > 64 && has_registers_for(128);
+  Tiles tiles{.warps = 8, .rows = 128, .columns = is_wide ? 128 : 64, .stages = 0, .widest = 256, .producer_warps = 4};
+  tiles.cut_values(formats, tiles.widest);
+  if (!has_registers_for(tiles.columns) || !KeyMajor::suits(program, *planner, tiles)) return;
+  const int stage =
+      swizzled_tile_bytes(tiles.columns, formats.head_dim) + swizzled_tile_bytes(tiles.columns, formats.value_dim);
+  for (tiles.stages = 3; tiles.stages > 1; --tiles.stages) {
+    const int bytes = swizzled_tile_bytes(tiles.rows, formats.head_dim) + tiles.stages * stage + items_bytes;
+    if (!tiles.fit(bytes, program.target)) continue;
+    const double operations = 2.0 * tiles.rows * tiles.columns * std::max(formats.head_dim + formats.value_dim, 160);
+    kernels.push_back(
+        std::make_unique<KeyMajor>(program, planner, tiles, 1.1 * schedule::product_microseconds(operations)));
+    return;
+  }
+}
+
 /// Such lists name whole tiles of the kernels that do not gather, and are quickly planned for them.
 bool names_whole_tiles(const schedule::Selection& selection) {
   return run_keys_of(selection).value_or(1) % abi::list_tile_keys == 0 &&
          selection.queries_per_list % abi::list_tile_keys == 0;
+}
+
+/// `member` is the kernel of one warp, whose step takes so long while it has its SM to itself.
+void add_team(const DeviceProgram& program, const SharedPlanner& planner, const Tiles& member, double step,
+              ForwardKernels& kernels) {
+  Tiles tiles = member;
+  tiles.warps = 8;
+  const int result_bytes =
+      (abi::round_up(tiles.value_part, 32) / 2 + 4) * abi::warp_size * static_cast<int>(sizeof(float));
+  if (!planner->selection() || tiles.value_parts > 1 ||
+      !tiles.fit(tiles.warps * std::max(member.shared_bytes, result_bytes), program.target))
+    return;
+  kernels.push_back(std::make_unique<Gathering>(program, planner, tiles,
+                                                Gathering::Design{.title = "portable team",
+                                                                  .include = "gather/team.cuh",
+                                                                  .entry = "team",
+                                                                  .is_persistent = false,
+                                                                  .step_microseconds = step * tiles.warps,
+                                                                  .opening_steps = 2,
+                                                                  .is_invariant_choice = false,
+                                                                  .is_team = true}));
 }
 
 void add_portable(const DeviceProgram& program, const SharedPlanner& planner, bool has_latent,
@@ -81,7 +126,8 @@ void add_portable(const DeviceProgram& program, const SharedPlanner& planner, bo
                                                                     .step_microseconds = step * tiles->resident_blocks,
                                                                     .opening_steps = 2,
                                                                     .is_invariant_choice = warps == 1 && !has_latent}));
-    if (warps > 1 && KeyMajor::suits(program, *planner, *tiles)) {
+    if (warps == 1) add_team(program, planner, *tiles, step, kernels);
+    if (warps > 1 && planner->selection() && KeyMajor::suits(program, *planner, *tiles)) {
       kernels.push_back(std::make_unique<KeyMajor>(program, planner, *tiles, step * tiles->resident_blocks));
     }
   }
@@ -104,19 +150,22 @@ void add_gathering(const DeviceProgram& program, ForwardKernels& kernels) {
                           .opening_steps = 2,
                           .is_invariant_choice = true}));
   }
-  if (planner->selection() && !names_whole_tiles(*planner->selection())) {
+  if (program.formats.has_scaled_rows) {
     add_portable(program, planner, latent.has_value(), kernels);
+  } else if (planner->selection() && !names_whole_tiles(*planner->selection())) {
+    add_portable(program, planner, latent.has_value(), kernels);
+    add_hopper_key_major(program, planner, kernels);
   }
 }
 
 void add_gathering_backward(const DeviceProgram& program, BackwardKernels& kernels) {
   const auto planner = std::make_shared<const ListPlanner>(program);
-  if (kernels.empty() || !planner->selection() || names_whole_tiles(*planner->selection())) return;
-  std::vector<const BackwardKernel*> tiled;
-  for (const auto& kernel : kernels) tiled.push_back(kernel.get());
-  for (const bool is_key_major : {false, true}) {
-    if (const std::optional<Tiles> tiles = ListBackward::tiles_for(program, *planner, is_key_major)) {
-      kernels.push_back(std::make_unique<ListBackward>(program, planner, *tiles, is_key_major, tiled));
+  const std::optional<schedule::Selection>& selection = planner->selection();
+  if (!selection || names_whole_tiles(*selection) || (selection->is_table && !selection->differs_by_query())) return;
+  using Design = ListBackward::Design;
+  for (const Design design : {Design::query_major, Design::key_major, Design::hopper_key_major}) {
+    if (ListBackward::tiles_for(program, *planner, design)) {
+      kernels.push_back(std::make_unique<ListBackward>(program, planner, design));
     }
   }
 }

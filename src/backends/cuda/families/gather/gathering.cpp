@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "abi/scaled_rows.h"
 #include "backends/cuda/families/attention_module.hpp"
 #include "backends/cuda/families/gather/lists_code.hpp"
 #include "backends/cuda/families/operands.hpp"
@@ -60,6 +61,7 @@ int Gathering::row_tiles(const schedule::Part& part) const {
 double Gathering::key_bytes() const {
   const Formats& formats = program_.formats;
   const int columns = formats.head_dim + (design_.is_persistent ? 0 : formats.value_dim);
+  if (formats.has_scaled_rows) return abi::scaled_row::bytes;
   return columns * static_cast<double>(size_of(formats.kv_dtype));
 }
 
@@ -82,6 +84,7 @@ schedule::Estimate Gathering::estimate(const runtime::Problem& problem, const sc
   const Formats& formats = program_.formats;
   const double row_bytes = (formats.head_dim + formats.value_dim) * static_cast<double>(size_of(formats.dtype));
   double items = lists;
+  if (design_.is_team) steps.average = steps.longest = std::ceil(steps.longest / tiles_.warps);
   if (part.split > 1) {
     items = part.split;
     steps.average = steps.longest = lists * (steps.average + design_.opening_steps) / part.split;
@@ -100,6 +103,10 @@ std::optional<schedule::Part> Gathering::propose(const runtime::Problem& problem
   const abi::Batch& batch = problem.batch;
   const std::optional<schedule::Selection>& selection = planner_->selection();
   const std::int64_t runs = planner_->runs_per_list(problem);
+  // Where all queries share a table's row, tiles serve many of them well, however much it chooses.
+  const bool is_optional = !design_.is_persistent && !program_.formats.has_scaled_rows;
+  const bool is_for_decoding = is_optional && selection && selection->is_table && !selection->differs_by_query();
+  if ((is_for_decoding || design_.is_team) && queries.most > abi::max_decode_queries) return std::nullopt;
   if (problem.batch_invariant) {
     const std::optional<int> run_keys = selection ? run_keys_of(*selection) : abi::list_tile_keys;
     if (!design_.is_invariant_choice || !run_keys || runs * *run_keys >= most_counted) return std::nullopt;
@@ -123,12 +130,14 @@ std::optional<schedule::Part> Gathering::propose(const runtime::Problem& problem
   // A batch that is being decoded has sequences of any length, unless lists bound them.
   const bool is_uneven = !selection && queries.most <= abi::max_decode_queries;
   const std::int64_t most_steps = 3 * ceil_div(std::int64_t{batch.kv.max_len} + (1 << 16), tiles_.columns);
-  if (!problem.batch_invariant && planner_->slots_of({problem, part}).count < most_counted / most_steps * 4 &&
+  if (!problem.batch_invariant && !design_.is_team &&
+      planner_->slots_of({problem, part}).count < most_counted / most_steps * 4 &&
       (is_uneven || items < most_dealt_waves * resident_blocks() || schedule::forces_split())) {
     part.split = std::max(resident_blocks() / row_tiles(part), 1);
   }
   if (part.split == 1) part.tile.queries = queries_for(abi::list_tile_keys);
-  if (!planner_->fits({problem, part})) return std::nullopt;
+  if (!planner_->fits({problem, part}) || (is_optional && planner_->may_dwarf_table({problem, part})))
+    return std::nullopt;
   if (problem.batch_invariant) return part;
   part.estimate = estimate(problem, part);
   part.estimate.spared_microseconds = planner_->search_microseconds(problem, extents);

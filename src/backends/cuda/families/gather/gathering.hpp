@@ -22,12 +22,15 @@ class Gathering final : public ForwardKernel {
     int opening_steps;  ///< What starting on a list costs.
     /// Under batch_invariant no cost may decide. Then the one kernel that has this takes all that it can.
     bool is_invariant_choice;
+    bool is_team = false;  ///< Its warps share out the steps of a whole list, for decoding.
   };
 
   Gathering(const DeviceProgram& program, std::shared_ptr<const ListPlanner> planner, const Tiles& tiles,
             const Design& design);
 
   std::optional<schedule::Part> propose(const runtime::Problem& problem, schedule::QueryCounts queries) const override;
+  bool reads_scaled_rows() const override { return true; }
+  bool reads_query_tails() const override { return design_.is_persistent; }
   void add_plan_modules(const schedule::Part* part, ModuleList& modules) const override;
   void add_launch_modules(const schedule::Part* part, ModuleList& modules) const override;
   void reserve_plan(const Assignment& work, Carver& plan) const override;

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "backends/cuda/codegen/program.hpp"
+#include "backends/cuda/driver/gate.hpp"
 
 namespace maskl::cuda {
 namespace {
@@ -24,7 +25,7 @@ Inverter::Inverter(int run_keys)
       kernels_([this] { return source(); },
                [](const Module& module, const Gpu&) {
                  return Kernels{module.kernel("maskl_count_pairs"), module.kernel("maskl_items"),
-                                module.kernel("maskl_place_pairs")};
+                                module.kernel("maskl_place_pairs"), module.kernel("maskl_sort_pairs")};
                }) {}
 
 std::string Inverter::source() const {
@@ -34,7 +35,8 @@ std::string Inverter::source() const {
       emit_entry("maskl_count_pairs", abi::inverting_threads, both, "invert_kernel<false>(plan, inversion)") +
           emit_entry("maskl_items", item_threads, std::span(both).last(1),
                      fmt::format("items_kernel<{}>(inversion)", run_keys_)) +
-          emit_entry("maskl_place_pairs", abi::inverting_threads, both, "invert_kernel<true>(plan, inversion)"));
+          emit_entry("maskl_place_pairs", abi::inverting_threads, both, "invert_kernel<true>(plan, inversion)") +
+          emit_entry("maskl_sort_pairs", item_threads, both, "sort_pairs_kernel(plan, inversion)"));
 }
 
 double Inverter::bins_per_head(const abi::ListPlan& lists, const Shape& shape) const {
@@ -78,13 +80,19 @@ abi::Inversion Inverter::lay_out(const abi::ListPlan& lists, const Shape& shape,
 }
 
 void Inverter::launch(const abi::ListPlan& lists, const abi::Inversion& inversion, CUstream stream) const {
-  const std::size_t words = static_cast<std::size_t>(inversion.bin_count) * sizeof(abi::Bin) / sizeof(abi::i32);
-  check(driver().MemsetD32Async(address_of(inversion.bins), 0, words, stream), "clear a counter");
-  const LaunchShape over_runs{ceil_div(std::int64_t{lists.count} * (lists.room + 1), abi::inverting_threads),
-                              abi::inverting_threads};
+  clear_words(inversion.bins, std::int64_t{inversion.bin_count} * std::int64_t{sizeof(abi::Bin) / sizeof(abi::i32)},
+              stream);
+  const LaunchShape over_runs{
+      ceil_div(std::int64_t{lists.count} * abi::inverting_threads_for(lists.room), abi::inverting_threads),
+      abi::inverting_threads};
   kernels_->count.launch(over_runs, stream, {&lists, &inversion});
   kernels_->items.launch({.threads = item_threads}, stream, {&inversion});
   kernels_->place.launch(over_runs, stream, {&lists, &inversion});
+}
+
+void Inverter::sort(const abi::ListPlan& lists, const abi::Inversion& inversion, CUstream stream) const {
+  constexpr int most_blocks = 4096;
+  kernels_->sort.launch({std::min(inversion.bin_count, most_blocks), item_threads}, stream, {&lists, &inversion});
 }
 
 }  // namespace maskl::cuda

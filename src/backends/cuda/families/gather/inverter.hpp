@@ -30,10 +30,12 @@ class Inverter {
 
   void add_modules(ModuleList& modules) const { modules.push_back(&kernels_); }
   void launch(const abi::ListPlan& lists, const abi::Inversion& inversion, CUstream stream) const;
+  /// Afterwards, for backward to be repeatable. Chunks must be no longer than abi::most_chunk_queries.
+  void sort(const abi::ListPlan& lists, const abi::Inversion& inversion, CUstream stream) const;
 
  private:
   struct Kernels {
-    Kernel count, items, place;
+    Kernel count, items, place, sort;
   };
 
   std::string source() const;

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "backends/cuda/families/gather/inverter.hpp"
 #include "backends/cuda/families/gather/list_planner.hpp"
@@ -14,7 +15,8 @@ class KeyMajor final : public ForwardKernel {
  public:
   static bool suits(const DeviceProgram& program, const ListPlanner& planner, const Tiles& tiles);
 
-  /// The step is one block's, while its SM holds all the blocks that it can.
+  /// Tiles with producer warps are those of Hopper's kernels. The step is one block's, while its SM holds all the
+  /// blocks that it can.
   KeyMajor(const DeviceProgram& program, std::shared_ptr<const ListPlanner> planner, const Tiles& tiles,
            double step_microseconds);
 
@@ -32,9 +34,13 @@ class KeyMajor final : public ForwardKernel {
     Kernel runs, remainders;
   };
 
+  bool is_hopper() const { return tiles_.producer_warps > 0; }
+  std::string entry(const char* name) const;
   std::string source() const;
+  int most_runs() const;
+  abi::ListPlan slots_of(const Assignment& work) const;
   Inverter::Shape shape_of(const schedule::Part& part) const;
-  abi::Partials take_partials(const Assignment& work, Carver& workspace) const;
+  void take_workspace(const Assignment& work, Carver& workspace, abi::KeyMajorArguments& arguments) const;
 
   const DeviceProgram& program_;
   const std::shared_ptr<const ListPlanner> planner_;

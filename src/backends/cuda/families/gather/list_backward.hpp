@@ -1,9 +1,10 @@
 // Backward over a selection's lists. It plans in its workspace, so a forward pass pays nothing for it.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
-#include <vector>
+#include <string>
 
 #include "backends/cuda/families/gather/inverter.hpp"
 #include "backends/cuda/families/gather/list_planner.hpp"
@@ -11,14 +12,15 @@
 
 namespace maskl::cuda {
 
-/// Its sums are added in any order. So a deterministic call goes to the cheapest of the `tiled` kernels, with a plan
-/// that is made on the spot.
+/// Its sums are floats, added in any order. A deterministic call goes to a twin whose sums are exact.
 class ListBackward final : public BackwardKernel {
  public:
-  static std::optional<Tiles> tiles_for(const DeviceProgram& program, const ListPlanner& planner, bool is_key_major);
+  enum class Design : std::uint8_t { query_major, key_major, hopper_key_major };
+  /// Nothing if that design does not suit the program.
+  static std::optional<Tiles> tiles_for(const DeviceProgram& program, const ListPlanner& planner, Design design);
 
-  ListBackward(const DeviceProgram& program, std::shared_ptr<const ListPlanner> planner, const Tiles& tiles,
-               bool is_key_major, std::vector<const BackwardKernel*> tiled);
+  ListBackward(const DeviceProgram& program, std::shared_ptr<const ListPlanner> planner, Design design,
+               bool is_exact = false);
 
   std::optional<schedule::Part> propose(const runtime::Problem& problem, schedule::QueryCounts queries) const override;
   void add_plan_modules(const schedule::Part* /*part*/, ModuleList& /*modules*/) const override {}
@@ -31,7 +33,7 @@ class ListBackward final : public BackwardKernel {
 
  private:
   struct Kernels {
-    Kernel statistics, backward, finish;
+    Kernel statistics, backward, finish, sum_sinks, sort_runs;
     TableKernels score_tables;
     const Gpu* gpu;
   };
@@ -40,27 +42,24 @@ class ListBackward final : public BackwardKernel {
     abi::ListBackwardArguments arguments;
     std::size_t cleared_bytes;  ///< From the tickets on.
   };
-  struct Fallback {
-    const BackwardKernel* kernel;
-    schedule::Part part;
-  };
 
-  const char* entry() const { return inverter_ ? "scatter_rows" : "scatter_keys"; }
+  const char* entry() const;
   std::string source() const;
   Inverter::Shape shape_of(const Assignment& work) const;
+  bool fits(const Assignment& work) const;
   schedule::Estimate estimate(const Assignment& work) const;
+  void choose_passes(const Assignment& work, abi::ListBackwardArguments& arguments) const;
   Workspace lay_out(const Assignment& work, Carver& memory) const;
-  Fallback fallback_for(const Assignment& work) const;
-  void launch_fallback(const Assignment& work, Carver& workspace, const Tensors& tensors,
-                       const Bindings& bindings) const;
+  void differentiate(abi::ListBackwardArguments arguments, const Bindings& bindings) const;
   void finish(const abi::RowSums& sums, const runtime::Rows& tensor, int dim, float factor, CUstream stream) const;
 
   const DeviceProgram& program_;
   const std::shared_ptr<const ListPlanner> planner_;
+  const Design design_;
   const Tiles tiles_;
-  const std::vector<const BackwardKernel*> tiled_;
   const int run_keys_;
-  std::optional<Inverter> inverter_;  ///< If it is key-major.
+  std::optional<Inverter> inverter_;           ///< If it is key-major.
+  std::unique_ptr<const ListBackward> exact_;  ///< Null in the twin itself.
   Deferred<Kernels> kernels_;
 };
 

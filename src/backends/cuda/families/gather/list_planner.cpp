@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <vector>
 
 #include "backends/cuda/codegen/program.hpp"
@@ -35,9 +36,10 @@ ListPlanner::ListPlanner(const DeviceProgram& program)
       selection_(schedule::selection_of(program.optimised.graph, program.optimised.mask)),
       kernels_([this] { return source(); },
                [this](const Module& module, const Gpu&) {
-                 return Kernels{has_counts() ? module.kernel("maskl_count") : Kernel(),
-                                module.kernel("maskl_short_lists"),
-                                selection_ ? module.kernel("maskl_long_lists") : Kernel(), module.kernel("maskl_deal")};
+                 return Kernels{
+                     has_counts() ? module.kernel("maskl_count") : Kernel(),
+                     selection_ ? module.kernel("maskl_tiny_lists") : Kernel(), module.kernel("maskl_short_lists"),
+                     has_long_lists() ? module.kernel("maskl_long_lists") : Kernel(), module.kernel("maskl_deal")};
                }) {
   if (!selection_) return;
   if (const std::optional<std::string> code = emit_lists(*selection_, program.optimised.mask)) {
@@ -62,7 +64,8 @@ std::string ListPlanner::source() const {
                        "count_kernel<Mask>(grid, mask)");
   }
   text += lists_entry("short_lists");
-  if (selection_) text += lists_entry("long_lists");
+  if (selection_) text += lists_entry("tiny_lists");
+  if (has_long_lists()) text += lists_entry("long_lists");
   text += emit_entry("maskl_deal", abi::dealing_threads, std::array<std::string, 2>{"ListPlan plan", "Deal deal"},
                      "deal_kernel(plan, deal)");
   return emit_file(includes, text);
@@ -85,7 +88,7 @@ int ListPlanner::heads_per_list(const abi::Batch& batch) const {
 }
 
 int ListPlanner::queries_per_list(int wanted) const {
-  if (!selection_ || (selection_->row_uses() & ir::uses_q) == 0) return wanted;
+  if (!selection_ || !selection_->differs_by_query()) return wanted;
   auto queries = static_cast<int>(std::min<std::int64_t>(wanted, selection_->queries_per_list));
   while (selection_->queries_per_list % queries != 0) --queries;
   return queries;
@@ -93,14 +96,21 @@ int ListPlanner::queries_per_list(int wanted) const {
 
 std::int64_t ListPlanner::runs_per_list(const runtime::Problem& problem) const {
   if (!selection_) return ceil_div(problem.batch.kv.max_len, abi::list_tile_keys);
+  if (is_table()) return ceil_div(problem.batch.kv.max_len, selection_->constant_size().value()) + 1;
   const auto& lists = std::get<Tensor>(problem.arguments[selection_->parameter]->held);
   return lists.shape[lists.rank - 1];
+}
+
+double ListPlanner::used_runs(const runtime::Problem& problem) const {
+  constexpr double usual_share = 0.125;
+  const auto room = static_cast<double>(runs_per_list(problem));
+  return is_table() ? std::ceil(room * usual_share) : room;
 }
 
 double ListPlanner::listed_keys(const runtime::Problem& problem, const schedule::Extents& extents) const {
   constexpr int usual_run_keys = 16;
   const int run_keys = run_keys_of(selection_.value()).value_or(usual_run_keys);
-  return std::min(static_cast<double>(runs_per_list(problem)) * run_keys, extents.keys);
+  return std::min(used_runs(problem) * run_keys, extents.keys);
 }
 
 double ListPlanner::other_keys() const {
@@ -114,13 +124,14 @@ double ListPlanner::search_microseconds(const runtime::Problem& problem, const s
   if (!selection_) return 0;
   const Planes planes = Planes::of(problem.batch, program_.traits.uses);
   // A list that all queries share is searched once for each key. The bounds decide pairs of whole blocks at once.
-  const double searching_rows = (selection_->row_uses() & ir::uses_q) != 0 ? extents.queries : 1;
+  const double searching_rows = selection_->differs_by_query() ? extents.queries : 1;
   const bool has_blocks =
       std::min<std::int64_t>(selection_->queries_per_list, run_keys_of(*selection_).value_or(1)) >= abi::warp_rows;
   const double tried = has_blocks ? 1.0 / 64 : 1;
   const double pairs =
       std::min<double>(planes.sequences, extents.sequences) * planes.heads * searching_rows * extents.keys;
-  return tried * pairs * static_cast<double>(runs_per_list(problem)) / comparisons_per_microsecond / calls_per_plan;
+  const double comparisons = is_table() ? 1 : static_cast<double>(runs_per_list(problem));
+  return tried * pairs * comparisons / comparisons_per_microsecond / calls_per_plan;
 }
 
 abi::ListPlan ListPlanner::slots_of(const Assignment& work) const {
@@ -155,6 +166,15 @@ bool ListPlanner::fits(const Assignment& work) const {
   return std::max({plan.count, plan.room, plan.batch.kv.max_len}) < most_counted && rows < 8.0 * most_counted;
 }
 
+bool ListPlanner::may_dwarf_table(const Assignment& work) const {
+  constexpr double harmless_entries = 1 << 27;
+  if (!is_table()) return false;
+  const abi::ListPlan plan = slots_of(work);
+  const auto& table = std::get<Tensor>(work.problem.arguments[selection_->parameter]->held);
+  return work.problem.batch_invariant ||
+         1.0 * plan.count * plan.room > std::max(harmless_entries, 2.0 * static_cast<double>(table.elements()));
+}
+
 abi::Plan ListPlanner::lay_out_tiles(const Assignment& work, const MaskTraits& mask, Carver& memory) const {
   const schedule::QueryCounts queries = work.part.queries;
   const int rows = queries.most <= abi::warp_rows ? abi::warp_rows : abi::list_tile_keys;
@@ -164,12 +184,15 @@ abi::Plan ListPlanner::lay_out_tiles(const Assignment& work, const MaskTraits& m
   return tiles;
 }
 
-ListPlanner::Layout ListPlanner::lay_out(const Assignment& work, Carver& memory) const {
+ListPlanner::Layout ListPlanner::lay_out(const Assignment& work, Carver& memory, int most_runs) const {
   Layout layout{};
   abi::ListPlan& lists = layout.lists = slots_of(work);
+  layout.are_tiny = selection_ && lists.max_queries > abi::max_decode_queries &&
+                    lists.room <= (is_table() ? abi::most_flags_by_thread : abi::most_entries_by_thread);
+  lists.room = std::min(lists.room, most_runs);
   lists.lists = memory.take<abi::KeyList>({lists.count});
   lists.runs = memory.take<abi::i32>({lists.count, lists.room});
-  if (selection_) {
+  if (has_long_lists()) {
     lists.table_entries = static_cast<abi::i32>(std::bit_ceil(2 * static_cast<unsigned>(std::max(lists.room, 64))));
     if (lists.table_entries > abi::shared_table_entries) {
       lists.tables = memory.take<abi::SeenRun>({lists.count, lists.table_entries});
@@ -211,7 +234,10 @@ void ListPlanner::launch(const Layout& layout, const Bindings& bindings) const {
   if (remainder_) remainder_->planner->launch(layout.tiles, remainder_words.data(), bindings.stream);
   if (!selection_) program_.planner->launch(layout.tiles, bindings.mask, bindings.stream);
   const std::initializer_list<const void*> arguments{&layout.lists, &layout.tiles, bindings.mask};
-  if (selection_ && layout.lists.room > abi::warp_size) {
+  if (layout.are_tiny) {
+    const std::int64_t blocks = ceil_div(layout.lists.count, abi::listing_threads);
+    kernels_->tiny_lists.launch({blocks, abi::listing_threads}, bindings.stream, arguments);
+  } else if (has_long_lists() && layout.lists.room > abi::warp_size) {
     kernels_->long_lists.launch({layout.lists.count, abi::listing_threads}, bindings.stream, arguments);
   } else {
     const std::int64_t blocks = ceil_div(layout.lists.count, abi::listing_threads / abi::warp_size);

@@ -32,8 +32,13 @@ class ListPlanner {
   int queries_per_list(int wanted) const;
   /// The room for one list's runs.
   std::int64_t runs_per_list(const runtime::Problem& problem) const;
+  /// A guess at how many of them are used.
+  double used_runs(const runtime::Problem& problem) const;
   /// Whether 32 bits can count its rows and keys.
   bool fits(const Assignment& work) const;
+  /// Whether the lists of a table would dwarf it, as when many heads repeat them. Under batch_invariant no shape may
+  /// decide, and any might.
+  bool may_dwarf_table(const Assignment& work) const;
   /// Without any memory.
   abi::ListPlan slots_of(const Assignment& work) const;
   /// A guess at how many keys a selection's list names, and how many more its remainder keeps.
@@ -46,8 +51,10 @@ class ListPlanner {
     abi::ListPlan lists;
     abi::Deal deal;  ///< Its costs are the caller's to set.
     abi::Plan tiles;
+    bool are_tiny;  ///< A thread makes each list.
   };
-  Layout lay_out(const Assignment& work, Carver& memory) const;
+  /// Only a table's lists may be given less room than runs_per_list(), and then they may be abi::spilled.
+  Layout lay_out(const Assignment& work, Carver& memory, int most_runs = abi::position_limit) const;
   void add_modules(ModuleList& modules) const;
   /// Of the layout that this thread made last.
   void launch(const Layout& layout, const Bindings& bindings) const;
@@ -63,9 +70,11 @@ class ListPlanner {
     Deferred<Planner> planner;
   };
   struct Kernels {
-    Kernel count, short_lists, long_lists, deal;
+    Kernel count, tiny_lists, short_lists, long_lists, deal;
   };
 
+  bool is_table() const { return selection_ && selection_->is_table; }
+  bool has_long_lists() const { return selection_ && !is_table(); }
   bool has_counts() const { return selection_ && !program_.mask.program().counts.empty(); }
   std::string source() const;
   abi::Plan lay_out_tiles(const Assignment& work, const MaskTraits& mask, Carver& memory) const;

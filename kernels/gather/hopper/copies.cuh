@@ -1,0 +1,44 @@
+// How one warp gathers rows into a swizzled tile, by cp.async.
+#pragma once
+
+#include "portable/tile.cuh"
+#include "ptx/async.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace maskl::device {
+
+/// Fills 32 rows from `first_row` on, of a tile that has `rows`. The source is as for copy_rows().
+template <class Element, i32 rows, i32 dim, class Source>
+MASKL_INLINE void gather_rows(char* tile, i32 first_row, Source source) {
+  const u32 chunk = lane_index() % lanes_per_row;
+  const u32 column = chunk * (chunk_bytes / sizeof(Element));
+#pragma unroll
+  for (i32 base = 0; base < warp_size; base += warp_size / lanes_per_row) {
+    const SourceRow<Element> from = source(base);
+    char* to = tile + first_row * slab_row_bytes + swizzled<rows>(base + row_of_lane(), chunk);
+#pragma unroll
+    for (i32 slab = 0; slab < slabs_for(dim); ++slab) {
+      const bool is_inside = (slab + 1) * slab_columns <= dim || column + slab * slab_columns < dim;
+      copy_chunk(reinterpret_cast<Element*>(to + slab * rows * slab_row_bytes),
+                 from.data + column + slab * slab_columns, from.exists && is_inside);
+    }
+  }
+}
+
+/// A warp arrives, once for its writes so far and its copies.
+MASKL_INLINE void publish(Barrier& filled) {
+  filled.include_copies();
+  __syncwarp();
+  if (elected()) filled.arrive();
+}
+
+/// No thread may end while its copies run.
+MASKL_INLINE void drain_copies() {
+  commit_copies();
+  wait_for_copies<0>();
+}
+
+/// The next number of a counter that all blocks share. Called by a whole warp.
+MASKL_INLINE u32 draw_ticket(u32* counter) { return uniform(lane_index() == 0 ? atomicAdd(counter, 1U) : 0); }
+
+}  // namespace maskl::device
