@@ -1,54 +1,12 @@
-"""What gpu.py times. Each workload is written twice: as MaskL's text, and as functions for FlexAttention.
-
-The data is synthetic and seeded. Tensors are made on torch's default device.
-"""
+"""gpu.py's workloads of long sequences. The data is synthetic and seeded, and is made on torch's default device."""
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
+from gpu_problem import Flags, Shape, Workload, at_or_before
 from torch import Tensor
-
-MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Shape:
-    batch: int
-    length: int
-    heads: int = 32
-    kv_heads: int = 8
-    dim: int = 128
-    dtype: torch.dtype = torch.bfloat16
-
-
-@dataclass(frozen=True)
-class Flags:
-    """A mask in the terms of kernels that take no function. A window and documents are always causal."""
-
-    causal: bool = True
-    window: int | None = None
-    document_lengths: list[int] | None = None
-
-
-@dataclass(frozen=True)
-class Workload:
-    shape: Shape
-    mask: str | None = None
-    mask_mod: MaskMod | None = None  # none of them reads h
-    score: str | None = None
-    score_mod: ScoreMod | None = None
-    params: dict[str, Any] = field(default_factory=dict)
-    flags: Flags | None = None
-    flex_kernel_options: Any = None
-
-
-def at_or_before(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
-    return kv <= q
 
 
 def log_normal_lengths(tokens: int, median: int, seed: int) -> list[int]:
@@ -67,7 +25,7 @@ def numbered(lengths: list[int]) -> Tensor:
 
 
 def dense(shape: Shape) -> Workload:
-    return Workload(shape, flags=Flags(causal=False))
+    return Workload(shape)
 
 
 def causal(shape: Shape) -> Workload:
@@ -167,30 +125,29 @@ def softcap() -> Workload:
     def capped(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         return 50 * (score / 50).tanh()
 
-    return Workload(Shape(2, 8192), "causal", at_or_before, "50 * tanh(score / 50)", capped)
+    return Workload(Shape(2, 8192), "causal", at_or_before, score="50 * tanh(score / 50)", score_mod=capped)
 
 
 def alibi() -> Workload:
     shape = Shape(2, 8192)
     slope = torch.tensor([2 ** (-8 * (head + 1) / shape.heads) for head in range(shape.heads)])
 
-    def sloped(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+    def sloped(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor, slope: Tensor) -> Tensor:
         return score + slope[h] * (kv - q)
 
-    return Workload(shape, "causal", at_or_before, "score + slope[h] * (kv - q)", sloped, {"slope": slope})
+    text = "score + slope[h] * (kv - q)"
+    return Workload(shape, "causal", at_or_before, score=text, score_mod=sloped, tables={"slope": slope})
 
 
-def relative_bias() -> Workload:
-    bias = torch.randn(16, 257)
-
-    def biased(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+def relative_bias(learned: bool = False) -> Workload:
+    def biased(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor, bias: Tensor) -> Tensor:
         return score + bias[h, torch.clamp(kv - q, -128, 128) + 128]
 
     return Workload(
         Shape(4, 4096, 16, 16, 64),
         score="score + bias[h, clamp(kv - q, -128, 128) + 128]",
         score_mod=biased,
-        params={"bias": bias},
+        tables={"bias": torch.randn(16, 257, requires_grad=learned)},
         # Flex's default forward does not fit in shared memory, and its backward is far faster with one stage.
         flex_kernel_options={"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "bwd_num_stages": 1},
     )
