@@ -1,6 +1,6 @@
 """Times the CPU back end beside PyTorch's scaled_dot_product_attention, on the same threads.
 
-The problem is fp32, 4,096 tokens, 8 heads and dim 64. MaskL's time includes planning. PyTorch gets is_causal for the
+The problem is 4,096 tokens, 8 heads and dim 64. MaskL's time includes planning. PyTorch gets is_causal for the
 causal mask, and for the others a dense mask that is built beforehand. The two take turns, and each figure is the least
 wall time of its rounds.
 """
@@ -17,6 +17,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 TOKENS, HEADS, DIM = 4096, 8, 64
 DOCUMENTS = "causal && doc[q] == doc[kv]"
+IMAGE = "abs(q // 64 - kv // 64) <= 6 && abs(q % 64 - kv % 64) <= 6"
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
 
 def least_ms(calls: list[Callable[[], object]], rounds: int) -> list[float]:
@@ -34,23 +36,25 @@ def document_ids(tokens: int, mean_length: int) -> torch.Tensor:
     return (torch.rand(tokens) < 1 / mean_length).cumsum(0).int()
 
 
-def compare_forward(threads: int, rounds: int) -> None:
-    q, k, v = torch.randn(3, 1, HEADS, TOKENS, DIM)
-    distance = torch.arange(TOKENS)[:, None] - torch.arange(TOKENS)
-    doc = document_ids(TOKENS, 200)
+def compare_forward(dtype: torch.dtype, doc: torch.Tensor, threads: int, rounds: int) -> None:
+    q, k, v = torch.randn(3, 1, HEADS, TOKENS, DIM, dtype=dtype)
+    positions = torch.arange(TOKENS)
+    distance = positions[:, None] - positions
+    in_rows, in_columns = ((axis[:, None] - axis).abs() <= 6 for axis in (positions // 64, positions % 64))
     cases: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
         ("true", {}, {}),
         ("causal", {}, {"is_causal": True}),
         ("window(256)", {}, {"attn_mask": (distance >= 0) & (distance < 256)}),
         (DOCUMENTS, {"doc": doc}, {"attn_mask": (distance >= 0) & (doc[:, None] == doc)}),
+        (IMAGE, {}, {"attn_mask": in_rows & in_columns}),
     ]
-    print(f"{'mask':30} {'MaskL ms':>9} {'PyTorch ms':>11} {'speed-up':>9}")
+    print(f"{dtype!s:60} {'MaskL ms':>9} {'PyTorch ms':>11} {'speed-up':>9}")
     for mask, params, options in cases:
         ours = partial(maskl.compile(mask), q, k, v, params=params, threads=threads)
         theirs = partial(scaled_dot_product_attention, q, k, v, **options)
-        torch.testing.assert_close(ours(), theirs(), atol=1e-5, rtol=1e-5)
+        torch.testing.assert_close(ours(), theirs(), atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
         our_ms, their_ms = least_ms([ours, theirs], rounds)
-        print(f"{mask:30} {our_ms:9.1f} {their_ms:11.1f} {their_ms / our_ms:9.2f}", flush=True)
+        print(f"{mask:60} {our_ms:9.1f} {their_ms:11.1f} {their_ms / our_ms:9.2f}", flush=True)
 
 
 def time_block_mask(threads: int, rounds: int) -> None:
@@ -69,7 +73,9 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     print(f"PyTorch {torch.__version__}, {args.threads} threads")
-    compare_forward(args.threads, args.rounds)
+    doc = document_ids(TOKENS, 200)
+    for dtype in TOLERANCES:
+        compare_forward(dtype, doc, args.threads, args.rounds)
     time_block_mask(args.threads, args.rounds)
 
 

@@ -24,7 +24,11 @@ constexpr std::int64_t most_key_shares = 16;
 class Sum {
  public:
   Sum(const Pass& call, const Rows& target, int dim, float scale)
-      : call_(call), target_(target), dim_(dim), scale_(scale), panels_(static_cast<std::size_t>(tile_rows) * dim) {
+      : call_(call),
+        writer_(call, target, dim),
+        dim_(dim),
+        scale_(scale),
+        panels_(static_cast<std::size_t>(tile_rows) * dim) {
     ones_.fill(1);
   }
 
@@ -46,25 +50,23 @@ class Sum {
     }
   }
 
-  void write(std::int64_t b, std::int64_t head, std::int64_t first_token) const {
+  void write(std::int64_t b, std::int64_t head, std::int64_t start, std::int64_t first) {
+    writer_.find(b, head, start, Tokens::in_order(first, tokens_));
     for (int token = 0; token < tokens_; ++token) {
-      const std::optional<std::int64_t> index = find_row(target_, b, head, first_token + token);
-      if (!index) continue;
-      const float* sums = panels_.get() + start_in_panels(token, dim_);
-      for (int d = 0; d < dim_; ++d) {
-        store_float(target_.data, call_.kernel_key.dtype, *index + d * target_.dim_stride,
-                    sums[d * panel_rows] * scale_);
-      }
+      const int lane = token % panel_rows;
+      if (lane == 0) call_.math.from_panel(panels_.get() + token * dim_, dim_, rows_.get());
+      writer_.write(token, rows_.get() + lane * dim_, scale_);
     }
   }
 
  private:
   const Pass& call_;
-  const Rows& target_;
+  RowWriter writer_;
   int dim_;
   float scale_;
   int tokens_ = 0;
   Buffer panels_;
+  Buffer rows_{static_cast<std::size_t>(panel_rows) * dim_};
   std::array<float, tile_rows> ones_{};
 };
 
@@ -105,7 +107,7 @@ class Sweeper {
       if (tile_.differentiate(keys, mask, share)) dq_.add(tile_.keys(), tile_.d_scores());
     });
     if (listed_) dq_.add(listed_->sweep_row(item, share));
-    dq_.write(at_.b, at_.h, at_.q_start + item.row.row * tile_rows);
+    dq_.write(at_.b, at_.h, at_.q_start, item.row.row * tile_rows);
   }
 
   /// Writes dk and dv for a column of tiles, which every query head of the group adds to.
@@ -128,7 +130,7 @@ class Sweeper {
       dk_.add(listed_sums_->dk(b, kv_head, column * tile_columns));
       dv_.add(listed_sums_->dv(b, kv_head, column * tile_columns));
     }
-    for (const Sum* sum : {&dk_, &dv_}) sum->write(b, kv_head, extent.start + column * tile_columns);
+    for (Sum* sum : {&dk_, &dv_}) sum->write(b, kv_head, extent.start, column * tile_columns);
   }
 
   float sink_gradient(const std::vector<TileRow>& rows, std::int64_t h) {

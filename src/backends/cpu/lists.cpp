@@ -70,7 +70,7 @@ void ListReader::read_group(std::int64_t first, std::int64_t end) {
       default: read_entries(list.length, [&](std::int64_t i) { return list[i].integer; });
     }
   }
-  group_ = {first, count, count <= most_single_rows};
+  group_ = {first, count, count <= most_single_rows ? Method::by_row : method_for_panels(call_)};
 }
 
 void ListReader::read_table(const ir::Row& table) {

@@ -36,9 +36,31 @@ class Labels {
   ir::Interpreter label_;
 };
 
+/// For each slot of a box in Morton order, its place in raster order. A panel of queries is then a small box itself,
+/// which keeps fewer keys than a few whole lines do.
+std::vector<i32> morton_order(const abi::Lattice& lattice) {
+  std::vector<i32> places{0};
+  for (i32 bit = 0; 1 << bit < tile_rows; ++bit) {
+    i32 inner_bits = 0;
+    for (i32 a = abi::lattice_axes - 1; a >= 0; inner_bits += lattice.axes[a--].box_shift) {
+      if (bit >= lattice.axes[a].box_shift) continue;
+      for (std::size_t i = 0, half = places.size(); i < half; ++i)
+        places.push_back(places[i] | 1 << (inner_bits + bit));
+    }
+  }
+  return places;
+}
+
+/// Keys stay in raster order, in which they lie nearer to each other in memory.
 template <class LabelOf>
-void lay_out_boxes(const abi::Lattice& lattice, LabelOf label_of, std::span<i32> tokens) {
-  for (i32 slot = 0; slot < lattice.slots; ++slot) tokens[slot] = abi::contents_of(lattice, slot, false).token;
+void lay_out_boxes(const abi::Lattice& lattice, bool of_queries, LabelOf label_of, std::span<i32> tokens) {
+  const std::vector<i32> places = morton_order(lattice);
+  const auto box = static_cast<i32>(places.size());
+  const i32 in_morton_order = of_queries ? abi::slots_in_boxes(lattice) : 0;
+  for (i32 slot = 0; slot < lattice.slots; ++slot) {
+    const i32 place = slot < in_morton_order ? slot - slot % box + places[slot % box] : slot;
+    tokens[slot] = abi::contents_of(lattice, place, false).token;
+  }
   i32 spare = abi::first_spare_slot(lattice);
   for (i32& token : tokens.first(abi::slots_in_boxes(lattice))) {
     if (token >= 0 && spare < lattice.slots && label_of(token) != 0) tokens[spare++] = std::exchange(token, -1);
@@ -101,7 +123,7 @@ class HostOrderer final : public runtime::Orderer {
     };
     const auto slots = static_cast<std::size_t>(table.lattice.slots);
     const std::span tokens(table.tokens + plane * slots, slots);
-    if (form_.is_lattice) return lay_out_boxes(table.lattice, label_of, tokens);
+    if (form_.is_lattice) return lay_out_boxes(table.lattice, side == 0, label_of, tokens);
     sort_groups(table.lattice.len, label_of, tokens, {table.spare + plane * slots, slots});
   }
 

@@ -76,14 +76,6 @@ void TilePlan::fill(const Code& code, int threads) const {
   classify_tiles(program_, code, batch_, tables_, {tile_rows, tile_columns, threads}, store);
 }
 
-std::int64_t TilePlan::next_tile(TileRow row, std::int64_t h, std::int64_t first, std::int64_t end) const {
-  for (const StoredRun& run : runs_of(row, h)) {
-    if (run.count == 0) break;
-    if (std::int64_t{run.first} + run.count > first) return std::min(std::max<std::int64_t>(run.first, first), end);
-  }
-  return end;
-}
-
 std::vector<std::vector<Run>> TilePlan::transposed(std::int64_t b, std::int64_t h) const {
   const abi::Sequence sequence = abi::sequence_of(batch_, static_cast<abi::i32>(b));
   std::vector<std::vector<Run>> columns(static_cast<std::size_t>(runtime::ceil_div(sequence.kv.len, tile_columns)));

@@ -38,9 +38,6 @@ class TilePlan {
     }
   }
 
-  /// The first column from `first` on whose tile is not empty; else `end`.
-  std::int64_t next_tile(TileRow row, std::int64_t h, std::int64_t first, std::int64_t end) const;
-
   /// For each column of a sequence and head, the runs of rows whose tiles are not empty.
   std::vector<std::vector<Run>> transposed(std::int64_t b, std::int64_t h) const;
 

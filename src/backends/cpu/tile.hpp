@@ -1,4 +1,4 @@
-// What the forward and backward passes share: a tile's operands as f32, and its kept pairs.
+// What the forward and backward passes share: a tile's tokens, and its kept pairs.
 #pragma once
 
 #include <algorithm>
@@ -71,18 +71,33 @@ inline int tokens_in_tile(std::int64_t tile, std::int64_t length) {
   return static_cast<int>(std::min<std::int64_t>(tile_rows, length - tile * tile_rows));
 }
 
+/// Which of the Math's products some queries take.
+enum class Method : std::uint8_t { by_row, by_panel, by_pairs };
+
+/// The one for more than most_single_rows queries.
+Method method_for_panels(const Pass& call);
+
 /// Up to tile_rows neighbours, counted from their sequence's first.
 struct Queries {
   /// A whole row of tiles.
   static Queries of(const Pass& call, std::int64_t row, std::int64_t q_len) {
     const int count = tokens_in_tile(row, q_len);
-    // The two ways round differently, and a row's company depends on how its prompt was cut into chunks.
-    return {row * tile_rows, count, count <= most_single_rows && !call.batch_invariant};
+    // The methods round differently, and a row's company depends on how its prompt was cut into chunks.
+    const bool is_few = count <= most_single_rows && !call.batch_invariant;
+    return {row * tile_rows, count, is_few ? Method::by_row : method_for_panels(call)};
   }
 
-  std::int64_t first;
-  int count;
-  bool by_row;  ///< Which of the Math's products they take.
+  bool by_row() const { return method == Method::by_row; }
+  int panels() const { return panels_of(count); }
+  /// What their products count.
+  int units() const { return by_row() ? count : panels(); }
+  const Products& products(const Math& math) const {
+    return by_row() ? math.by_row : (method == Method::by_pairs ? *math.by_pairs : math.by_panel);
+  }
+
+  std::int64_t first = 0;
+  int count = 0;
+  Method method = Method::by_panel;
 };
 
 /// Which pairs of a tile are kept.
@@ -98,13 +113,13 @@ struct Tokens {
     return in_order(tile * tile_columns, tokens_in_tile(tile, length));
   }
 
-  /// Calls visit(token, place, length) for each run of neighbours from `first` up to `end`. Places count from `first`.
+  /// Calls visit(token, place, length) for each run of neighbours.
   template <class Visit>
-  void for_each_run(int first, int end, Visit visit) const {
-    for (int at = first; at < end;) {
-      int length = are_in_order ? end - at : 1;
-      while (at + length < end && each[at + length] == each[at] + length) ++length;
-      visit(each[at], at - first, length);
+  void for_each_run(Visit visit) const {
+    for (int at = 0; at < count;) {
+      int length = are_in_order ? count : 1;
+      while (at + length < count && each[at + length] == each[at] + length) ++length;
+      visit(each[at], at, length);
       at += length;
     }
   }
@@ -117,39 +132,15 @@ struct Tokens {
 /// Where a token starts in panels of [dim][panel_rows].
 inline int start_in_panels(int token, int dim) { return token / panel_rows * panel_rows * dim + token % panel_rows; }
 
-/// Up to tile_columns tokens of a tensor as f32: in place where they already are, else copies.
-class TokenTile {
- public:
-  TokenTile(const Math& math, const runtime::Rows& rows, DType dtype, int dim, const runtime::PageTable& pages = {});
-
-  /// A key that no row keeps is never read, so stale slots cannot matter. `wanted` is null if all are kept.
-  void load(std::int64_t b, std::int64_t head, std::int64_t start, const Tokens& tokens,
-            const KeepBits* wanted = nullptr);
-
-  Vectors vectors(int first, int count) const { return {each_.data() + first, count, dim_}; }
-  const float* zeros() const { return copies_.get() + tile_columns * dim_; }
-
- private:
-  const Math& math_;
-  const runtime::Rows& rows_;
-  runtime::PageTable pages_;
-  DType dtype_;
-  int dim_;
-  bool in_place_;
-  Buffer copies_;
-  std::array<const float*, tile_columns> each_{};
-};
-
 struct KeptPairs {
-  /// Returns whether any pair is kept.
-  bool find(TileMask mask, const Queries& queries, const Tokens& keys);
+  void find(TileMask mask, const Queries& queries, const Tokens& keys);
+  bool is_empty() const { return by_any_panel == decltype(by_any_panel){}; }
 
   std::array<std::array<KeepBits, tile_columns>, tile_panels> by_panel{};
   std::array<KeepBits, tile_columns> by_any_panel{};
 };
 
-/// Applies the call's dropout, if it has any, to the panel at that row of a sequence, for keys `first` up to `end`.
-void apply_dropout(const Pass& call, const ir::Point& sequence, std::int64_t row, const Tokens& keys, int first,
-                   int end, float* panel);
+/// Applies the call's dropout, if it has any, to the panel at that row of a sequence.
+void apply_dropout(const Pass& call, const ir::Point& sequence, std::int64_t row, const Tokens& keys, float* panel);
 
 }  // namespace maskl::cpu

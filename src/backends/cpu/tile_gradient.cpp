@@ -21,41 +21,46 @@ const ir::Point& TileGradient::point_at(std::int64_t b, std::int64_t h) {
 }
 
 void TileGradient::load_queries(const Queries& group) {
-  first_row_ = group.first;
-  rows_ = group.count;
-  by_row_ = group.by_row;
+  group_ = group;
   factors_ = corrections_.of(at_.b, at_.h, group);
-  const Tokens tokens = Tokens::in_order(first_row_, rows_);
-  for (TokenTile* tile : {&q_, &out_, &d_out_}) tile->load(at_.b, at_.h, at_.q_start, tokens);
-  const Vectors out = out_.vectors(0, rows_);
-  for (int i = 0; i < rows_; ++i) {
-    const std::int64_t row = at_.q_start + first_row_ + i;
+  const Tokens tokens = Tokens::in_order(group.first, group.count);
+  const auto load = [&](TokenReader& reader, StoredRows& stored, float* laid_out) {
+    reader.find(at_.b, at_.h, at_.q_start, tokens, nullptr, stored);
+    const Vectors floats = reader.floats(stored);
+    if (laid_out != nullptr)
+      lay_out(call_.math, group.method, group.method == Method::by_pairs ? reader.pairs(stored) : floats, 0, floats.dim,
+              laid_out);
+    return floats;
+  };
+  queries_ = load(q_reader_, stored_queries_, laid_out_q_.get());
+  d_out_ = load(d_out_reader_, stored_d_out_, laid_out_d_out_.get());
+  StoredRows stored_out;
+  const Vectors out = load(out_reader_, stored_out, nullptr);
+  for (int i = 0; i < group.count; ++i) {
+    const std::int64_t row = at_.q_start + group.first + i;
     lse_[i] = float_in(call_.operands.lse, at_.b, at_.h, row);
-    baselines_[i] = call_.math.dot(out.each[i], d_out().each[i], value_dim_);
+    baselines_[i] = call_.math.dot(out[i], d_out_[i], value_dim_);
     if (gradients_.d_lse.data != nullptr) baselines_[i] -= float_in(gradients_.d_lse, at_.b, at_.h, row);
   }
-  lay_out(queries(), call_.operands.scale, scaled_q_.get());
-  lay_out(d_out(), 1, laid_out_d_out_.get());
 }
 
-void TileGradient::lay_out(Vectors tokens, float scale, float* target) const {
-  const int step = by_row_ ? 1 : panel_rows;
-  for (int token = 0; token < tokens.count; ++token) {
-    float* row = target + (by_row_ ? token * tokens.dim : start_in_panels(token, tokens.dim));
-    for (int d = 0; d < tokens.dim; ++d) row[d * step] = tokens.each[token][d] * scale;
-  }
+Vectors TileGradient::keys() {
+  if (keys_.dim != head_dim_) keys_ = k_reader_.floats(stored_keys_);
+  return keys_;
 }
 
-/// Fills weights_ with the scaled logits, and d_scores_ with the weights' gradients.
+/// Fills weights_ with the scaled logits, to the bit as forward had them, and d_scores_ with the weights' gradients.
 bool TileGradient::multiply(const Tokens& keys, TileMask mask) {
-  keys_ = keys.count;
-  if (!kept_.find(mask, {first_row_, rows_, by_row_}, keys)) return false;
+  kept_.find(mask, group_, keys);
+  if (kept_.is_empty()) return false;
   const std::int64_t kv_head = at_.h / (call_.batch.heads / call_.batch.kv_heads);
-  for (TokenTile* tile : {&k_, &v_}) tile->load(at_.b, kv_head, at_.kv_start, keys, kept_.by_any_panel.data());
-  const Products& products = by_row_ ? call_.math.by_row : call_.math.by_panel;
-  const int units = by_row_ ? rows_ : panels_of(rows_);
-  products.score(k_.vectors(0, keys_), scaled_q_.get(), units, weights_.get());
-  products.score(v_.vectors(0, keys_), laid_out_d_out_.get(), units, d_scores_.get());
+  k_reader_.find(at_.b, kv_head, at_.kv_start, keys, kept_.by_any_panel.data(), stored_keys_);
+  v_reader_.find(at_.b, kv_head, at_.kv_start, keys, kept_.by_any_panel.data(), stored_values_);
+  keys_ = k_reader_.read(stored_keys_, group_.method);
+  const Products& products = group_.products(call_.math);
+  products.score(keys_, laid_out_q_.get(), call_.operands.scale, group_.units(), weights_.get());
+  products.score(v_reader_.read(stored_values_, group_.method), laid_out_d_out_.get(), 1, group_.units(),
+                 d_scores_.get());
   return true;
 }
 
@@ -65,22 +70,23 @@ void TileGradient::weigh(const Tokens& keys, int panel) {
   float* weights = weights_.get() + panel * panel_scores;
   float* d_scores = d_scores_.get() + panel * panel_scores;
   if (DerivativesFunction* const derivatives = call_.code.derivatives) {
-    keys.for_each_run(0, keys_, [&](std::int64_t key, int place, int length) {
+    keys.for_each_run([&](std::int64_t key, int place, int length) {
       // The function writes each read's slopes from the start of its panel.
       const int first = place * panel_rows;
       ReadSlopes* reads = place == 0 ? read_slopes_.data() : run_slopes_.data();
-      derivatives(score_frame_.data(), first_row_ + row, key, length, weights + first, slopes_.get() + first, reads);
+      derivatives(score_frame_.data(), group_.first + row, key, length, weights + first, slopes_.get() + first, reads);
       for (std::size_t read = 0; place != 0 && read < read_slopes_.size(); ++read) {
         std::copy_n(reads[read].elements.begin(), length * panel_rows, read_slopes_[read].elements.begin() + first);
         std::copy_n(reads[read].slopes.begin(), length * panel_rows, read_slopes_[read].slopes.begin() + first);
       }
     });
   }
-  apply_dropout(call_, at_, first_row_ + row, keys, 0, keys_, d_scores);
-  call_.math.softmax_gradient(weights, kept_.by_panel[panel].data(), keys_, &lse_[row], &baselines_[row], d_scores);
+  apply_dropout(call_, at_, group_.first + row, keys, d_scores);
+  call_.math.softmax_gradient(weights, kept_.by_panel[panel].data(), keys_.count, &lse_[row], &baselines_[row],
+                              d_scores);
   if (factors_ == nullptr) return;
-  for (int pair = 0; pair < keys_ * panel_rows; ++pair) {
-    if (row + pair % panel_rows >= rows_) continue;
+  for (int pair = 0; pair < keys_.count * panel_rows; ++pair) {
+    if (row + pair % panel_rows >= group_.count) continue;
     weights[pair] *= factors_[row + pair % panel_rows];
     d_scores[pair] *= factors_[row + pair % panel_rows];
   }
@@ -88,38 +94,37 @@ void TileGradient::weigh(const Tokens& keys, int panel) {
 
 bool TileGradient::differentiate(const Tokens& keys, TileMask mask, std::optional<std::int64_t> share) {
   if (!multiply(keys, mask)) return false;
-  for (int panel = 0; panel < panels_of(rows_); ++panel) {
+  for (int panel = 0; panel < group_.panels(); ++panel) {
     weigh(keys, panel);
     float* d_scores = d_scores_.get() + panel * panel_scores;
-    apply_dropout(call_, at_, first_row_ + panel * panel_rows, keys, 0, keys_, weights_.get() + panel * panel_scores);
-    if (share) sums_.add(*share, d_scores, read_slopes_.data(), keys_);
-    if (call_.code.derivatives != nullptr) call_.math.chain(slopes_.get(), keys_, d_scores);
+    apply_dropout(call_, at_, group_.first + panel * panel_rows, keys, weights_.get() + panel * panel_scores);
+    if (share) sums_.add(*share, d_scores, read_slopes_.data(), keys_.count);
+    if (call_.code.derivatives != nullptr) call_.math.chain(slopes_.get(), keys_.count, d_scores);
   }
   return true;
 }
 
 void TileGradient::add_weights(const Tokens& keys, TileMask mask, double* totals) {
   if (!multiply(keys, mask)) return;
-  for (int panel = 0; panel < panels_of(rows_); ++panel) weigh(keys, panel);
-  for (int row = 0; row < rows_; ++row) {
+  for (int panel = 0; panel < group_.panels(); ++panel) weigh(keys, panel);
+  for (int row = 0; row < group_.count; ++row) {
     const float* weights = weights_.get() + start_in_panels(row, tile_columns);
-    for (int key = 0; key < keys_; ++key) totals[row] += weights[key * panel_rows];
+    for (int key = 0; key < keys_.count; ++key) totals[row] += weights[key * panel_rows];
   }
 }
 
 double TileGradient::sink_gradient(double sink) const {
   double total = 0;
-  for (int i = 0; i < rows_; ++i)
+  for (int i = 0; i < group_.count; ++i)
     total -= std::exp(sink - lse_[i]) * baselines_[i] * (factors_ != nullptr ? factors_[i] : 1);
   return total;
 }
 
 const float* TileGradient::transposed(const Buffer& tile) const {
-  for (int row = 0; row < rows_; ++row) {
-    const float* source = tile.get() + start_in_panels(row, tile_columns);
-    for (int first = 0; first < keys_; first += panel_rows) {
-      float* target = transposed_.get() + start_in_panels(first, tile_rows) + row * panel_rows;
-      for (int lane = 0; lane < panel_rows; ++lane) target[lane] = source[(first + lane) * panel_rows];
+  for (int row = 0; row < group_.count; row += panel_rows) {
+    for (int key = 0; key < keys_.count; key += panel_rows) {
+      call_.math.from_panel(tile.get() + start_in_panels(row, tile_columns) + key * panel_rows, panel_rows,
+                            transposed_.get() + start_in_panels(key, tile_rows) + row * panel_rows);
     }
   }
   return transposed_.get();

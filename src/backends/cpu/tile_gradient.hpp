@@ -8,7 +8,7 @@
 
 #include "backends/cpu/corrections.hpp"
 #include "backends/cpu/parameter_sums.hpp"
-#include "backends/cpu/tile.hpp"
+#include "backends/cpu/token_reader.hpp"
 
 namespace maskl::cpu {
 
@@ -33,7 +33,7 @@ class TileGradient {
   /// The share of the rows in the gradient of their sink, a score whose value is 0.
   double sink_gradient(double sink) const;
 
-  int rows() const { return rows_; }
+  int rows() const { return group_.count; }
   bool is_kept(int key) const { return kept_.by_any_panel[key] != 0; }
   /// With queries across lanes.
   const float* d_scores() const { return d_scores_.get(); }
@@ -41,16 +41,16 @@ class TileGradient {
   const float* transposed_weights() const { return transposed(weights_); }
   const float* transposed_d_scores() const { return transposed(d_scores_); }
 
-  Vectors keys() const { return k_.vectors(0, keys_); }
-  Vectors queries() const { return q_.vectors(0, rows_); }
-  Vectors d_out() const { return d_out_.vectors(0, rows_); }
+  /// Widened when asked for, since the sweep of columns needs them only for the scores.
+  Vectors keys();
+  Vectors queries() const { return queries_; }
+  Vectors d_out() const { return d_out_; }
 
  private:
   static constexpr std::size_t tile_scores = std::size_t{tile_panels} * panel_scores;
 
   bool multiply(const Tokens& keys, TileMask mask);
   void weigh(const Tokens& keys, int panel);
-  void lay_out(Vectors tokens, float scale, float* target) const;
   const float* transposed(const Buffer& tile) const;
 
   const Pass& call_;
@@ -64,18 +64,17 @@ class TileGradient {
   ir::Point at_;
   Frame mask_frame_;
   Frame score_frame_;
-  std::int64_t first_row_ = 0;
-  int rows_ = 0;
-  int keys_ = 0;
-  bool by_row_ = false;
+  Queries group_;
   const float* factors_ = nullptr;
 
-  TokenTile q_{call_.math, call_.operands.q, dtype_, head_dim_};
-  TokenTile k_{call_.math, call_.operands.k, dtype_, head_dim_};
-  TokenTile v_{call_.math, call_.operands.v, dtype_, value_dim_};
-  TokenTile out_{call_.math, call_.operands.out, dtype_, value_dim_};
-  TokenTile d_out_{call_.math, gradients_.d_out, dtype_, value_dim_};
-  Buffer scaled_q_{static_cast<std::size_t>(tile_rows) * head_dim_};
+  TokenReader q_reader_{call_.math, call_.operands.q, dtype_, head_dim_};
+  TokenReader k_reader_{call_.math, call_.operands.k, dtype_, head_dim_};
+  TokenReader v_reader_{call_.math, call_.operands.v, dtype_, value_dim_};
+  TokenReader out_reader_{call_.math, call_.operands.out, dtype_, value_dim_};
+  TokenReader d_out_reader_{call_.math, gradients_.d_out, dtype_, value_dim_};
+  StoredRows stored_queries_, stored_d_out_, stored_keys_, stored_values_;
+  Vectors queries_{}, d_out_{}, keys_{};
+  Buffer laid_out_q_{static_cast<std::size_t>(tile_rows) * head_dim_};
   Buffer laid_out_d_out_{static_cast<std::size_t>(tile_rows) * value_dim_};
   std::array<float, tile_rows> lse_{};
   /// The weighted mean of a row's weights' gradients, less what arrives through its LSE.

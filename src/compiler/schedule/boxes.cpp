@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <functional>
 #include <limits>
 
 namespace maskl::schedule {
@@ -17,6 +18,8 @@ using abi::lattice_axes;
 constexpr std::size_t most_periods = 2 * lattice_axes - 1;
 /// Starting and ending a row of tiles costs as much as so many keys.
 constexpr double keys_of_an_item = 128;
+/// Finding that a panel drops a key costs this share of attending to it.
+constexpr double share_of_finding = 0.15;
 
 std::int64_t ceil_div(std::int64_t count, std::int64_t size) { return (count + size - 1) / size; }
 
@@ -72,6 +75,11 @@ struct Reach {
     const double at_border = static_cast<double>(near - ceil_div(run, box)) / static_cast<double>(all);
     const auto far = static_cast<double>(std::min(others, other_runs + others / box));
     return static_cast<double>(box) * std::min(static_cast<double>(near) - at_border + far, static_cast<double>(all));
+  }
+  /// How many values of the digit so many neighbouring queries keep between them.
+  double kept_by(std::int64_t queries) const {
+    return static_cast<double>(
+        std::min(size, std::max(before + queries + after, run) + others + other_runs * (queries - 1)));
   }
   /// Boxes of keys start where a box of queries' keys do, if it then meets fewer.
   std::int64_t phase_for(std::int64_t box) const {
@@ -144,16 +152,28 @@ class Probe {
   const Grid &queries_, &keys_;
 };
 
-/// In the caller's order, a tile is a box that fills the digits from the innermost.
-double keys_in_order(const Reaches& reaches, int tile) {
+/// The keys that a query pays for, given those in the tiles that it meets and those that its panel keeps.
+double keys_paid_for(const BoxCosts::Tile& tile, double covered, double kept) {
+  return tile.panels == 1 ? covered : kept + share_of_finding * covered;
+}
+
+/// In the caller's order, neighbouring queries are a box that fills the digits from the innermost.
+template <class KeysOf>
+double keys_of_neighbours(const Reaches& reaches, int queries, KeysOf keys_of) {
   double keys = 1;
-  double left = tile;
+  double left = queries;
   for (std::size_t digit = digit_count; digit-- > 0;) {
     const Reach& reach = reaches[digit];
-    keys *= reach.covered_by(std::min(static_cast<std::int64_t>(std::ceil(left)), reach.size));
+    keys *= keys_of(reach, std::min(static_cast<std::int64_t>(std::ceil(left)), reach.size));
     left = std::max(left / static_cast<double>(reach.size), 1.0);
   }
   return keys;
+}
+
+double keys_in_order(const Reaches& reaches, const BoxCosts::Tile& tile) {
+  const auto covered = [](const Reach& reach, std::int64_t box) { return reach.covered_by(box); };
+  return keys_paid_for(tile, keys_of_neighbours(reaches, tile.tokens, covered),
+                       keys_of_neighbours(reaches, tile.tokens / tile.panels, std::mem_fn(&Reach::kept_by)));
 }
 
 /// How one axis is cut.
@@ -164,12 +184,17 @@ struct Cut {
 };
 using Cuts = std::array<Cut, lattice_axes>;
 
-double keys_in_boxes(const Reaches& reaches, const Cuts& cuts) {
-  double keys = 1;
-  for (std::size_t a = 0; a < lattice_axes; ++a)
-    keys *=
+double keys_in_boxes(const Reaches& reaches, const Cuts& cuts, const BoxCosts::Tile& tile) {
+  // A panel is as square as its box allows.
+  Cuts panel = cuts;
+  for (int parts = 1; parts < tile.panels; parts *= 2) --std::ranges::max_element(panel, {}, &Cut::shift)->shift;
+  double covered = 1, kept = 1;
+  for (std::size_t a = 0; a < lattice_axes; ++a) {
+    covered *=
         reaches[2 * a].covered_by(std::int64_t{1} << cuts[a].shift, cuts[a].phase) * reaches[2 * a + 1].covered_by(1);
-  return keys;
+    kept *= reaches[2 * a].kept_by(std::int64_t{1} << panel[a].shift) * reaches[2 * a + 1].kept_by(1);
+  }
+  return keys_paid_for(tile, covered, kept);
 }
 
 /// A box whose lines are short takes longer to fetch.
@@ -256,8 +281,7 @@ class Search {
     }
     plain_microseconds_ = std::numeric_limits<double>::infinity();
     for (const BoxCosts::Tile& tile : costs_.tiles) {
-      const double keys =
-          average([&](const Reaches& reaches) { return keys_in_order(reaches, tile.tokens / tile.panels); });
+      const double keys = average([&](const Reaches& reaches) { return keys_in_order(reaches, tile); });
       plain_microseconds_ = std::min(plain_microseconds_, microseconds(sequence_.q.len, keys, tile));
     }
     for (const BoxCosts::Tile& tile : costs_.tiles) {
@@ -288,7 +312,7 @@ class Search {
   std::optional<Boxes> boxes_for(const BoxCosts::Tile& tile, const Cuts& cuts) const {
     Boxes boxes{.offsets = {sequence_.q.offset, sequence_.kv.offset},
                 .tokens = tile.tokens,
-                .keys_of_a_row = average([&](const Reaches& reaches) { return keys_in_boxes(reaches, cuts); }),
+                .keys_of_a_row = average([&](const Reaches& reaches) { return keys_in_boxes(reaches, cuts, tile); }),
                 .plain_microseconds = plain_microseconds_};
     const std::int64_t queries = lay_out(grids_[0], cuts, false, sequence_.q.len, boxes.sides[0]);
     const std::int64_t keys = lay_out(grids_[1], cuts, true, sequence_.kv.len, boxes.sides[1]);

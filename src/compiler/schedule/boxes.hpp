@@ -19,7 +19,7 @@ struct BoxCosts {
   struct Tile {
     int tokens = 0;
     double pair_microseconds = 0;
-    int panels = 1;  ///< Parts of its rows that each skip the keys at either end that they drop.
+    int panels = 1;  ///< If several, parts of its rows that each skip the keys that they drop.
   };
   std::vector<Tile> tiles;
   int backward_tokens = 0;        ///< Of backward's square tile, if it has one that holds two boxes.

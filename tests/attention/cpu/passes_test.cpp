@@ -1,7 +1,9 @@
 // What is particular to the CPU's plan and passes.
 #include <cfloat>
 #include <cmath>
+#include <numeric>
 
+#include "attention/harness/forced.hpp"
 #include "attention/harness/gradients.hpp"
 #include "support/catch.hpp"
 
@@ -46,10 +48,83 @@ TEST_CASE("split keys give the bits that one thread gives", "[decode][threads]")
   for (const int threads : {2, 5}) CHECK(same_bits(alone, run(arena, attention, in, {.threads = threads})));
 }
 
-TEST_CASE("a batch-invariant row does not depend on how its prompt was cut into chunks") {
+TEST_CASE("threads that take many rows of tiles at a time give the bits of those that take one", "[threads]") {
+  Arena arena;
+  const Attention attention = compile({.mask = "window(9)"});
+  Inputs in = arena.inputs({.q_len = 130, .batch = 4, .heads = 66, .kv_heads = 2, .dim = 8});
+  in.q_offset = 0;
+  in.q_lens = arena.list({130, 0, 3, 70});
+  const Outputs in_turns = run(arena, attention, in, {.threads = 1});
+  CHECK(fault_in(in_turns, attention, in) == no_fault);
+  CHECK(same_bits(in_turns, run(arena, attention, in, {.threads = 8})));
+}
+
+TEST_CASE("heads share the kept pairs of a tile only where the mask ignores them", "[reorder]") {
+  const Forced forced("reorder");
+  const std::string radius = GENERATE("2", "1 + h", "1 + b");
+  const Attention attention = compile({.mask = "abs(q // 19 - kv // 19) <= 2 && abs(q % 19 - kv % 19) <= " + radius});
+  Arena arena;
+  const auto tokens_first = [&] { return arena.normal(DType::bf16, {2, 152, 3, 16}).transposed(1, 2); };
+  const Inputs in{.q = tokens_first(), .k = tokens_first(), .v = tokens_first()};
+  CHECK(fault_in(run(arena, attention, in, {.threads = 1}), attention, in) == no_fault);
+}
+
+TEST_CASE("panels that skip scattered keys see their true positions", "[score][dropout]") {
+  Arena arena;
+  const Attention attention = compile({.mask = "(kv * kv + q // 16) % 5 < 2", .score = "score + bias[kv] * (q % 3)"});
+  Inputs in =
+      arena.inputs({.q_len = GENERATE(1, 3, 90), .kv_len = 150, .dim = 34, .dtype = GENERATE(DType::f32, DType::bf16)});
+  in.q_offset = align_end;
+  in.params = {{"bias", arena.normal(DType::f32, {150})}};
+  in.dropout = 0.25F;
+  in.seed = 3;
+  CHECK(fault_of(arena, attention, in) == no_fault);
+}
+
+TEST_CASE("bf16 gives the same bits however its elements lie", "[dims][backward]") {
   Arena arena;
   const Attention causal = compile({.mask = "causal"});
-  Inputs whole = arena.inputs({.q_len = 100, .kv_len = 2100, .heads = 1, .dim = 24, .dtype = DType::f32});
+  const std::int64_t dim = GENERATE(22, 23);
+  const Inputs contiguous = arena.inputs({.q_len = 100, .dim = dim});
+  const Gradients expected = poisoned_gradients(arena, contiguous);
+  const Outputs outputs = train(arena, causal, contiguous, expected);
+  CHECK(fault_in(outputs, causal, contiguous) == no_fault);
+  CHECK(fault_in(expected, outputs, causal, contiguous) == no_fault);
+  for (const bool is_dim_major : {false, true}) {
+    const auto moved = [&](const Tensor& values) {
+      const Tensor view = is_dim_major ? arena.zeros(DType::bf16, {1, 2, dim, 100}).transposed(2, 3)
+                                       : slice(arena.zeros(DType::bf16, {1, 2, 100, 25}), 3, 1, 1 + dim);
+      copy(values, view);
+      return view;
+    };
+    const Inputs in{.q = moved(contiguous.q), .k = moved(contiguous.k), .v = moved(contiguous.v)};
+    Gradients gradients = poisoned_gradients(arena, in);
+    gradients.d_out = moved(expected.d_out);
+    CHECK(same_bits(train(arena, causal, in, gradients), outputs));
+    CHECK(same_bits(gradients, expected));
+  }
+}
+
+TEST_CASE("backward finds forward's weights, however large the logits are", "[backward]") {
+  Arena arena;
+  const Attention causal = compile({.mask = "causal"});
+  Inputs in = arena.inputs({.q_len = 70, .heads = 1, .dim = 64, .dtype = GENERATE(DType::f32, DType::bf16)});
+  in.scale = 1e9F;
+  const Gradients gradients = poisoned_gradients(arena, in);
+  fill(gradients.d_out, 1);
+  train(arena, causal, in, gradients);
+  // Each row gives all its weight to one key.
+  const std::vector<double> dv = elements_of(select(gradients.dv, 3, 0));
+  CHECK(std::accumulate(dv.begin(), dv.end(), 0.0) == 70);
+}
+
+TEST_CASE("a batch-invariant row does not depend on how its prompt was cut into chunks") {
+  Arena arena;
+  // Under the second, a row's company decides which keys its panel skips, and which tiles.
+  const Attention causal =
+      compile({.mask = GENERATE("causal", "causal && kv % 37 == q % 37 && kv // 64 % 3 != q // 25 % 3")});
+  const DType dtype = GENERATE(DType::f32, DType::bf16);
+  Inputs whole = arena.inputs({.q_len = 100, .kv_len = 2100, .heads = 1, .dim = 24, .dtype = dtype});
   whole.q_offset = align_end;
   const Tensor out = run(arena, causal, whole, {.batch_invariant = true}).out;
   for (const auto& [first, end] : {std::pair{0, 1}, {47, 50}, {30, 100}}) {
@@ -65,11 +140,12 @@ TEST_CASE("NaN or infinity in a key or a value reaches just the rows that keep i
   const std::int64_t rows = GENERATE(1, 3, 16, 150);
   const double poison = GENERATE(NAN, INFINITY);
   const bool by_score = GENERATE(false, true);
-  CAPTURE(rows, poison, by_score);
+  const DType dtype = GENERATE(DType::f32, DType::bf16);
+  CAPTURE(rows, poison, by_score, dtype);
   const Attention attention =
       compile(by_score ? Source{.score = "score + log(float(kv % 7 != q % 7))"} : Source{.mask = "kv % 7 != q % 7"});
   Arena arena;
-  Inputs in = arena.inputs({.q_len = rows, .kv_len = 200, .heads = 1, .dim = 20, .dtype = DType::f32});
+  Inputs in = arena.inputs({.q_len = rows, .kv_len = 200, .heads = 1, .dim = 20, .dtype = dtype});
   in.q_offset = 0;
   const Tensor clean = run(arena, attention, in).out;
   set(in.v, {0, 0, 70, 3}, poison);

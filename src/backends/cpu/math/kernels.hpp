@@ -2,76 +2,24 @@
 // instruction set's code to another.
 #pragma once
 
-#ifdef __F16C__
-#include <immintrin.h>
-#endif
-
+#include "backends/cpu/math/copies.hpp"
 #include "backends/cpu/math/math.hpp"
+#include "backends/cpu/math/multiply.hpp"
 #include "backends/cpu/math/vector.hpp"
-#include "core/floats.hpp"
 
 namespace maskl::cpu {
 namespace {
 
-inline constexpr int vectors_per_panel = panel_rows / width;
-
-/// left x right, for rows `first` to `end` of left and `Panels` panels of right. The sums of a block of `Rows` rows
-/// stay in registers until finish(row, panel, lane, sum) gets them.
-template <int Rows, int Panels, class Left, class Finish>
-inline void multiply(Left left, int first, int end, const float* right, int depth, int right_stride, Finish finish) {
-  constexpr int vectors = Panels * vectors_per_panel;
-  for (; first + Rows <= end; first += Rows) {
-    Floats sums[Rows][vectors] = {};
-#pragma GCC unroll 4
-    for (std::int64_t step = 0; step < depth; ++step) {
-#pragma GCC unroll 16
-      for (int row = 0; row < Rows; ++row) {
-        const Floats factor = splat(left(std::int64_t{first} + row, step));
-#pragma GCC unroll 16
-        for (int v = 0; v < vectors; ++v) {
-          sums[row][v] += factor * load(right + v / vectors_per_panel * right_stride + step * panel_rows +
-                                        v % vectors_per_panel * width);
-        }
-      }
-    }
-#pragma GCC unroll 16
-    for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 16
-      for (int v = 0; v < vectors; ++v)
-        finish(first + row, v / vectors_per_panel, v % vectors_per_panel * width, sums[row][v]);
-    }
-  }
-  if constexpr (Rows > 1)
-    multiply<(Rows > 4 ? 4 : Rows / 2), Panels>(left, first, end, right, depth, right_stride, finish);
-}
-
-template <int Rows, int Panels>
-[[gnu::flatten]] void score_panels(Vectors keys, const float* queries, int panels, float* scores) {
-  const int stride = keys.dim * panel_rows;
-  for (; panels >= Panels; panels -= Panels, queries += Panels * stride, scores += Panels * panel_scores) {
-    multiply<Rows, Panels>([=](std::int64_t key, std::int64_t d) { return keys.each[key][d]; }, 0, keys.count, queries,
-                           keys.dim, stride,
-                           [=](int key, int panel, int lane, Floats sum) {
-                             store(scores + panel * panel_scores + key * panel_rows + lane, sum);
-                           });
-  }
-  if constexpr (Panels > 1) score_panels<8, 1>(keys, queries, panels, scores);
-}
+struct MultiplyAdd {
+  Floats operator()(Floats sum, auto left, Floats right) const { return sum + left * right; }
+};
 
 template <int Rows, int Panels>
 [[gnu::flatten]] void gather_panels(Vectors values, const float* weights, const float* rescale, int panels,
                                     float* out) {
-  const int stride = values.dim * panel_rows;
-  for (; panels >= Panels;
-       panels -= Panels, weights += Panels * panel_scores, rescale += Panels * panel_rows, out += Panels * stride) {
-    multiply<Rows, Panels>([=](std::int64_t d, std::int64_t key) { return values.each[key][d]; }, 0, values.dim,
-                           weights, values.count, panel_scores,
-                           [=](int d, int panel, int lane, Floats sum) {
-                             float* target = out + panel * stride + d * panel_rows + lane;
-                             store(target, load(target) * load(rescale + panel * panel_rows + lane) + sum);
-                           });
-  }
-  if constexpr (Panels > 1) gather_panels<8, 1>(values, weights, rescale, panels, out);
+  const auto value = [=](std::int64_t d, std::int64_t key) -> const float& { return values[key][d]; };
+  add_to_panels<MultiplyAdd, Rows, Panels>(value, values.dim, {weights, values.count, panel_scores}, rescale, panels,
+                                           out, values.dim * panel_rows);
 }
 
 [[gnu::flatten]] inline float dot(const float* x, const float* y, int dim) {
@@ -86,15 +34,15 @@ template <int Rows, int Panels>
 /// Four keys at a time, which share the query's loads and the sums across lanes. A key's place changes no bit.
 /// Here and below, one key's scores are `Step` floats from the next one's.
 template <int Step>
-[[gnu::flatten]] void score_rows(Vectors keys, const float* queries, int rows, float* scores) {
+[[gnu::flatten]] void score_rows(Vectors keys, const float* queries, float scale, int rows, float* scores) {
   constexpr int together = 4;
   const int whole = keys.dim / width * width;
   for (int first = 0; first < keys.count; first += together) {
     const float* each[together];
     if (first + together <= keys.count) {
-      for (int i = 0; i < together; ++i) each[i] = keys.each[first + i];
+      for (int i = 0; i < together; ++i) each[i] = keys[first + i];
     } else {
-      for (int i = 0; i < together; ++i) each[i] = keys.each[first + i < keys.count ? first + i : first];
+      for (int i = 0; i < together; ++i) each[i] = keys[first + i < keys.count ? first + i : first];
     }
     for (int row = 0; row < rows; ++row) {
       const float* query = queries + row * keys.dim;
@@ -105,6 +53,7 @@ template <int Step>
       }
       Quad totals = sums_of(sums[0], sums[1], sums[2], sums[3]);
       for (int d = whole; d < keys.dim; ++d) totals += query[d] * Quad{each[0][d], each[1][d], each[2][d], each[3][d]};
+      totals *= scale;
       if (Step == 1 && first + together <= keys.count) {
         __builtin_memcpy(scores + first, &totals, sizeof totals);
         continue;
@@ -124,46 +73,55 @@ template <int Step>
     for (; d + vectors * width <= values.dim; d += vectors * width) {
       Floats sums[vectors] = {};
       for (int key = 0; key < values.count; ++key) {
-        for (int v = 0; v < vectors; ++v) sums[v] += weights[key * Step] * load(values.each[key] + d + v * width);
+        for (int v = 0; v < vectors; ++v) sums[v] += weights[key * Step] * load(values[key] + d + v * width);
       }
       for (int v = 0; v < vectors; ++v) store(out + d + v * width, load(out + d + v * width) * rescale[row] + sums[v]);
     }
     for (; d < values.dim; ++d) {
       float sum = 0;
-      for (int key = 0; key < values.count; ++key) sum += weights[key * Step] * values.each[key][d];
+      for (int key = 0; key < values.count; ++key) sum += weights[key * Step] * values[key][d];
       out[d] = out[d] * rescale[row] + sum;
     }
   }
 }
 
-inline void drop_masked(float* scores, const KeepBits* keep, int count) {
-  for (int first = 0; first < panel_rows; first += width) {
-    Ints lane_bits{};
-    for (int lane = 0; lane < width; ++lane) lane_bits[lane] = 1 << (first + lane);
-    for (int key = 0; key < count; ++key) {
-      float* score = scores + key * panel_rows + first;
-      store(score, (lane_bits & keep[key]) != 0 ? load(score) : splat(-infinity));
-    }
-  }
+/// The scores of the lanes from `first` on, with -inf for those that do not keep their key.
+inline Floats kept_scores(const float* scores, KeepBits keep, int first) {
+#ifdef __AVX512F__
+  return _mm512_mask_loadu_ps(splat(-infinity), keep >> first, scores);
+#else
+  Ints lane_bits{};
+  for (int lane = 0; lane < width; ++lane) lane_bits[lane] = 1 << (first + lane);
+  return (lane_bits & keep) != 0 ? load(scores) : splat(-infinity);
+#endif
 }
 
-[[gnu::flatten]] inline void softmax(float* scores, const KeepBits* keep, int count, float* top, float* total,
-                                     float* rescale) {
-  if (keep != nullptr) drop_masked(scores, keep, count);
-  float* const end = scores + count * panel_rows;
-  for (int lane = 0; lane < panel_rows; lane += width) {
+/// The greatest of `top` and each score_of(key) that is not NaN. Two chains halve the wait for each comparison.
+template <class ScoreOf>
+inline Floats top_of(Floats top, int count, ScoreOf score_of) {
+  Floats other = top;
+  int key = 0;
+  for (; key + 2 <= count; key += 2) {
+    top = greater_of(score_of(key), top);
+    other = greater_of(score_of(key + 1), other);
+  }
+  return greater_of(other, key < count ? greater_of(score_of(key), top) : top);
+}
+
+template <bool is_masked>
+inline void softmax_of(float* scores, const KeepBits* keep, int count, float* top, float* total, float* rescale) {
+  for (int lane = 0; lane < panel_rows; lane += width, scores += width) {
+    const auto score_of = [&](int key) {
+      return is_masked ? kept_scores(scores + key * panel_rows, keep[key], lane) : load(scores + key * panel_rows);
+    };
     const Floats old_top = load(top + lane);
-    Floats new_top = old_top;
-    for (const float* step = scores; step < end; step += panel_rows) {
-      const Floats score = load(step + lane);
-      new_top = score > new_top ? score : new_top;
-    }
+    const Floats new_top = top_of(old_top, count, score_of);
     // While a row has only seen -inf, any finite base gives it weights of 0.
     const Floats base = new_top == -infinity ? Floats{} : new_top;
     Floats sum{};
-    for (float* step = scores; step < end; step += panel_rows) {
-      const Floats weight = weight_of(load(step + lane) - base);
-      store(step + lane, weight);
+    for (int key = 0; key < count; ++key) {
+      const Floats weight = weight_of(score_of(key) - base);
+      store(scores + key * panel_rows, weight);
       sum += weight;
     }
     const Floats factor = weight_of(old_top - base);
@@ -173,23 +131,26 @@ inline void drop_masked(float* scores, const KeepBits* keep, int count) {
   }
 }
 
-[[gnu::flatten]] inline void attend_row(Vectors keys, Vectors values, const float* query, const KeepBits* keep,
-                                        float* top, float* total, float* out) {
+[[gnu::flatten]] inline void softmax(float* scores, const KeepBits* keep, int count, float* top, float* total,
+                                     float* rescale) {
+  if (keep == nullptr) return softmax_of<false>(scores, keep, count, top, total, rescale);
+  softmax_of<true>(scores, keep, count, top, total, rescale);
+}
+
+[[gnu::flatten]] inline void attend_row(Vectors keys, Vectors values, const float* query, float scale, float* top,
+                                        float* total, float* out) {
   float row[tile_columns];
   for (int key = 0; key < tile_columns; key += width) store(row + key, splat(-infinity));
   // With a constant dim, the query stays in registers.
   if (keys.dim == 64) {
-    score_rows<1>({keys.each, keys.count, 64}, query, 1, row);
+    score_rows<1>({keys.each, keys.count, 64}, query, scale, 1, row);
   } else if (keys.dim == 128) {
-    score_rows<1>({keys.each, keys.count, 128}, query, 1, row);
+    score_rows<1>({keys.each, keys.count, 128}, query, scale, 1, row);
   } else {
-    score_rows<1>(keys, query, 1, row);
-  }
-  if (keep != nullptr) {
-    for (int key = 0; key < keys.count; ++key) row[key] = keep[key] != 0 ? row[key] : -infinity;
+    score_rows<1>(keys, query, scale, 1, row);
   }
   Floats tops = splat(*top);
-  for (int key = 0; key < keys.count; key += width) tops = load(row + key) > tops ? load(row + key) : tops;
+  for (int key = 0; key < keys.count; key += width) tops = greater_of(load(row + key), tops);
   const float new_top = greatest_of(tops);
   const float base = new_top == -infinity ? 0 : new_top;
   Floats sum{};
@@ -204,8 +165,27 @@ inline void drop_masked(float* scores, const KeepBits* keep, int count) {
   gather_rows<1>(values, row, &rescale, 1, out);
 }
 
-inline void locate(const float* first, std::int64_t stride, const std::int32_t* tokens, int count, const float** rows) {
-  for (int i = 0; i < count; ++i) rows[i] = first + tokens[i] * stride;
+inline std::uint64_t places_of_kept(const KeepBits* keep) {
+  std::uint8_t flags[tile_columns];
+  for (int key = 0; key < tile_columns; ++key) flags[key] = keep[key] != 0 ? 1 : 0;
+  std::uint64_t places = 0;
+  for (int key = 0; key < tile_columns; key += 8) {
+    std::uint64_t eight = 0;
+    __builtin_memcpy(&eight, flags + key, sizeof eight);
+    // The product's top byte collects the low bit of each byte.
+    places |= (eight * 0x0102040810204080U >> 56) << key;
+  }
+  return places;
+}
+
+inline void locate(const RowPlaces& places, const std::int32_t* tokens, const KeepBits* wanted, int count,
+                   const void** __restrict rows) {
+  const auto [first, stride, limit, absent] = places;
+  for (int i = 0; i < count; ++i) {
+    const auto token = static_cast<std::uint32_t>(tokens[i]);
+    rows[i] = token < limit ? static_cast<const char*>(first) + token * stride : absent;
+  }
+  for (int i = 0; wanted != nullptr && i < count; ++i) rows[i] = wanted[i] != 0 ? rows[i] : absent;
 }
 
 inline Interval interval_of(const std::int32_t* tokens, int count) {
@@ -235,9 +215,8 @@ inline Interval interval_of(const std::int32_t* tokens, int count) {
 
 [[gnu::flatten]] inline void softmax_gradient(float* scores, const KeepBits* keep, int count, const float* lse,
                                               const float* baselines, float* gradients) {
-  drop_masked(scores, keep, count);
   for (int first = 0; first < count * panel_rows; first += width) {
-    const Floats score = load(scores + first);
+    const Floats score = kept_scores(scores + first, keep[first / panel_rows], first % panel_rows);
     const Floats weight = score == -infinity ? Floats{} : weight_of(score - load(lse + first % panel_rows));
     const Floats gradient = weight * (load(gradients + first) - load(baselines + first % panel_rows));
     store(scores + first, weight);
@@ -249,39 +228,6 @@ inline Interval interval_of(const std::int32_t* tokens, int count) {
   for (int first = 0; first < count * panel_rows; first += width) {
     const Floats gradient = load(gradients + first);
     store(gradients + first, gradient == 0.0F ? gradient : gradient * load(slopes + first));
-  }
-}
-
-template <DType dtype>
-inline void widen_as(const void* data, std::int64_t first, std::int64_t stride, int dim, float* __restrict row) {
-  int d = 0;
-#ifdef __F16C__
-  for (; dtype == DType::f16 && stride == 1 && d + 8 <= dim; d += 8) {
-    const auto* halves = reinterpret_cast<const __m128i_u*>(static_cast<const std::uint16_t*>(data) + first + d);
-    _mm256_storeu_ps(row + d, _mm256_cvtph_ps(_mm_loadu_si128(halves)));
-  }
-#endif
-  if (stride == 1) {
-    for (; d < dim; ++d) row[d] = load_float(data, dtype, first + d);
-  }
-  for (; d < dim; ++d) row[d] = load_float(data, dtype, first + d * stride);
-}
-
-[[gnu::flatten]] inline void widen(const void* data, DType dtype, std::int64_t first, std::int64_t stride, int dim,
-                                   float* row) {
-  switch (dtype) {
-    case DType::f16: return widen_as<DType::f16>(data, first, stride, dim, row);
-    case DType::bf16: return widen_as<DType::bf16>(data, first, stride, dim, row);
-    case DType::e4m3: return widen_as<DType::e4m3>(data, first, stride, dim, row);
-    case DType::e5m2: return widen_as<DType::e5m2>(data, first, stride, dim, row);
-    case DType::f32: return widen_as<DType::f32>(data, first, stride, dim, row);
-    case DType::boolean:
-    case DType::u8:
-    case DType::i8:
-    case DType::i16:
-    case DType::i32:
-    case DType::i64:
-    case DType::f64: __builtin_trap();  // The API refuses them as q, k and v.
   }
 }
 
@@ -302,13 +248,18 @@ inline void widen_as(const void* data, std::int64_t first, std::int64_t stride, 
 template <int Rows, int Panels>
 constexpr Math math_with(const char* name) {
   return {name,
-          {score_panels<Rows, Panels>, gather_panels<Rows, Panels>},
+          {score_panels<MultiplyAdd, Rows, Panels>, gather_panels<Rows, Panels>},
           {score_rows<panel_rows>, gather_rows<panel_rows>},
+          nullptr,
           softmax,
           attend_row,
+          places_of_kept,
           locate,
           interval_of,
           widen,
+          narrow,
+          to_panel,
+          from_panel,
           approximate,
           drop,
           softmax_gradient,

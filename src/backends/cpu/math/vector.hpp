@@ -1,7 +1,12 @@
 // A vector of MASKL_VECTOR_FLOATS floats, and functions of it. Each instruction set compiles its own private copy.
 #pragma once
 
+#if defined(__AVX512F__) || defined(__F16C__)
+#include <immintrin.h>
+#endif
+
 #include <cstdint>
+#include <utility>
 
 #ifndef MASKL_VECTOR_FLOATS
 #define MASKL_VECTOR_FLOATS 4
@@ -27,6 +32,37 @@ inline Floats load(const float* address) {
 inline void store(float* address, Floats value) { __builtin_memcpy(address, &value, sizeof value); }
 
 inline Floats splat(float value) { return value - Floats{}; }
+
+/// y if either is NaN.
+inline Floats greater_of(Floats x, Floats y) {
+#ifdef __AVX512F__
+  return _mm512_maskz_max_ps(0xffff, x, y);
+#else
+  return x > y ? x : y;
+#endif
+}
+
+/// Lanes of x and y by turns, from lane `first` of each.
+template <int first, int... lane>
+inline Floats interleaved(Floats x, Floats y, std::integer_sequence<int, lane...> /*lanes*/) {
+  return __builtin_shufflevector(x, y, (first + lane / 2 + lane % 2 * width)...);
+}
+
+/// Each round moves one bit of a value's vector number into its lane number, and one bit back.
+inline void transpose(Floats (&square)[width]) {
+  constexpr auto lanes = std::make_integer_sequence<int, width>{};
+#pragma GCC unroll 4
+  for (int done = 1; done < width; done *= 2) {
+    Floats next[width];
+#pragma GCC unroll 8
+    for (int i = 0; i < width / 2; ++i) {
+      next[2 * i] = interleaved<0>(square[i], square[i + width / 2], lanes);
+      next[2 * i + 1] = interleaved<width / 2>(square[i], square[i + width / 2], lanes);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < width; ++i) square[i] = next[i];
+  }
+}
 
 using Quad = float __attribute__((vector_size(4 * sizeof(float))));
 
@@ -85,10 +121,15 @@ inline Floats exp2_near_zero(Floats x) {
 
 /// e^x for x <= 0 or NaN. Weights too small to count become 0, which also keeps slow subnormals out of the products.
 inline Floats weight_of(Floats x) {
-  const Floats exponent = x * log2_of_e;
-  const Floats shifted = exponent + rounding_shift;
-  const Floats weight = exp2_near_zero(exponent - (shifted - rounding_shift)) * power_of_two(shifted);
-  return exponent < -100.0F ? Floats{} : weight;
+  constexpr float least = -100 / log2_of_e;
+  const Floats shifted = x * log2_of_e + rounding_shift;
+  const Floats whole = shifted - rounding_shift;
+  const Floats rest = exp2_near_zero(x * log2_of_e - whole);
+#ifdef __AVX512F__
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(least), _CMP_NLT_UQ), rest, whole);
+#else
+  return x < least ? Floats{} : rest * power_of_two(shifted);
+#endif
 }
 
 /// 2^x for any x.
