@@ -85,7 +85,7 @@ template <class Pass>
 MASKL_INLINE void audit_kernel(const AuditArguments& args, const Pass& pass) {
   const Share warp = share_of_grid();
   Share tasks = warp;
-  if (args.repair != nullptr) prefetch_to_l2(args.repair);  // Reading it is all that most calls wait for.
+  if (args.repair != nullptr) prefetch_line(args.repair);  // Reading it is all that most calls wait for.
 #pragma unroll 1
   for (bool acts = false, clears = args.clears_unused, inspects = true;; acts = true) {
     if (clears) clears = visit_unused(args, warp, acts);

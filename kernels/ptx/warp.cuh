@@ -109,8 +109,6 @@ MASKL_INLINE i32 sum_before_thread(i32 mine, i32& carried) {
   return sum_before_warp(__shfl_sync(all_lanes, through_mine, warp_size - 1), carried) + through_mine - mine;
 }
 
-MASKL_INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 /// From sm_90, a kernel that is launched to overlap the previous one can start once that one allows it, and must wait
 /// before it touches what that one writes.
 MASKL_INLINE void let_next_kernel_start() {

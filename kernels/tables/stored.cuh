@@ -36,8 +36,7 @@ class StoredSquare {
   /// Called for one square in each line of L2.
   MASKL_INLINE void prefetch() const {
     const Place<const Entry> from = place_in(table_.data, layout_of(table_));
-    if (from.column_stride == 1 && from.has(lane_.index, 0))
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(from.at(lane_.index, 0)));
+    if (from.column_stride == 1 && from.has(lane_.index, 0)) prefetch_line(from.at(lane_.index, 0));
   }
 
   MASKL_INLINE void finish(const SquareAccumulators& sums, SharedSquare& shared) const {

@@ -116,7 +116,7 @@ class BackwardLoader {
       for (i32 key = 0; key < keys + line_keys - 1; key += line_keys) {
         const auto entries = table.entries(min(key, keys - 1));
         if (table.row(query) < entries.len)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(entries.address + table.row(query) * entries.stride_bytes));
+          prefetch_line(reinterpret_cast<const void*>(entries.address + table.row(query) * entries.stride_bytes));
       }
     }
   }
