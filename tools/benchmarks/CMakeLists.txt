@@ -1,5 +1,5 @@
 add_executable(bench_decode decode.cpp)
 target_include_directories(bench_decode PRIVATE ../examples)
-target_link_libraries(bench_decode PRIVATE maskl)
+target_link_libraries(bench_decode PRIVATE maskl Threads::Threads)
 add_test(NAME bench_decode COMMAND bench_decode)
 set_tests_properties(bench_decode PROPERTIES ENVIRONMENT MASKL_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache)

@@ -6,8 +6,6 @@
 //
 // It fails unless sampled steps match float64, nothing compiles after warm-up, and the GPU's memory in use does not
 // grow, which needs the GPU to itself.
-#include <malloc.h>
-
 #include <array>
 #include <chrono>
 #include <cstdio>
@@ -85,20 +83,15 @@ struct Tally {
   }
 };
 
-/// Only differences between two answers mean anything.
-long bytes_in_use(Device device) {
-  if (device != Device::cpu()) return -static_cast<long>(experimental::free_memory(device));
-  const struct mallinfo2 heap = mallinfo2();
-  return static_cast<long>(heap.uordblks + heap.hblkhd);
-}
-
 bool serve(const maskl::Source& source, const Setting& setting, int steps, Device device) {
   std::printf("%s\n", source.mask.c_str());
   const maskl::Attention attention = maskl::compile(source);
   const maskl::MaskProperties known = maskl::properties_of(attention);
   Engine engine(attention, setting.model, setting.sizes, device);
   const std::int64_t compiled_when_warm = experimental::counters().compilations;
-  std::optional<long> used_when_warm;
+  const bool on_gpu = device != Device::cpu();
+  const auto free_bytes = [&] { return on_gpu ? static_cast<long>(experimental::free_memory(device)) : 0; };
+  long free_when_warm = 0;
   std::array<Tally, Engine::graph_count + 1> tallies;  // each graph's, and last that of the steps with prompts
   bool passed = true;
   {
@@ -115,30 +108,24 @@ bool serve(const maskl::Source& source, const Setting& setting, int steps, Devic
       if (tally.steps++ % (steps / 15 + 1) == 0)
         tally.worst_error = std::max(tally.worst_error, engine.worst_error(tally.checked++));
       // The driver takes some memory of its own when a kernel or a graph first runs.
-      if (tally.steps == 1) used_when_warm = bytes_in_use(device);
+      if (tally.steps == 1) free_when_warm = free_bytes();
     }
     attention.check();
     const Scheduler::Counts& counts = scheduler.counts();
     std::printf("  %d requests served on the %s; %d pages shared, and %d freed behind a window\n", counts.finished,
-                device == Device::cpu() ? "CPU" : "GPU", counts.shared_pages, counts.freed_pages);
+                on_gpu ? "GPU" : "CPU", counts.shared_pages, counts.freed_pages);
     passed = (counts.shared_pages > 0) == scheduler.shares_prefixes() &&
              (counts.freed_pages > 0) == known.window.has_value();
   }
 
   const std::int64_t compilations = experimental::counters().compilations - compiled_when_warm;
-  const long grown = used_when_warm ? bytes_in_use(device) - *used_when_warm : 0;
+  const long grown = free_when_warm - free_bytes();
   passed = tallies.back().report("steps with prompts") && passed;
   for (int graph = 0; graph < Engine::graph_count; ++graph)
     passed = tallies[graph].report("steps from the graph of " + std::to_string(engine.graph_size(graph))) && passed;
-  const bool on_gpu = device != Device::cpu();
-  std::printf("  after warm-up: %ld compilations, %+ld bytes in use %s\n", compilations, grown,
-              on_gpu ? "on the whole GPU" : "on the heap");
-  // The CPU's threads keep buffers for the largest tiles that they have met.
-  const bool memory_is_flat = grown <= 0 || !on_gpu;
-  if (!memory_is_flat) {
-    std::puts("  The GPU's free memory fell. Other processes count too, so this check needs the GPU to itself.");
-  }
-  return passed && compilations == 0 && memory_is_flat;
+  std::printf("  after warm-up: %ld compilations\n", compilations);
+  if (on_gpu) std::printf("  and %+ld bytes in use on the whole GPU, where other processes count too\n", grown);
+  return passed && compilations == 0 && grown <= 0;
 }
 
 bool run(const std::vector<std::string>& arguments) {
