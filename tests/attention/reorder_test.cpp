@@ -273,4 +273,25 @@ TEST_CASE("the spellings of a lattice get one box, and masks that gain nothing n
   }
 }
 
+TEST_CASE("boxes move with shifted windows, which then cost little more than others", "[reorder][explain]") {
+  const Attention windows =
+      compile({.mask = "def window_of(x) = (x + shift) // 8;"
+                       "window_of(q // 128) == window_of(kv // 128) && window_of(q % 128) == window_of(kv % 128)"});
+  const auto microseconds = [&](int shift) {
+    return experimental::explain(windows, shaped(16384, 64, 32, {{"shift", shift}})).parts.front().microseconds;
+  };
+  for (const int shift : {3, 4}) CHECK(microseconds(shift) < 1.3 * microseconds(0));
+}
+
+TEST_CASE("a union of lattices gets boxes that suit all its parts", "[reorder][explain]") {
+  for (const char* mask :
+       {"q // 128 == kv // 128 || q % 128 == kv % 128", "((q ^ kv) & 127) == 0 || q >> 7 == kv >> 7"}) {
+    CAPTURE(mask);
+    CHECK(order_of(compile({.mask = mask}), shaped(16384, 16, 64)) == "in boxes of 8 x 8 in a lattice of 128 x 128");
+  }
+  CHECK(is_reordered(compile({.mask = "causal && (q - kv < 128 || (q - kv) % 128 == 0)"}), shaped(16384, 16, 128)));
+  // A few long rows already fill their tiles.
+  CHECK(!is_reordered(compile({.mask = "q // 1024 == kv // 1024 || (q - kv) % 1024 == 0"}), shaped(16384, 16, 128)));
+}
+
 }  // namespace maskl::test

@@ -81,6 +81,17 @@ struct Reach {
     return static_cast<double>(
         std::min(size, std::max(before + queries + after, run) + others + other_runs * (queries - 1)));
   }
+  /// Whether it keeps blocks, as shifted windows do, that such boxes would fit if they started elsewhere on both sides.
+  bool straddles(std::int64_t box) const {
+    return before % box != 0 && before + after == run && (run % box == 0 || box % run == 0);
+  }
+  /// As seen from a box that starts so much earlier.
+  Reach moved_back(std::int64_t by) const {
+    Reach moved = *this;
+    moved.before = before - by;
+    moved.after = (run - moved.before) % run;
+    return moved;
+  }
   /// Boxes of keys start where a box of queries' keys do, if it then meets fewer.
   std::int64_t phase_for(std::int64_t box) const {
     return covered_by(box, before % box) < covered_by(box) ? before % box : 0;
@@ -179,8 +190,9 @@ double keys_in_order(const Reaches& reaches, const BoxCosts::Tile& tile) {
 /// How one axis is cut.
 struct Cut {
   int shift = 0;
-  std::int64_t phase = 0;     ///< Of the keys.
-  std::int64_t multiple = 1;  ///< Of its number of boxes.
+  std::int64_t phase = 0;      ///< Of the keys.
+  std::int64_t multiple = 1;   ///< Of its number of boxes.
+  bool moves_queries = false;  ///< They have the same phase.
 };
 using Cuts = std::array<Cut, lattice_axes>;
 
@@ -190,9 +202,11 @@ double keys_in_boxes(const Reaches& reaches, const Cuts& cuts, const BoxCosts::T
   for (int parts = 1; parts < tile.panels; parts *= 2) --std::ranges::max_element(panel, {}, &Cut::shift)->shift;
   double covered = 1, kept = 1;
   for (std::size_t a = 0; a < lattice_axes; ++a) {
-    covered *=
-        reaches[2 * a].covered_by(std::int64_t{1} << cuts[a].shift, cuts[a].phase) * reaches[2 * a + 1].covered_by(1);
-    kept *= reaches[2 * a].kept_by(std::int64_t{1} << panel[a].shift) * reaches[2 * a + 1].kept_by(1);
+    const Cut& cut = cuts[a];
+    const Reach reach = cut.moves_queries ? reaches[2 * a].moved_back(cut.phase) : reaches[2 * a];
+    covered *= reach.covered_by(std::int64_t{1} << cut.shift, cut.moves_queries ? 0 : cut.phase) *
+               reaches[2 * a + 1].covered_by(1);
+    kept *= reach.kept_by(std::int64_t{1} << panel[a].shift) * reaches[2 * a + 1].kept_by(1);
   }
   return keys_paid_for(tile, covered, kept);
 }
@@ -213,6 +227,7 @@ Cuts paired(Cuts cuts, const Reaches& reaches, bool is_square) {
   const std::int64_t phase = reach.phase_for(2 * box), rounded = ceil_div(phase, box) * box;
   const double covered = reach.covered_by(box, cut.phase);
   cut.multiple = 2;
+  if (cut.moves_queries) return cuts;
   for (const std::int64_t better : {rounded % (2 * box), phase}) {
     const bool helps = reach.covered_by(2 * box, better) < reach.covered_by(2 * box, cut.phase);
     if (is_square && helps && reach.covered_by(box, better % box) <= covered) cut.phase = better;
@@ -225,8 +240,8 @@ std::int64_t lay_out(const Grid& grid, const Cuts& cuts, bool of_keys, abi::i32 
   std::int64_t tokens = 1;
   std::int64_t slots = 1;
   for (std::size_t a = 0; a < lattice_axes; ++a) {
-    const auto [shift, key_phase, multiple] = cuts[a];
-    const std::int64_t phase = of_keys ? key_phase : 0;
+    const auto [shift, key_phase, multiple, moves_queries] = cuts[a];
+    const std::int64_t phase = of_keys || moves_queries ? key_phase : 0;
     const std::int64_t boxes =
         ceil_div(ceil_div(grid.sides[a], grid.dilations[a]) + phase, multiple << shift) * multiple;
     lattice.axes[a] = {static_cast<abi::i32>(grid.sides[a]), static_cast<abi::i32>(grid.dilations[a]), shift,
@@ -246,7 +261,11 @@ class Search {
         batch_(batch),
         costs_(costs),
         sequence_(abi::sequence_of(batch, 0)),
-        mask_(form.simple.graph, form.shape, arguments) {}
+        mask_(form.simple.graph, form.shape, arguments) {
+    if (form.alternatives.size() < 2) return;
+    for (const ir::Id alternative : form.alternatives)
+      alternatives_.emplace_back(form.simple.graph, alternative, arguments);
+  }
 
   std::optional<Boxes> run() && {
     mask_.run(first_pair(0));
@@ -267,6 +286,12 @@ class Search {
   }
 
  private:
+  /// Of one head.
+  struct Sample {
+    Reaches whole;
+    std::vector<Reaches> alternatives{};
+  };
+
   ir::Point first_pair(std::int64_t h) const {
     const auto [q, kv] = sequence_;
     return {0, h, q.offset, kv.offset, q.offset, kv.offset, 0, 0, q.len, kv.len, batch_.heads, batch_.kv_heads};
@@ -274,10 +299,12 @@ class Search {
 
   void try_grids(const std::array<Grid, 2>& grids) {
     grids_ = grids;
-    samples_ = {Probe(mask_, first_pair(0), grids).reaches()};
-    if ((form_.simple.graph[form_.shape].uses & ir::uses_h) != 0) {
-      for (const int h : {batch_.heads / 2, batch_.heads - 1})
-        samples_.push_back(Probe(mask_, first_pair(h), grids).reaches());
+    samples_.clear();
+    const bool differs_by_head = (form_.simple.graph[form_.shape].uses & ir::uses_h) != 0;
+    for (const int h : differs_by_head ? std::vector{0, batch_.heads / 2, batch_.heads - 1} : std::vector{0}) {
+      Sample& sample = samples_.emplace_back(Sample{.whole = Probe(mask_, first_pair(h), grids).reaches()});
+      for (ir::Interpreter& alternative : alternatives_)
+        sample.alternatives.push_back(Probe(alternative, first_pair(h), grids).reaches());
     }
     plain_microseconds_ = std::numeric_limits<double>::infinity();
     for (const BoxCosts::Tile& tile : costs_.tiles) {
@@ -294,10 +321,15 @@ class Search {
   }
 
   void try_box(const BoxCosts::Tile& tile, Cuts cuts) {
-    const Reaches& reaches = samples_.front();
+    const Reaches& reaches = samples_.front().whole;
     for (unsigned phased = 0; phased < 1U << lattice_axes; ++phased) {
-      for (std::size_t a = 0; a < lattice_axes; ++a)
-        cuts[a].phase = (phased >> a & 1) != 0 ? reaches[2 * a].phase_for(std::int64_t{1} << cuts[a].shift) : 0;
+      for (std::size_t a = 0; a < lattice_axes; ++a) {
+        const Reach& reach = reaches[2 * a];
+        const std::int64_t box = std::int64_t{1} << cuts[a].shift;
+        const bool is_phased = (phased >> a & 1) != 0;
+        cuts[a].moves_queries = is_phased && reach.straddles(box);
+        cuts[a].phase = cuts[a].moves_queries ? reach.before % box : (is_phased ? reach.phase_for(box) : 0);
+      }
       const std::optional<Boxes> boxes = boxes_for(tile, cuts);
       if (!boxes || (best_ && boxes->microseconds >= least_microseconds_)) continue;
       best_ = boxes;
@@ -337,7 +369,12 @@ class Search {
   template <class KeysOf>
   double average(KeysOf keys_of) const {
     double keys = 0;
-    for (const Reaches& reaches : samples_) keys += keys_of(reaches);
+    for (const Sample& sample : samples_) {
+      // A cross is far less than the product of its arms, and two windows that overlap are less than their sum.
+      double sum = sample.alternatives.empty() ? std::numeric_limits<double>::infinity() : 0;
+      for (const Reaches& reaches : sample.alternatives) sum += keys_of(reaches);
+      keys += std::min(keys_of(sample.whole), sum);
+    }
     return keys / static_cast<double>(samples_.size());
   }
 
@@ -351,8 +388,9 @@ class Search {
   const BoxCosts& costs_;
   abi::Sequence sequence_;
   ir::Interpreter mask_;
+  std::vector<ir::Interpreter> alternatives_;
   std::array<Grid, 2> grids_;
-  std::vector<Reaches> samples_;
+  std::vector<Sample> samples_;
   double plain_microseconds_ = 0;
   std::optional<Boxes> best_;
   double least_microseconds_ = 0;

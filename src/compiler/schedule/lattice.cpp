@@ -159,6 +159,22 @@ class ShapeFinder {
   }
 };
 
+/// Spreads the conditions over the choices of those Ors that have remainders.
+std::vector<Expr> alternatives_of(Expr shape) {
+  constexpr std::size_t most = 8;
+  std::vector<Expr> found{shape.builder().boolean(true)};
+  for (const Expr condition : terms_of(shape, Op::And)) {
+    std::vector<Expr> choices = terms_of(condition, Op::Or);
+    if (!takes_remainders(condition) || choices.size() * found.size() > most) choices = {condition};
+    std::vector<Expr> longer;
+    for (const Expr earlier : found) {
+      for (const Expr choice : choices) longer.push_back(earlier && choice);
+    }
+    found = std::move(longer);
+  }
+  return found;
+}
+
 }  // namespace
 
 bool find_lattice(OrderForm& form) {
@@ -168,6 +184,7 @@ bool find_lattice(OrderForm& form) {
   if (!shape || !takes_remainders(*shape)) return false;
   form.is_lattice = true;
   form.shape = shape->id();
+  for (const Expr alternative : alternatives_of(*shape)) form.alternatives.push_back(alternative.id());
   for (const Expr x : post_order(*shape)) {
     if (x.op() == Op::Scalar) form.scalars.push_back(static_cast<std::size_t>(x.imm()));
   }

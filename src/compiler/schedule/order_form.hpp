@@ -17,6 +17,8 @@ struct OrderForm {
   bool is_lattice = false;                 ///< Otherwise it has groups.
   /// A lattice's mask, less its global tokens and its one-sided conditions on tensors. The host can evaluate it.
   ir::Id shape{};
+  /// Masks that add up to `shape`, such as an image's rows and its columns. Each is about a product of its axes.
+  std::vector<ir::Id> alternatives{};
   std::vector<std::size_t> scalars{};  ///< The parameters that `shape` reads.
   /// An Int of a query, and one of a key. In a lattice it is 1 for a global token and else 0. With groups it has
   /// abi::group_label_bits, and the mask keeps only pairs whose labels are equal.
