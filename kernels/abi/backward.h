@@ -48,6 +48,7 @@ struct BackwardArguments {
   DqTurns* dq_turns;  ///< [head][query block]
   /// With more keepers, passes clear a block's sums and turn them into dQ, instead of its first and last key tile.
   i32 most_keepers_by_turns;
+  i32 pass_warps;  ///< That share a block of queries in the passes. A power of two.
   Dropout dropout;
   float scale;
 };

@@ -7,92 +7,119 @@
 
 namespace maskl::device {
 
-/// The block of queries that this thread block works on. Neighbours take the heads of the same tokens.
-MASKL_INLINE QueryBlock my_query_block(const BackwardArguments& args) {
-  return {args, static_cast<i32>(blockIdx.x) % args.batch.heads, static_cast<i32>(blockIdx.x) / args.batch.heads};
-}
+/// A warp's share of a block of queries. Neighbours take the heads of the same tokens.
+struct PassShare {
+  i32 block;
+  i32 warp;  ///< Among those that share it.
+
+  MASKL_INLINE explicit PassShare(const BackwardArguments& args) {
+    const u32 task = blockIdx.x * (backward_pass_threads / warp_size) + warp_index();
+    block = static_cast<i32>(task >> highest_bit(args.pass_warps));
+    warp = static_cast<i32>(task) & (args.pass_warps - 1);
+  }
+  MASKL_INLINE bool exists(const BackwardArguments& args) const {
+    return block < args.batch.heads * args.query_blocks.slots;
+  }
+  MASKL_INLINE QueryBlock open(const BackwardArguments& args) const {
+    return {args, block % args.batch.heads, block / args.batch.heads};
+  }
+  MASKL_INLINE i32 thread() const { return warp * warp_size + lane_index(); }
+};
 
 /// Counts the key tiles that keep a block, and clears what none of them will write.
 template <class Config>
-MASKL_INLINE void prepare_dq(const BackwardArguments& args, const QueryBlock& block) {
+MASKL_INLINE void prepare_dq(const BackwardArguments& args, const QueryBlock& block, PassShare share) {
   using Element = typename Config::Element;
-  __shared__ i32 keepers;
-  if (warp_index() == 0) {
-    const i32 keys = block.sequence.kv.len;
-    const Keepers::Count count = Keepers(args.plan, block.b, block.head, block.index)
-                                     .count(keys > 0 ? ceil_div(keys, args.plan.grid.rows.size) : 0);
-    if (lane_index() == 0) {
-      statistics_of<Config>(args, block.number).keepers = keepers = count.keepers;
-      args.dq_turns[block.number] = {0, 0, count.first};
-    }
+  const i32 keys = block.sequence.kv.len;
+  const Keepers::Count count = Keepers(args.plan, block.b, block.head, block.index)
+                                   .count(keys > 0 ? ceil_div(keys, args.plan.grid.rows.size) : 0);
+  if (share.thread() == 0) {
+    statistics_of<Config>(args, block.number).keepers = count.keepers;
+    args.dq_turns[block.number] = {0, 0, count.first};
   }
-  __syncthreads();
-  const i32 rows = min(block.rows, Config::tile_columns);
-  if (keepers == 0) {
+  const i32 rows = min(block.rows, Config::tile_columns), threads = args.pass_warps * warp_size;
+  if (count.keepers == 0) {
     constexpr i32 row_chunks = chunks_in<Element>(Config::head_dim);
-    for (i32 i = threadIdx.x; i < rows * row_chunks; i += backward_pass_threads) {
+    for (i32 i = share.thread(); i < rows * row_chunks; i += threads) {
       reinterpret_cast<uint4*>(row_of<Element>(args.dq, block.at, i / row_chunks))[i % row_chunks] = uint4{};
     }
-  } else if (keepers > args.most_keepers_by_turns) {
+  } else if (count.keepers > args.most_keepers_by_turns) {
     float4* sums = reinterpret_cast<float4*>(sums_at<Config>(args, block.number, 0, 0));
-    for (i32 i = threadIdx.x; i < round_up(rows, warp_rows) * Config::head_dim / 4; i += backward_pass_threads)
-      sums[i] = float4{};
+    for (i32 i = share.thread(); i < round_up(rows, warp_rows) * Config::head_dim / 4; i += threads) sums[i] = float4{};
   }
 }
+
+/// A warp finds the statistics of as many rows at a time as keep eight loads of each lane in flight.
+template <class Config>
+struct RowStatistician {
+  using Element = typename Config::Element;
+  static constexpr i32 row_chunks = chunks_in<Element>(Config::value_dim);
+  static constexpr i32 row_lanes = row_chunks > 4 ? 8 : 4;
+  static constexpr i32 rounds = row_chunks > 2 * row_lanes ? 1 : (row_chunks > row_lanes ? 2 : 4);
+  static constexpr i32 rows = rounds * warp_size / row_lanes;
+
+  static MASKL_INLINE void write(const BackwardArguments& args, const QueryBlock& block, i32 first_row) {
+    const i32 lane = lane_index() % row_lanes;
+    const auto row_in = [&](i32 round) { return first_row + (round * warp_size + lane_index()) / row_lanes; };
+    // Lane i of those that share a row finishes the row of round i.
+    const i32 row = row_in(lane);
+    const bool is_mine = lane < rounds && row < Config::tile_columns;
+    const float lse = is_mine && row < block.rows ? *row_of<float>(args.results.lse, block.at, row) : -infinity();
+    float deltas[rounds] = {};
+#pragma unroll
+    for (i32 round = 0; round < rounds; ++round) {
+#pragma unroll
+      for (i32 first = 0; first < row_chunks; first += row_lanes) {
+        const auto load = [&](const Strided& tensor) {
+          const Element* from = row_of<Element>(tensor, block.at, min(row_in(round), block.rows - 1));
+          return __ldg(reinterpret_cast<const uint4*>(from) + first + lane);
+        };
+        if (first + lane >= row_chunks) continue;
+        deltas[round] = add_dot<Element>(load(args.results.out), load(args.d_out), deltas[round]);
+      }
+    }
+    float delta = 0;
+#pragma unroll
+    for (i32 round = 0; round < rounds; ++round) {
+#pragma unroll
+      for (i32 step = 1; step < row_lanes; step *= 2) deltas[round] += __shfl_xor_sync(all_lanes, deltas[round], step);
+      if (lane == round) delta = deltas[round];
+    }
+    if (is_mine) store(args, block, row, lse, delta);
+    __syncwarp();
+  }
+
+  static MASKL_INLINE void store(const BackwardArguments& args, const QueryBlock& block, i32 row, float lse,
+                                 float delta) {
+    StatisticsFor<Config>& statistics = statistics_of<Config>(args, block.number);
+    const bool has_weight = lse != -infinity();
+    if (has_weight && args.d_lse.data != nullptr) delta -= *row_of<float>(args.d_lse, block.at, row);
+    statistics.shift[row] = has_weight ? -lse * (Config::has_score ? 1 : log2_e) : -infinity();
+    statistics.delta[row] = has_weight ? delta : 0;
+    if constexpr (Config::has_score) {
+      statistics.residue[row] = 0;
+      if (row == 0) statistics.is_corrected = 0;
+    }
+  }
+};
 
 /// Writes a block's statistics, and prepares its dQ.
 template <class Config>
 MASKL_INLINE void statistics_kernel(const BackwardArguments& args) {
-  using Element = typename Config::Element;
-  constexpr i32 queries = Config::tile_columns;
-  constexpr i32 row_lanes = chunks_in<Element>(Config::value_dim) > 4 ? 8 : 4;
-  constexpr i32 rows_at_once = backward_pass_threads / row_lanes;
-  constexpr i32 rounds = round_up(queries, rows_at_once) / rows_at_once;
+  constexpr i32 rows = RowStatistician<Config>::rows;
   let_next_kernel_start();
-  const QueryBlock block = my_query_block(args);
-  StatisticsFor<Config>& statistics = statistics_of<Config>(args, block.number);
+  const PassShare share(args);
+  if (!share.exists(args)) return;
+  const QueryBlock block = share.open(args);
   if (block.rows <= 0) {
-    if (Config::has_score && threadIdx.x < queries) statistics.shift[threadIdx.x] = -infinity();
+    for (i32 row = share.thread(); Config::has_score && row < Config::tile_columns; row += args.pass_warps * warp_size)
+      statistics_of<Config>(args, block.number).shift[row] = -infinity();
     return;
   }
-  const i32 lane = static_cast<i32>(threadIdx.x % row_lanes);
-  const auto row_in = [](i32 round) { return round * rows_at_once + static_cast<i32>(threadIdx.x / row_lanes); };
-
-  // Lane i of those that share a row finishes the row of round i.
-  const i32 row = row_in(lane);
-  const bool exists = row < min(block.rows, queries);
-  const float lse = exists ? *row_of<float>(args.results.lse, block.at, row) : -infinity();
-  float deltas[rounds] = {};
-#pragma unroll
-  for (i32 round = 0; round < rounds; ++round) {
-#pragma unroll
-    for (i32 first = 0; first < chunks_in<Element>(Config::value_dim); first += row_lanes) {
-      const auto load = [&](const Strided& tensor) {
-        const Element* row = row_of<Element>(tensor, block.at, min(row_in(round), block.rows - 1));
-        return __ldg(reinterpret_cast<const uint4*>(row) + first + lane);
-      };
-      if (first + lane >= chunks_in<Element>(Config::value_dim)) continue;
-      deltas[round] = add_dot<Element>(load(args.results.out), load(args.d_out), deltas[round]);
-    }
-  }
-  prepare_dq<Config>(args, block);
-
-  float delta = 0;
-#pragma unroll
-  for (i32 round = 0; round < rounds; ++round) {
-#pragma unroll
-    for (i32 step = 1; step < row_lanes; step *= 2) deltas[round] += __shfl_xor_sync(all_lanes, deltas[round], step);
-    if (lane == round) delta = deltas[round];
-  }
-  if (row >= queries) return;
-  const bool has_weight = lse != -infinity();
-  if (has_weight && args.d_lse.data != nullptr) delta -= *row_of<float>(args.d_lse, block.at, row);
-  statistics.shift[row] = has_weight ? -lse * (Config::has_score ? 1 : log2_e) : -infinity();
-  statistics.delta[row] = has_weight ? delta : 0;
-  if constexpr (Config::has_score) {
-    statistics.residue[row] = 0;
-    if (row == 0) statistics.is_corrected = 0;
-  }
+#pragma unroll 1
+  for (i32 first = share.warp * rows; first < Config::tile_columns; first += args.pass_warps * rows)
+    RowStatistician<Config>::write(args, block, first);
+  prepare_dq<Config>(args, block, share);
 }
 
 /// Turns a block's sums into dQ. A thread takes two rows of a unit at a time.
@@ -100,10 +127,12 @@ template <class Config>
 MASKL_INLINE void finish_dq_kernel(const BackwardArguments& args) {
   using Element = typename Config::Element;
   constexpr i32 row_units = Config::head_dim / unit_columns;
-  const QueryBlock block = my_query_block(args);
+  const PassShare share(args);
+  if (!share.exists(args)) return;
+  const QueryBlock block = share.open(args);
   if (block.rows <= 0 || statistics_of<Config>(args, block.number).keepers <= args.most_keepers_by_turns) return;
 #pragma unroll 2
-  for (i32 task = threadIdx.x; task < Config::tile_columns / 2 * row_units; task += backward_pass_threads) {
+  for (i32 task = share.thread(); task < Config::tile_columns / 2 * row_units; task += args.pass_warps * warp_size) {
     const i32 column = task % row_units * unit_columns;
     const i32 row_in_unit = task / row_units % 8;
     const i32 first_row = task / row_units / 8 * warp_rows;

@@ -29,6 +29,18 @@ std::int64_t key_chunks_of(const abi::Batch& batch, const Formats& formats) {
   return outers_of(batch) * batch.kv_heads * key_rows_of(batch) * (row_bytes / 16);
 }
 
+/// For each block of queries, whose output has so many bytes. No more than fill the GPU a few times over, since each
+/// must find its block, even one that has nothing to do.
+int pass_warps_for(std::int64_t query_blocks, std::size_t block_bytes, const Target& target) {
+  constexpr std::int64_t warps_for_an_sm = 200;
+  constexpr std::size_t least_bytes = 2048;
+  int warps = 1;
+  while (warps < abi::backward_pass_threads / abi::warp_size && least_bytes * warps < block_bytes &&
+         query_blocks * warps < warps_for_an_sm * target.multiprocessors)
+    warps *= 2;
+  return warps;
+}
+
 bool reads_by_token(const ProgramData& score) {
   const ir::Graph& graph = score.graph();
   return std::ranges::any_of(graph.post_order(score.roots()), [&](ir::Id id) {
@@ -353,16 +365,19 @@ void TiledBackward::launch_passes_and_kernel(const Main& main, abi::BackwardArgu
   constexpr int threads = abi::backward_pass_threads;
   const abi::Batch& batch = arguments.batch;
   CUstream stream = bindings.stream;
-  const LaunchShape query_blocks{std::int64_t{batch.heads} * arguments.query_blocks.slots, threads};
-  if (arguments.work.items == 0) return passes_->statistics.launch(query_blocks, stream, {&arguments});
+  const std::int64_t query_blocks = std::int64_t{batch.heads} * arguments.query_blocks.slots;
+  arguments.pass_warps = pass_warps_for(
+      query_blocks, size_of(program_.formats.dtype) * program_.formats.value_dim * tiles_.columns, program_.target);
+  const LaunchShape pass{ceil_div(query_blocks * arguments.pass_warps, threads / abi::warp_size), threads};
+  if (arguments.work.items == 0) return passes_->statistics.launch(pass, stream, {&arguments});
 
   complete(arguments, tensors);
   std::int64_t blocks = std::int64_t{arguments.work.items} * arguments.query_parts;
-  if (description_.key_sweeps > 0) blocks = blocks * description_.key_sweeps + query_blocks.blocks;
+  if (description_.key_sweeps > 0) blocks = blocks * description_.key_sweeps + query_blocks;
   if (is_persistent()) blocks = std::min<std::int64_t>(blocks, multiprocessors_for(gpu_of(program_.device), stream));
   main.score_tables.launch(batch, bindings.score, stream);
   if (is_persistent() || arguments.work.keeps_order) bindings.counter.prepare(stream);
-  passes_->statistics.launch(query_blocks, stream, {&arguments});
+  passes_->statistics.launch(pass, stream, {&arguments});
   const std::initializer_list<const void*> with_programs{&arguments, bindings.mask, bindings.score};
   if (has_score()) main.residues.launch({2 * program_.target.multiprocessors, threads, 1, true}, stream, with_programs);
   main.backward.launch({blocks, tiles_.threads(), 1, true}, stream, with_programs);
@@ -371,7 +386,7 @@ void TiledBackward::launch_passes_and_kernel(const Main& main, abi::BackwardArgu
                               {&arguments});
   }
   if (ceil_div(batch.kv.max_len, tiles_.rows) > arguments.most_keepers_by_turns)
-    passes_->finish_dq.launch(query_blocks, stream, {&arguments});
+    passes_->finish_dq.launch(pass, stream, {&arguments});
 }
 
 void TiledBackward::clear_unused(const abi::BackwardArguments& arguments, const runtime::Operands& operands,
