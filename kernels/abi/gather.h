@@ -18,6 +18,8 @@ constexpr i32 spilled = -1;
 /// In place of the first key of a run that was dropped, in a plan that keeps places.
 constexpr i32 no_run = -position_limit;
 constexpr i32 listing_threads = 256;
+/// In a block that makes one list, at a time.
+constexpr i32 entries_of_a_thread = shared_table_entries / 2 / listing_threads;
 /// A block sorts a list of up to so many runs.
 constexpr i32 most_sorted_runs = 4096;
 constexpr i32 dealing_threads = 1024;

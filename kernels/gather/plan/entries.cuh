@@ -82,13 +82,14 @@ class Entries {
 
   /// The table has linear probing. Each warp takes consecutive entries, so that its writes are consecutive too.
   MASKL_INLINE void list_by_block(SeenRun* table) {
-    constexpr i32 rounds = shared_table_entries / 2 / listing_threads;
+    constexpr i32 rounds = entries_of_a_thread;
+    const i32 threads = static_cast<i32>(blockDim.x);
     __shared__ i32 warp_totals[listing_warps];
-    for (i32 i = threadIdx.x; i < plan_.table_entries; i += listing_threads) table[i] = {vacant, vacant};
+    for (i32 i = threadIdx.x; i < plan_.table_entries; i += threads) table[i] = {vacant, vacant};
     const i32 warp = warp_index();
 #pragma unroll 1
-    for (i32 base = 0; base < count_; base += rounds * listing_threads) {
-      const i32 used_rounds = min(ceil_div(count_ - base, listing_threads), rounds);
+    for (i32 base = 0; base < count_; base += rounds * threads) {
+      const i32 used_rounds = min(ceil_div(count_ - base, threads), rounds);
       const auto index_in = [&](i32 round) {
         return round < used_rounds ? base + (warp * used_rounds + round) * warp_size + lane_index() : count_;
       };
@@ -113,8 +114,7 @@ class Entries {
       if (lane_index() == 0) warp_totals[warp] = total;
       __syncthreads();
       i32 written = list_.runs;
-#pragma unroll
-      for (i32 other = 0; other < listing_warps; ++other) {
+      for (i32 other = 0; other < threads / warp_size; ++other) {
         if (other < warp) written += warp_totals[other];
         list_.runs += warp_totals[other];
       }

@@ -5,6 +5,7 @@
 #include "gather/plan/slots.cuh"
 #include "gather/plan/tiles.cuh"
 #include "gather/tile_lists.cuh"
+#include "ptx/shared_memory.cuh"
 
 namespace maskl::device {
 
@@ -67,10 +68,10 @@ MASKL_INLINE void short_lists_kernel(const ListPlan& plan, const Plan& tiles, co
   close_list<Lists>(plan, tiles, id, list, chosen);
 }
 
-/// A block for each of a selection's lists.
+/// A block for each of a selection's lists, with as many threads and as much shared memory as its length needs.
 template <class Lists>
 MASKL_INLINE void long_lists_kernel(const ListPlan& plan, const Plan& tiles, const typename Lists::Data& data) {
-  __shared__ SeenRun table[shared_table_entries];
+  SeenRun* const table = &dynamic_shared<SeenRun, sizeof(SeenRun)>();
   let_next_kernel_start();
   const i32 id = static_cast<i32>(blockIdx.x);
   KeyList list = open_shared_list<Lists>(plan, data, id);

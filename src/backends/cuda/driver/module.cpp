@@ -22,7 +22,7 @@ void Kernel::launch(const LaunchShape& shape, CUstream stream, std::initializer_
   config.gridDimY = shape.blocks_y;
   config.blockDimX = shape.threads;
   config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
-  config.sharedMemBytes = shared_bytes_;
+  config.sharedMemBytes = shared_bytes_ + shape.more_shared_bytes;
   config.hStream = stream;
   config.attrs = &overlap;
   config.numAttrs = (take_overlap() || shape.overlaps_previous) && library_->gpu().capability >= 90 ? 1 : 0;

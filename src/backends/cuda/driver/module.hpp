@@ -20,6 +20,7 @@ struct LaunchShape {
   /// From sm_90, the kernel may start before the one queued ahead of it ends, and calls wait_for_previous_kernel()
   /// itself.
   bool overlaps_previous = false;
+  int more_shared_bytes = 0;  ///< Than the kernel's own, up to 48 KiB in all.
 };
 
 class Kernel {

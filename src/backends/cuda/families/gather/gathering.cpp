@@ -129,10 +129,15 @@ std::optional<schedule::Part> Gathering::propose(const runtime::Problem& problem
       extents.sequences * std::ceil(extents.queries / part.tile.queries) * batch.heads / heads * row_tiles(part);
   // A batch that is being decoded has sequences of any length, unless lists bound them.
   const bool is_uneven = !selection && queries.most <= abi::max_decode_queries;
+  // Evening out the last wave gains at most one list's time, and dealing and combining take some too.
+  constexpr double least_dealt_microseconds = 20;
+  const bool are_brief =
+      items >= resident_blocks() &&
+      steps_per_list(problem, extents).longest * design_.step_microseconds < least_dealt_microseconds;
   const std::int64_t most_steps = 3 * ceil_div(std::int64_t{batch.kv.max_len} + (1 << 16), tiles_.columns);
   if (!problem.batch_invariant && !design_.is_team &&
       planner_->slots_of({problem, part}).count < most_counted / most_steps * 4 &&
-      (is_uneven || items < most_dealt_waves * resident_blocks() || schedule::forces_split())) {
+      (is_uneven || (items < most_dealt_waves * resident_blocks() && !are_brief) || schedule::forces_split())) {
     part.split = std::max(resident_blocks() / row_tiles(part), 1);
   }
   if (part.split == 1) part.tile.queries = queries_for(abi::list_tile_keys);

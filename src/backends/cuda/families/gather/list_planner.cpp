@@ -238,7 +238,12 @@ void ListPlanner::launch(const Layout& layout, const Bindings& bindings) const {
     const std::int64_t blocks = ceil_div(layout.lists.count, abi::listing_threads);
     kernels_->tiny_lists.launch({blocks, abi::listing_threads}, bindings.stream, arguments);
   } else if (has_long_lists() && layout.lists.room > abi::warp_size) {
-    kernels_->long_lists.launch({layout.lists.count, abi::listing_threads}, bindings.stream, arguments);
+    const int entries = layout.lists.table_entries;
+    kernels_->long_lists.launch(
+        {.blocks = layout.lists.count,
+         .threads = std::clamp(entries / 2 / abi::entries_of_a_thread, abi::warp_size, abi::listing_threads),
+         .more_shared_bytes = entries > abi::shared_table_entries ? 0 : entries * int{sizeof(abi::SeenRun)}},
+        bindings.stream, arguments);
   } else {
     const std::int64_t blocks = ceil_div(layout.lists.count, abi::listing_threads / abi::warp_size);
     kernels_->short_lists.launch({blocks, abi::listing_threads}, bindings.stream, arguments);
