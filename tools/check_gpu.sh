@@ -14,8 +14,8 @@ declare -A prefixes=(
   [kib_99]="MASKL_KERNEL_FAMILY=sm_80 MASKL_SHARED_KIB=99"
   [sm_75]="MASKL_KERNEL_FAMILY=sm_75 MASKL_SHARED_KIB=64"
   [memcheck]="compute-sanitizer --error-exitcode 1 --tool memcheck"
-  [racecheck]="compute-sanitizer --error-exitcode 1 --tool racecheck"
-  [synccheck]="compute-sanitizer --error-exitcode 1 --tool synccheck"
+  [racecheck]="MASKL_SANITIZER=1 compute-sanitizer --error-exitcode 1 --tool racecheck"
+  [synccheck]="MASKL_SANITIZER=1 compute-sanitizer --error-exitcode 1 --tool synccheck"
 )
 
 # run_test PREFIX NAME: a wrong barrier hangs a kernel, so there is a time limit.
@@ -25,7 +25,7 @@ run_test() {
   if output=$(timeout "${MASKL_TEST_SECONDS:-300}" env "${prefix[@]}" "$tests" --warn NoTests "${2//,/\\,}" 2>&1); then
     printf 'passed in %3d s: %s %s\n' $((SECONDS - began)) "$1" "$2"
   else
-    printf 'FAILED with status %s: %s %s\n%s\n' $? "$1" "$2" "$(tail -n 60 <<<"$output")"
+    printf 'FAILED with status %s: %s %s\n%s\n' $? "$1" "$2" "$(grep -v 'Host Frame' <<<"$output" | sed -n '1,80p')"
     return 1
   fi
 }

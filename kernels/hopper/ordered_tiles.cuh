@@ -141,10 +141,7 @@ struct OrderedRows {
 /// Makes the loader's arrival. `done` then completes its phase when the tiles have landed, and `more_bytes` of another
 /// copy.
 MASKL_INLINE void finish_ordered(bool gathers, Barrier& done, u32 more_bytes = 0) {
-  if (gathers) {
-    done.include_copies();
-    __syncwarp();
-  }
+  if (gathers) return done.arrive_after_copies(more_bytes);
   if (elected()) done.arrive_expecting(more_bytes);
 }
 

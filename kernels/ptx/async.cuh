@@ -1,30 +1,73 @@
 // Hopper's barriers, TMA, and register hand-over between warpgroups.
 #pragma once
 
-#include "ptx/shared_memory.cuh"
+#include "ptx/cp_async.cuh"
 
 namespace maskl::device {
+
+/// compute-sanitizer takes cp.async's wait on a barrier for an arrival, and does not see that one lane can arrive for
+/// its whole warp. With MASKL_SANITIZER=1, the same barriers are passed in slower ways that it follows.
+#ifdef MASKL_SANITIZER
+constexpr bool is_sanitized = true;
+#else
+constexpr bool is_sanitized = false;
+#endif
+
+/// Orders this thread's ordinary accesses to shared memory before later ones by TMA or the tensor cores.
+MASKL_INLINE void fence_for_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// True in one lane of a converged warp.
+MASKL_INLINE bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen != 0;
+}
 
 struct Barrier {
   u64 state;
 
   MASKL_INLINE void init(i32 arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals * (is_sanitized ? warp_size : 1))
+                 : "memory");
   }
+  /// Called by one lane.
   MASKL_INLINE void arrive() {
+    if constexpr (is_sanitized) return arrive_times(warp_size);
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  /// One arrival, after all that the warp's lanes have read and written. It takes no branch.
+  MASKL_INLINE void arrive_as_warp(bool does = true) {
+    __syncwarp();  // elect.sync orders no other lane's accesses before the arrival.
+    if (is_sanitized && does) arrive_times(1);
+    if (!is_sanitized && (elected() & does)) arrive();
   }
   MASKL_INLINE void expect(u32 bytes) {
     asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
   MASKL_INLINE void arrive_expecting(u32 bytes) {
+    if constexpr (is_sanitized) {
+      expect(bytes);
+      return arrive();
+    }
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
-  /// The current phase also waits for this thread's earlier cp.async copies.
-  MASKL_INLINE void include_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  /// As arrive_as_warp(). The current phase also waits for the lanes' earlier cp.async copies.
+  MASKL_INLINE void arrive_after_copies() {
+    include_copies();
+    arrive_as_warp();
+  }
+  MASKL_INLINE void arrive_after_copies(u32 expected_bytes) {
+    if constexpr (is_sanitized) {
+      if (elected()) expect(expected_bytes);
+      arrive_after_copies();
+    } else {
+      include_copies();
+      __syncwarp();
+      if (elected()) arrive_expecting(expected_bytes);
+    }
   }
   /// Until the phase of this parity is complete. On a new barrier, parity 1 counts as complete.
   MASKL_INLINE void wait(u32 parity) {
@@ -46,6 +89,20 @@ struct Barrier {
                  : "memory");
     return done != 0;
   }
+
+ private:
+  MASKL_INLINE void arrive_times(u32 count) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(count) : "memory");
+  }
+  MASKL_INLINE void include_copies() {
+    if constexpr (is_sanitized) {
+      commit_copies();
+      wait_for_copies<0>();
+      fence_for_async_units();
+    } else {
+      asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+  }
 };
 
 /// A named barrier, for which `threads` counts those who arrive and those who wait. Number 0 is __syncthreads()'s.
@@ -56,13 +113,6 @@ MASKL_INLINE void arrive_at_barrier(u32 number) {
 template <i32 threads>
 MASKL_INLINE void wait_at_barrier(u32 number) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(threads) : "memory");
-}
-
-/// True in one lane of a converged warp.
-MASKL_INLINE bool elected() {
-  u32 chosen;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
-  return chosen != 0;
 }
 
 /// Hands a ring of buffers from a writing warp to reading warps. Use number n takes buffer n % stages.
@@ -86,15 +136,8 @@ struct Pipeline {
   MASKL_INLINE bool is_free(u32 use) { return freed[use % stages].test((use / stages + 1) % 2); }
   MASKL_INLINE void wait(u32 use) { filled[use % stages].wait(use / stages % 2); }
   MASKL_INLINE void release(u32 use) { release_if(true, use); }
-  /// Without a branch.
-  MASKL_INLINE void release_if(bool is_done, u32 use) {
-    __syncwarp();  // elect.sync orders no other lane's reads before the arrival.
-    if (elected() & is_done) freed[use % stages].arrive();
-  }
+  MASKL_INLINE void release_if(bool is_done, u32 use) { freed[use % stages].arrive_as_warp(is_done); }
 };
-
-/// Orders this thread's ordinary accesses to shared memory before later ones by TMA or the tensor cores.
-MASKL_INLINE void fence_for_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// The block's dynamic shared memory, once its barriers are ready.
 template <class Storage, u32 bytes>

@@ -129,9 +129,7 @@ MASKL_INLINE void run_with_producers(const BackwardArguments& args, const TableA
       const bool exists = loader.find_next();
       Barrier& filled = shared.loaded.acquire(unit);
       loader.fill(shared.stages[unit % Config::stages], exists);
-      filled.include_copies();
-      __syncwarp();
-      if (elected()) filled.arrive();
+      filled.arrive_after_copies();
       if (!exists) break;
     }
     commit_copies();

@@ -43,12 +43,12 @@ class KeysProducers {
       Barrier& described = shared_.described.acquire(number);
       KeysItem& item = shared_.item[number++ % Shared::items];
       if (lane_index() == 0) item = {list, keys, steps, found.is_listed};
-      publish(described);
+      described.arrive_after_copies();
       note_rows(item, found, steps);
     }
     Barrier& described = shared_.described.acquire(number);
     if (lane_index() == 0) shared_.item[number % Shared::items].steps = 0;
-    publish(described);
+    described.arrive_after_copies();
   }
 
   /// Pairs are read a step ahead of the statistics that they lead to.
@@ -84,7 +84,7 @@ class KeysProducers {
       }
       keep_all = !uniform(!keep_all);
       if (lane_index() == 0) notes.keep_all = keep_all;
-      publish(noted);
+      noted.arrive_after_copies();
     }
   }
 
@@ -114,7 +114,7 @@ class KeysProducers {
           const Element* mine = notes.number[row] != 0 ? row_of<Element>(of_rows, at, 0) : nullptr;
           gather_rows<Element, warpgroup_rows, dim>(row_tiles[step_ % Config::stages], first, rows_found(mine));
         }
-        publish(loaded);
+        loaded.arrive_after_copies();
         shared_.rows_noted.release(step_);
         // The first rows have room before the last keys are done with.
         if (step == 0) load_keys<dim>(item, number, of_keys, key_tile);
@@ -133,7 +133,7 @@ class KeysProducers {
     for (i32 first = 0; first < Shared::keys; first += warp_size) {
       gather_rows<Element, Shared::keys, dim>(tile, first, rows_from(origin, tensor, keys.first + first, keys.end));
     }
-    publish(loaded);
+    loaded.arrive_after_copies();
   }
 
   /// The fence takes hundreds of cycles while shared memory is this busy, and any thread in between can make it.

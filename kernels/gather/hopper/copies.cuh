@@ -25,13 +25,6 @@ MASKL_INLINE void gather_rows(char* tile, i32 first_row, Source source) {
   }
 }
 
-/// A warp arrives, once for its writes so far and its copies.
-MASKL_INLINE void publish(Barrier& filled) {
-  filled.include_copies();
-  __syncwarp();
-  if (elected()) filled.arrive();
-}
-
 /// No thread may end while its copies run.
 MASKL_INLINE void drain_copies() {
   commit_copies();

@@ -60,7 +60,7 @@ class RowsProducers {
     }
     Barrier& described = shared_.described.acquire(number);
     if (lane_index() == 0) shared_.item[number % Shared::items].rows = 0;
-    publish(described);
+    described.arrive_after_copies();
   }
 
   MASKL_INLINE void describe(u32 number, KeyList& list, const KeyItem& found, const i32 (&words)[lane_rows]) {
@@ -82,7 +82,7 @@ class RowsProducers {
       item.steps = steps[0] + steps[1];
       item.earlier_steps = steps[0];
     }
-    publish(described);
+    described.arrive_after_copies();
   }
 
   MASKL_INLINE void load_queries() {
@@ -100,7 +100,7 @@ class RowsProducers {
         const Element* mine = exists ? row_of<Element>(args_.q, place.corner(plan, item.list), 0) : nullptr;
         gather_rows<Element, Config::tile_rows, Config::head_dim>(shared_.q, first, rows_found(mine));
       }
-      publish(loaded);
+      loaded.arrive_after_copies();
     });
   }
 
@@ -134,7 +134,7 @@ class RowsProducers {
             gather_rows<Element, keys, dim>(tile, first, rows_from(found[0], tensor, run.first + first, run.end));
           }
         }
-        publish(loaded);
+        loaded.arrive_after_copies();
       }
     });
   }

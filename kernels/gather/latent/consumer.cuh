@@ -36,7 +36,7 @@ class LatentConsumer {
       shared_.q_filled.wait(opened % 2);
 
       i32 i = static_cast<i32>((first_step ^ me_) % 2);
-      if (i >= segment.steps) release(shared_.q_freed);
+      if (i >= segment.steps) shared_.q_freed.arrive_as_warp();
 #pragma unroll 1
       for (; i < segment.steps; i += 2) own_step(rows, first_step + i, i > 0, i + 2 >= segment.steps);
       if (i == segment.steps) {
@@ -50,13 +50,7 @@ class LatentConsumer {
 
  private:
   MASKL_INLINE i32 thread() const { return warp_ * warp_size + lane_index(); }
-  static MASKL_INLINE void release(Barrier& barrier) {
-    __syncwarp();
-    if (elected()) barrier.arrive();
-  }
   MASKL_INLINE BufferHalf& my_half(u32 step) const { return shared_.halves[step % 2][leading_half(args_, step) ^ me_]; }
-  /// Each warp hands over to its counterpart alone.
-  MASKL_INLINE u32 barrier_from(u32 owner) const { return 1 + owner * warpgroup_warps + warp_; }
 
   /// The other consumer's weights come between the halves of the keys: they are ready by then, their buffer is needed
   /// back, and the second half has only just been copied. Taken over late, they run beside the softmax.
@@ -83,8 +77,8 @@ class LatentConsumer {
       wait_for_products<0>();
     }
     pin(scores);
-    if (is_my_last) release(shared_.q_freed);
-    if (args_.values_apart) release(halves[1].freed);
+    if (is_my_last) shared_.q_freed.arrive_as_warp();
+    if (args_.values_apart) halves[1].freed.arrive_as_warp();
     rows.apply_score(notes, 0, scores);
     if (is_masked) drop_masked(scores, bits);
     float factors[2];
@@ -94,7 +88,7 @@ class LatentConsumer {
     pack_weights<Element>(scores, weights);
     hand_over(weights);
     if constexpr (takes_over_late) finish_values<0>(step - 1, follows_another);
-    if (args_.values_apart) release(halves[0].freed);
+    if (args_.values_apart) halves[0].freed.arrive_as_warp();
     if (moved) scale_rows(out_, factors);
     multiply_values(step, weights);
     finish_values<0>(step);
@@ -126,8 +120,7 @@ class LatentConsumer {
   MASKL_INLINE void finish_values(u32 step, bool were_multiplied = true) {
     wait_for_products<still_running>();
     pin(out_);
-    __syncwarp();
-    if (elected() & were_multiplied) my_half(step).freed.arrive();
+    my_half(step).freed.arrive_as_warp(were_multiplied);
   }
 
   MASKL_INLINE void hand_over(const u32 (&weights)[keys / 4]) const {
@@ -137,12 +130,12 @@ class LatentConsumer {
     }
     shared_.sums[thread()] = {softmax_.sums[0], softmax_.sums[1]};
     shared_.references[thread() / QuadLayout::row_lanes] = {softmax_.reference[0], softmax_.reference[1]};
-    arrive_at_barrier<2 * warp_size>(barrier_from(me_));
+    shared_.handed_over[warp_].arrive_as_warp();
   }
 
   /// Carries on from the other consumer's softmax, and starts to multiply its weights.
   MASKL_INLINE void take_over(const Rows& rows, u32 step) {
-    wait_at_barrier<2 * warp_size>(barrier_from(me_ ^ 1));
+    shared_.handed_over[warp_].wait(me_ ^ 1);
     const float2 references = shared_.references[thread() / QuadLayout::row_lanes];
     const float2 sums = shared_.sums[thread()];
     u32 weights[keys / 4];
@@ -154,7 +147,8 @@ class LatentConsumer {
     softmax_.sums[0] = sums.x;
     softmax_.sums[1] = sums.y;
     float(&mine)[2] = softmax_.reference;
-    if (uniform(references.x != mine[0] || references.y != mine[1])) {
+    // synccheck wants a warpgroup's warps to wait for their products at the same places.
+    if (is_sanitized || uniform(references.x != mine[0] || references.y != mine[1])) {
       // ptxas lets no accumulator change while any product runs.
       wait_for_products<0>();
       pin(out_);

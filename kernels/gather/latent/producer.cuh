@@ -56,10 +56,10 @@ class LatentProducer {
     copy<Shared::half_slabs>(tile, leading * Shared::half_slabs, found.mine, 0);
     copy<Shared::slabs - 2 * Shared::half_slabs, true>(tile, 2 * Shared::half_slabs, found.mine, 0);
     shared_.notes[step % 2].write(warp_, found);
-    publish(halves[0].filled);
+    halves[0].filled.arrive_after_copies();
     halves[1].freed.wait(parity ^ 1);
     copy<Shared::half_slabs>(tile, (leading ^ 1) * Shared::half_slabs, found.mine, 0);
-    publish(halves[1].filled);
+    halves[1].filled.arrive_after_copies();
   }
 
   /// A lane's part of one scale's columns, in each of four rows of MLA's fp8.
@@ -98,7 +98,7 @@ class LatentProducer {
         if (round >= 0) write_group(tile, first_column(half) + i * scaled_row::group, groups[i]);
         if (i == 1 && round >= 0) {
           fence_for_async_units();
-          publish(barriers.filled);
+          barriers.filled.arrive_after_copies();
         }
         groups[i] = read_group(found.mine, first_column(half + 1) + i * scaled_row::group);
       }
@@ -140,7 +140,7 @@ class LatentProducer {
       half.freed.wait(parity_of_values ^ 1);
       copy<Shared::half_slabs>(shared_.keys[step % 2], (leading_half(args_, step) ^ turn) * Shared::half_slabs, mine,
                                chunk_keys);
-      publish(half.filled);
+      half.filled.arrive_after_copies();
     }
   }
 
@@ -153,7 +153,7 @@ class LatentProducer {
     if (mine != nullptr && args_.q_tail.data != nullptr)
       mine = row_of<Element>(args_.q_tail, at, 0) - Config::value_dim;
     copy<Shared::slabs - 2 * Shared::half_slabs, true>(shared_.q, 2 * Shared::half_slabs, mine, 0);
-    publish(shared_.q_filled);
+    shared_.q_filled.arrive_after_copies();
   }
 
   /// Of the rows that the lanes from `first_lane` on have found. Slabs that `may_end` the row may be partly zeros.

@@ -35,11 +35,13 @@ struct alignas(1024) LatentStorage {
   StepNotes<Config> notes[2];
   BufferHalf halves[2][2];  ///< By buffer, and in the order in which a step's keys are multiplied.
   Barrier q_filled, q_freed;
+  Barrier handed_over[warpgroup_warps];  ///< Each warp of a step's owner to its counterpart, once a step.
 
   MASKL_INLINE void init() {
     for (i32 i = 0; i < 4; ++i) {
       halves[i / 2][i % 2].filled.init(warpgroup_warps);
       halves[i / 2][i % 2].freed.init(warpgroup_warps);
+      handed_over[i].init(1);
     }
     q_filled.init(warpgroup_warps);
     q_freed.init(2 * warpgroup_warps);

@@ -62,10 +62,7 @@ class KeyTileCopy {
       } else {
         gather_any(tensor, to);
       }
-      done.include_copies();
-      __syncwarp();
-      if (elected()) done.arrive_expecting(more_bytes);
-      return;
+      return done.arrive_after_copies(more_bytes);
     }
     // A box that holds no key of the sequence is aimed outside the tensor, as a page out of range is.
     KeyRow found = find(Config::paged ? lane_index() * args_.box_keys : 0);

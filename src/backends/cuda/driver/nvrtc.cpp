@@ -42,6 +42,7 @@ std::vector<std::string> flags_for(const std::string& target) {
   if (!is_virtual(target)) flags.emplace_back("--ptxas-options=-v");
   if (const int forced = forced_instruction_set(); forced != 0)
     flags.push_back(fmt::format("-DMASKL_INSTRUCTIONS={}", forced));
+  if (suits_sanitizer()) flags.emplace_back("-DMASKL_SANITIZER");
   // Both keep NVRTC from changing the process: by setrlimit, and by starting CUDA for a cache of its own.
   if (nvrtc().version >= Version{12, 4}) flags.emplace_back("--modify-stack-limit=false");
   if (nvrtc().version >= Version{12, 9}) flags.emplace_back("--no-cache");

@@ -25,6 +25,7 @@ struct Overrides {
   bool is_portable = false;
   int instruction_set = 0;
   int shared_kib = most_shared_kib;
+  bool suits_sanitizer = false;
 };
 
 Overrides read_overrides() {
@@ -46,6 +47,7 @@ Overrides read_overrides() {
       fail(ErrorCode::argument, "MASKL_SHARED_KIB must be a number from {} up; got '{}'", least_shared_kib, cap);
     }
   }
+  given.suits_sanitizer = variable("MASKL_SANITIZER") == "1";
   return given;
 }
 
@@ -99,5 +101,6 @@ Target Target::named(const std::string& arch) {
 std::string arch_of_gpus(const std::string& name) { return Target::named(arch_of(capability_of(name))).arch; }
 
 int forced_instruction_set() { return overrides().instruction_set; }
+bool suits_sanitizer() { return overrides().suits_sanitizer; }
 
 }  // namespace maskl::cuda

@@ -26,5 +26,7 @@ struct Target {
 
 /// The older instruction set that MASKL_KERNEL_FAMILY holds all kernels to, or 0.
 int forced_instruction_set();
+/// Whether MASKL_SANITIZER asks for barriers that compute-sanitizer can follow.
+bool suits_sanitizer();
 
 }  // namespace maskl::cuda
