@@ -20,6 +20,7 @@ static_assert(sizeof(TableStep) == table_step_bytes);
 
 /// Its readers are a rectangle of sequences by heads, of which some may read another plane.
 struct TableRun {
+  i64 in_table, in_gradient;  ///< Where the plane starts, for a gradient that is stored.
   i32 plane, part;
   i32 first_row;
   i32 first_tile, end_tile;
@@ -108,6 +109,9 @@ MASKL_INLINE TableRun run_of_block(const BackwardArguments& args, const TableArg
   i32 sequences, columns;
   if constexpr (stores_gradient<Config>) {
     const PlaneReaders readers = tables.readers[run.plane];
+    const auto layout = layout_of(Score::Lookup::table(data));
+    run.in_table = TablePlanes<Config, Score>::offset_of(layout, run.plane);
+    run.in_gradient = TablePlanes<Config, Score>::offset_of(layout.row_major(), run.plane);
     run.first_row = slot * Config::tile_rows;
     run.first_b = batch.sequences - readers.first_b_from_end;
     run.first_h = batch.heads - readers.first_h_from_end;

@@ -19,7 +19,7 @@ class StoredSquare {
       : tables_(tables), table_(Lookup::table(data)), run_(run), row_(row), column_(column) {}
 
   MASKL_INLINE void load(EightEntries<Entry> (&entries)[thread_queries], SharedSquare& shared) const {
-    const Place<const Entry> from = place_in(table_.data, layout_of(table_));
+    const Place<const Entry> from = place_in(table_.data + run_.in_table, layout_of(table_));
     if (from.has_whole_chunks()) {
 #pragma unroll
       for (i32 which = 0; which < thread_queries; ++which) entries[which].load(from.mine(which), from.has_mine(which));
@@ -35,7 +35,7 @@ class StoredSquare {
 
   /// Called for one square in each line of L2.
   MASKL_INLINE void prefetch() const {
-    const Place<const Entry> from = place_in(table_.data, layout_of(table_));
+    const Place<const Entry> from = place_in(table_.data + run_.in_table, layout_of(table_));
     if (from.column_stride == 1 && from.has(lane_.index, 0)) prefetch_line(from.at(lane_.index, 0));
   }
 
@@ -76,16 +76,15 @@ class StoredSquare {
   };
 
   template <class Element>
-  MASKL_INLINE Place<Element> place_in(Element* data, const TableLayout<Lookup::rank>& layout) const {
+  MASKL_INLINE Place<Element> place_in(Element* plane, const TableLayout<Lookup::rank>& layout) const {
     const ParamAxis &rows = layout.axes[Config::query_axis], &columns = layout.axes[Config::key_axis];
-    return {data + TablePlanes<Config, Score>::offset_of(layout, run_.plane) + row_ * rows.stride +
-                column_ * columns.stride,
-            rows.stride, columns.stride, static_cast<i32>(rows.size) - row_, static_cast<i32>(columns.size) - column_};
+    return {plane + row_ * rows.stride + column_ * columns.stride, rows.stride, columns.stride,
+            static_cast<i32>(rows.size) - row_, static_cast<i32>(columns.size) - column_};
   }
 
   template <class Element>
   MASKL_INLINE void store(const SquareAccumulators& sums, SharedSquare& shared, Element* gradient) const {
-    const Place<Element> to = place_in(gradient, layout_of(table_).row_major());
+    const Place<Element> to = place_in(gradient + run_.in_gradient, layout_of(table_).row_major());
     if (to.has_whole_chunks()) {
 #pragma unroll
       for (i32 which = 0; which < thread_queries; ++which) {
