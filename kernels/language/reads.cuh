@@ -119,6 +119,18 @@ MASKL_INLINE auto at(Row<Element> entries, Index index) {
   return is_inside ? value : decltype(value){};
 }
 
+/// With the axes of queries and keys last.
+template <i32 query_axis, i32 key_axis, class Element, i32 rank>
+MASKL_INLINE TensorParam<Element, rank> by_planes(const TensorParam<Element, rank>& table) {
+  TensorParam<Element, rank> moved{table.data};
+#pragma unroll
+  for (i32 axis = 0; axis < rank; ++axis) {
+    const i32 other = axis - (axis > query_axis ? 1 : 0) - (axis > key_axis ? 1 : 0);
+    moved.axes[axis == query_axis ? rank - 2 : (axis == key_axis ? rank - 1 : other)] = table.axes[axis];
+  }
+  return moved;
+}
+
 /// For a tensor map that counts columns in two bytes, and has a head for every 16 bytes of the table. `first_row` is
 /// that of the plane which holds the entry at `row` and `column`.
 template <class Element, i32 rank>

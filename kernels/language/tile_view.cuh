@@ -1,4 +1,4 @@
-// A table whose last two indices are the query and the key, for one sequence and head. Reading it as any other table
+// A table that has an axis for the query and one for the key, for one sequence and head. Reading it as any other table
 // would check and multiply all of its indices for each pair.
 #pragma once
 

@@ -59,4 +59,10 @@ void* Memory::allocate(std::size_t bytes) {
   return unforeseen_->take(bytes);
 }
 
+void* Memory::allocate_if_allowed(std::size_t bytes) {
+  if (has_workspace(*options_)) return nullptr;
+  optional_ = std::make_unique<Memory>(*options_, device_);
+  return optional_->take(bytes);
+}
+
 }  // namespace maskl::api

@@ -28,6 +28,7 @@ class Memory final : public runtime::Scratch {
   /// Only while the options that it was made with live.
   void* take(std::size_t bytes) override;
   void* allocate(std::size_t bytes) override;
+  void* allocate_if_allowed(std::size_t bytes) override;
   /// In place of take(), whatever the options say.
   void* take_from(std::shared_ptr<Allocator> allocator, std::size_t bytes);
   bool is_allocated() const { return allocator_ != nullptr; }
@@ -40,7 +41,7 @@ class Memory final : public runtime::Scratch {
   std::shared_ptr<Allocator> allocator_;
   void* data_ = nullptr;
   std::size_t bytes_ = 0;
-  std::unique_ptr<Memory> unforeseen_;
+  std::unique_ptr<Memory> unforeseen_, optional_;
 };
 
 }  // namespace maskl::api

@@ -17,6 +17,7 @@ class ScratchPastPlan final : public Scratch {
 
   void* take(std::size_t /*bytes*/) override { return rest_; }
   void* allocate(std::size_t bytes) override { return whole_.allocate(bytes); }
+  void* allocate_if_allowed(std::size_t bytes) override { return whole_.allocate_if_allowed(bytes); }
 
  private:
   Scratch& whole_;

@@ -50,6 +50,8 @@ class SharedScratch final : public Scratch {
     if (!allocated_) allocated_ = whole_.allocate(bytes);
     return *allocated_;
   }
+  /// Only the program in the caller's order asks.
+  void* allocate_if_allowed(std::size_t bytes) override { return whole_.allocate_if_allowed(bytes); }
 
  private:
   Scratch& whole_;

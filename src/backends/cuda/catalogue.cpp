@@ -5,6 +5,7 @@
 
 #include "backends/cuda/auxiliary/parameter_sums.hpp"
 #include "backends/cuda/auxiliary/staging.hpp"
+#include "backends/cuda/auxiliary/table_copy.hpp"
 #include "backends/cuda/families/list.hpp"
 #include "compiler/schedule/override.hpp"
 
@@ -52,6 +53,7 @@ Catalogue::Catalogue(const passes::Optimised& optimised, const runtime::KernelKe
     : score_tables([this] { return TableKernels::source(program_.score); },
                    [this](const Module& module, const Gpu&) { return TableKernels(module, program_.score); }),
       restride(Staging::source, Staging::kernel_in),
+      copy_table(TableCopy::source, TableCopy::kernel_in),
       round_sums(ParameterSums::source, ParameterSums::kernel_in),
       program_(optimised, key, std::move(target)) {
   for (const KernelFamily& family : kernel_families()) {
@@ -118,6 +120,7 @@ ModuleList Catalogue::all_modules(bool plans_backward) const {
     for (const auto& kernel : backward()) kernel->add_plan_modules(nullptr, found);
   }
   found.push_back(&restride);
+  if (program_.table_tile) found.push_back(&copy_table);
   audit_.add_all_modules(found);
   ModuleList distinct;
   for (const DeferredModule* module : found) {

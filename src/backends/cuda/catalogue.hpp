@@ -32,7 +32,7 @@ class Catalogue {
 
   /// What comes before and after the kernels of any family.
   const Deferred<TableKernels> score_tables;
-  const Deferred<Kernel> restride, round_sums;
+  const Deferred<Kernel> restride, copy_table, round_sums;
   const Deferred<LengthHolder> holder{LengthHolder::source, LengthHolder::in};
 
  private:

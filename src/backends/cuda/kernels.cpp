@@ -3,6 +3,7 @@
 
 #include "backends/cuda/auxiliary/parameter_sums.hpp"
 #include "backends/cuda/auxiliary/staging.hpp"
+#include "backends/cuda/auxiliary/table_copy.hpp"
 #include "backends/cuda/backend.hpp"
 #include "backends/cuda/catalogue.hpp"
 #include "backends/cuda/plan/orderer.hpp"
@@ -75,7 +76,10 @@ class DeviceKernels final : public runtime::Kernels {
                runtime::Scratch& scratch, const runtime::Queue& queue) const override {
     const ContextScope scope(gpu_);
     CUstream stream = stream_of(queue.stream);
-    const Schedule schedule = catalogue_.choose(problem);
+    TableCopy table(program_, problem);
+    const bool copies_table = repays_forward(table) && table.take_memory(scratch);
+    const runtime::Problem& attended = copies_table ? table.problem() : problem;
+    const Schedule schedule = catalogue_.choose(attended);
     runtime::Operands operands = given;
     Staging staging(key_, program_.formats, problem.batch);
     staging.add_forward(operands, std::ranges::all_of(schedule.forward(), [&](const Part& part) {
@@ -85,8 +89,10 @@ class DeviceKernels final : public runtime::Kernels {
     list_forward_modules(schedule);
     audit.add_modules(needed);
     if (staging.is_needed()) needed.push_back(&catalogue_.restride);
+    if (copies_table) needed.push_back(&catalogue_.copy_table);
     load_missing(needed, gpu_);
     if (staging.is_needed()) staging.copy_in(*catalogue_.restride, scratch, stream);
+    if (copies_table) table.launch(*catalogue_.copy_table, stream);
 
     const bool draws_tickets =
         std::ranges::any_of(schedule.forward(), [&](const Part& part) { return forward_of(part).draws_tickets(); });
@@ -94,7 +100,7 @@ class DeviceKernels final : public runtime::Kernels {
     const bool holds_counter = draws_tickets && counter.needs_workspace();
     const std::size_t bytes = audit.workspace_bytes() + forward_workspace_bytes(problem, schedule, holds_counter);
     Carver workspace(bytes > 0 ? scratch.take(bytes) : nullptr);
-    counter.in_workspace = take_forward_scratch(problem, holds_counter, workspace);
+    counter.in_workspace = take_forward_scratch(attended, holds_counter, workspace);
     audit.search_score(workspace);
     if (audit.reads_plan_tail()) audit.find_verdicts(past_parts(problem, schedule, plan));
 
@@ -107,7 +113,7 @@ class DeviceKernels final : public runtime::Kernels {
       if (part.queries.fewest > runtime::given_batch(problem).q.max_len) {
         forward_of(part).reserve_plan({problem, part}, parts);
       } else {
-        forward_of(part).launch({problem, part}, parts, own, operands, bindings);
+        forward_of(part).launch({attended, part}, parts, own, operands, bindings);
       }
     }
     audit.follow_forward(operands, bindings);
@@ -119,7 +125,12 @@ class DeviceKernels final : public runtime::Kernels {
                 const runtime::Queue& queue) const override {
     const ContextScope scope(gpu_);
     CUstream stream = stream_of(queue.stream);
-    Part part = catalogue_.choose_backward(problem);
+    TableCopy table(program_, problem);
+    const bool copies_table = plan != nullptr && table.is_possible() &&
+                              table.is_repaid(catalogue_.choose_backward(table.problem()), true) &&
+                              table.take_memory(scratch);
+    const runtime::Problem& attended = copies_table ? table.problem() : problem;
+    Part part = catalogue_.choose_backward(attended);
     part.takes_turns |= given_gradients.deterministic;  // They fix the order of the additions.
     runtime::Operands operands = given;
     runtime::GradientOperands gradients = given_gradients;
@@ -132,18 +143,20 @@ class DeviceKernels final : public runtime::Kernels {
     if (staging.is_needed()) needed.push_back(&catalogue_.restride);
     const bool rounds_sums = ParameterSums::may_round(program_.derived_score.value(), gradients.deterministic);
     if (rounds_sums) needed.push_back(&catalogue_.round_sums);
+    if (copies_table) needed.push_back(&catalogue_.copy_table);
     load_missing(needed, gpu_);
     if (staging.is_needed()) staging.copy_in(*catalogue_.restride, scratch, stream);
+    if (copies_table) table.launch(*catalogue_.copy_table, stream);
 
     std::optional<Carver> planned;
     if (plan != nullptr) planned = past_forward_parts(problem, catalogue_.choose(problem), plan);
     Carver workspace(scratch.take(backward_workspace_bytes(problem, gradients.deterministic)));
-    const BackwardScratch shared(program_, backward_of(part), problem, gradients, workspace);
+    const BackwardScratch shared(program_, backward_of(part), attended, gradients, workspace);
     TicketCounter counter = TicketCounter::of(stream);
     counter.in_workspace = shared.counter;
 
     shared.parameter_sums.clear(stream);
-    backward_of(part).launch({problem, part}, planned ? &*planned : nullptr, workspace,
+    backward_of(part).launch({attended, part}, planned ? &*planned : nullptr, workspace,
                              {operands, gradients, shared.parameter_sums.exact()},
                              {mask_words.data(), score_words.data(), stream, counter});
     if (rounds_sums) shared.parameter_sums.finish(*catalogue_.round_sums, stream);
@@ -179,6 +192,10 @@ class DeviceKernels final : public runtime::Kernels {
   const BackwardKernel& backward_of(const Part& part) const { return *catalogue_.backward()[part.kernel]; }
   ModuleList all_modules() const { return catalogue_.all_modules(program_.derived_score.has_value()); }
 
+  bool repays_forward(const TableCopy& table) const {
+    return table.is_possible() && table.is_repaid(catalogue_.choose(table.problem()).forward().front(), false);
+  }
+
   void list_forward_modules(const Schedule& schedule) const {
     needed.clear();
     for (const Part& part : schedule.forward()) forward_of(part).add_launch_modules(&part, needed);
@@ -187,7 +204,8 @@ class DeviceKernels final : public runtime::Kernels {
 
   void list_plan_modules(const runtime::Problem& problem, const Schedule& schedule) const {
     // A first call compiles the forward kernels along with the planners.
-    list_forward_modules(schedule);
+    const TableCopy table(program_, problem);
+    list_forward_modules(repays_forward(table) ? catalogue_.choose(table.problem()) : schedule);
     for (const Part& part : schedule.forward()) forward_of(part).add_plan_modules(&part, needed);
     if (const std::optional<Part>& part = schedule.backward) backward_of(*part).add_plan_modules(&*part, needed);
     catalogue_.audit().add_plan_modules(problem, needed);

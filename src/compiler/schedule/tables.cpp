@@ -52,18 +52,6 @@ std::optional<bool> counts_from_first(const ir::Graph& graph, Id index, ir::Var 
   return std::nullopt;
 }
 
-std::optional<TileRead> as_tile(const ir::Graph& graph, Id id, const std::vector<Reach>& reaches) {
-  const ir::Node& node = graph[id];
-  if (node.op != Op::Load || node.type != ir::Type::Float || node.args.size() < 2) return std::nullopt;
-  const auto leading = std::span(node.args).first(node.args.size() - 2);
-  if (!std::ranges::all_of(leading, [&](Id index) { return reaches[ir::index_of(index)] == Reach::head; }))
-    return std::nullopt;
-  const std::optional<bool> queries = counts_from_first(graph, node.args[leading.size()], ir::Var::Q, ir::Var::QOffset);
-  const std::optional<bool> keys = counts_from_first(graph, node.args.back(), ir::Var::Kv, ir::Var::KvOffset);
-  if (!queries || !keys) return std::nullopt;
-  return TileRead{id, *queries, *keys};
-}
-
 std::optional<TileAxes> tile_axes_of(const ir::Graph& graph, Id load) {
   const std::vector<Id>& indices = graph[load].args;
   std::vector<std::optional<Slopes>> slopes(graph.size());
@@ -77,6 +65,17 @@ std::optional<TileAxes> tile_axes_of(const ir::Graph& graph, Id load) {
     side = axis;
   }
   return query && key ? std::optional(TileAxes{*query, *key}) : std::nullopt;
+}
+
+std::optional<TileRead> as_tile(const ir::Graph& graph, Id id) {
+  const ir::Node& node = graph[id];
+  if (node.op != Op::Load || node.type != ir::Type::Float) return std::nullopt;
+  const std::optional<TileAxes> axes = tile_axes_of(graph, id);
+  if (!axes) return std::nullopt;
+  const std::optional<bool> queries = counts_from_first(graph, node.args[axes->query], ir::Var::Q, ir::Var::QOffset);
+  const std::optional<bool> keys = counts_from_first(graph, node.args[axes->key], ir::Var::Kv, ir::Var::KvOffset);
+  if (!queries || !keys) return std::nullopt;
+  return TileRead{id, *axes, *queries, *keys};
 }
 
 bool reads_floats_by_pair(const ir::Graph& graph, Id id, const std::vector<Reach>& reaches) {
@@ -152,7 +151,7 @@ ScoreTables classify_tables(const ir::Graph& graph, std::span<const Id> roots) {
     if (reaches[ir::index_of(id)] != Reach::pair) continue;
     std::ranges::for_each(graph[id].args, try_diagonal);
     if (!tables.tile) {
-      tables.tile = as_tile(graph, id, reaches);
+      tables.tile = as_tile(graph, id);
       if (tables.tile) continue;
     }
     if (!tables.lookup && reads_floats_by_pair(graph, id, reaches) && is_separable(graph, id)) tables.lookup = id;

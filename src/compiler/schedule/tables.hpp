@@ -17,9 +17,16 @@ enum class Reach : std::uint8_t { head, query, key, distance, pair };
 /// By node, for those that the roots need. `q + n - kv` and all that follows from it alone reach by distance.
 std::vector<Reach> reaches_of(const ir::Graph& graph, std::span<const ir::Id> roots);
 
-/// A Load of floats whose last two indices are the query and the key, and whose others are the same throughout a tile.
+/// The axes that follow the query and the key, one by one. A tile's pairs all have the same indices on the others.
+struct TileAxes {
+  std::size_t query;
+  std::size_t key;
+};
+
+/// A Load of floats that has such axes, whose indices are the query and the key themselves.
 struct TileRead {
   ir::Id load;
+  TileAxes axes;
   /// Whether an index counts from the sequence's first token, and not from position 0.
   bool queries_from_first = false;
   bool keys_from_first = false;
@@ -37,12 +44,6 @@ ScoreTables classify_tables(const ir::Graph& graph, std::span<const ir::Id> root
 
 /// Whether each index of a Load is a term of the query plus a term of the key.
 bool is_separable(const ir::Graph& graph, ir::Id load);
-
-/// The axes that follow the query and the key, one by one. A tile's pairs all have the same indices on the others.
-struct TileAxes {
-  std::size_t query;
-  std::size_t key;
-};
 
 /// A read of floats by query and key, but not by their distance alone, whose gradient is wanted.
 struct PairGradient {

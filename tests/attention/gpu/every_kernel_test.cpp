@@ -173,6 +173,12 @@ MASKL_TRIAL(a_learned_table_of_pairs) {
   return {.source = {.score = "score + t[h, q, kv]"}, .in = in, .trains = true, .learned = {"t"}};
 }
 
+MASKL_TRIAL(a_table_of_pairs_that_is_copied) {
+  Inputs in = chunk(arena, 64);
+  in.params = {{"t", arena.normal(DType::f16, {270, 270, 2})}};
+  return {.source = {.score = "score + t[q, kv, h]"}, .in = in, .order = "copy"};
+}
+
 MASKL_TRIAL(learned_tables_by_distance_and_key) {
   Inputs in = chunk(arena, 64);
   in.params = {{"near", arena.normal(DType::f32, {2, 41})}, {"key", arena.normal(DType::f32, {270})}};

@@ -1,5 +1,6 @@
 // The ways in which a score's tables reach a tile of the forward kernels.
 #include "attention/harness/forced.hpp"
+#include "attention/harness/gradients.hpp"
 #include "attention/harness/judge.hpp"
 #include "attention/harness/layouts.hpp"
 #include "support/catch.hpp"
@@ -36,6 +37,31 @@ TEST_CASE("a table of pairs is right whether or not its layout lets it come in t
     in.kv_offset = kv_offset;
     in.params = {{"t", table}};
     CHECK(fault_of(arena, attention, in) == no_fault);
+  }
+}
+
+TEST_CASE("a table of pairs is right from a copy, whatever its axes and strides", "[tables][tile]") {
+  const Forced forced("copy,128 keys x 64");
+  Arena arena;
+  Inputs in = arena.inputs({.q_len = 45, .kv_len = 131, .batch = 2, .heads = 3, .kv_heads = 1, .dim = 64});
+  in.q_offset = 0;
+  const Tensor heads_last = arena.normal(DType::bf16, {131, 45, 3});
+  Tensor broadcast = arena.normal(DType::f32, {2, 3, 45, 131});
+  broadcast.strides[0] = 0;
+  for (const auto& [read, table] : {std::pair{"t[kv, q, h]", heads_last},
+                                    {"t[b, h, q, kv]", broadcast},
+                                    {"t[h, q, kv]", heads_last.transposed(0, 2)}}) {
+    CAPTURE(read);
+    in.params = {{"t", table}};
+    const Attention attention = compile({.score = std::string("score + ") + read});
+    if (table.dtype == DType::f32) {
+      CHECK(fault_of(arena, attention, in) == no_fault);
+      continue;
+    }
+    const Gradients gradients = poisoned_gradients(arena, in, {"t"});
+    const Outputs outputs = train(arena, attention, in, gradients);
+    CHECK(fault_in(outputs, attention, in) == no_fault);
+    CHECK(fault_in(gradients, outputs, attention, in) == no_fault);
   }
 }
 

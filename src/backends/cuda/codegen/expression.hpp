@@ -28,6 +28,8 @@ class Dialect {
   std::string_view type_of(ir::Id id);
   /// An expression of that type, given one for each operand.
   std::string spell(ir::Id id, std::span<const std::string> operands);
+  /// An Int as the index of a read.
+  std::string index(ir::Id id, const std::string& text);
   /// The row that a read's first operands select.
   std::string spell_row(ir::Id read, std::span<const std::string> operands);
   /// Where a read's gradient is added, given its indices.
@@ -37,7 +39,6 @@ class Dialect {
 
  private:
   std::string constant(ir::Id id);
-  std::string index(ir::Id id, const std::string& text);
   /// A call with a read's tensor and the indices of its row.
   std::string on_indices(std::string_view function, ir::Id read, std::span<const std::string> operands);
   std::string read(ir::Id id, std::span<const std::string> operands);

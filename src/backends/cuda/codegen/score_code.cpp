@@ -39,7 +39,10 @@ class ScoreWriter {
     } else if (inlined) {
       tables_ = shared_tables_of(score);
     }
-    if (!loads_tile && derivatives_ == nullptr) tables_.tile.reset();
+    if (tables_.tile && !loads_tile && derivatives_ == nullptr) {
+      if (!tables_.lookup) tables_.lookup = tables_.tile->load;
+      tables_.tile.reset();
+    }
   }
 
   std::string write() const {
@@ -135,11 +138,16 @@ class ScoreWriter {
     std::string text = constant(is_backward ? "has_tile" : "loads_tile", tables_.tile.has_value());
     if (!tables_.tile) return text;
     const Id load = tables_.tile->load;
+    const std::size_t query = tables_.tile->axes.query, key = tables_.tile->axes.key;
     const auto calling = [&](std::string_view maker, Body body) {
-      std::vector<std::string> indices = body.compute(graph_[load].args);
-      const std::string query = std::exchange(indices[indices.size() - 2], "0");
-      return fmt::format("{}return {}(d.{}, {}, {}, {});\n", body.statements(), maker, field_of(table_of(load)),
-                         dialect_.spell_row(load, indices), query, indices.back());
+      const std::vector<std::string> indices = body.compute(graph_[load].args);
+      std::string of_plane;
+      for (std::size_t axis = 0; axis < indices.size(); ++axis) {
+        if (axis != query && axis != key) of_plane += dialect_.index(graph_[load].args[axis], indices[axis]) + ", ";
+      }
+      return fmt::format("{}const auto table = by_planes<{}, {}>(d.{});\nreturn {}(table, row(table, {}0U), {}, {});\n",
+                         body.statements(), query, key, field_of(table_of(load)), maker, of_plane, indices[query],
+                         indices[key]);
     };
     return text + fmt::format("using TileEntry = {};\n", stored_type(table_of(load).type.dtype)) +
            function("Corner", "tile_corner", ", const Head& head, i32 q, i32 kv",

@@ -11,10 +11,20 @@ namespace {
 
 constexpr std::int64_t chunk_bytes = 16;
 
-const Tensor* table_of(const schedule::TileRead& read, const ir::Graph& graph, const runtime::Problem& problem) {
-  const auto parameter = static_cast<std::size_t>(graph[read.load].imm);
-  const Value* bound = parameter < problem.arguments.size() ? problem.arguments[parameter] : nullptr;
-  return bound != nullptr ? std::get_if<Tensor>(&bound->held) : nullptr;
+/// With the axes of queries and keys last.
+Tensor by_planes(const Tensor& table, schedule::TileAxes axes) {
+  Tensor moved = table;
+  std::size_t next = 0;
+  const auto take = [&](std::size_t axis) {
+    moved.shape[next] = table.shape[axis];
+    moved.strides[next++] = table.strides[axis];
+  };
+  for (std::size_t axis = 0; axis < static_cast<std::size_t>(table.rank); ++axis) {
+    if (axis != axes.query && axis != axes.key) take(axis);
+  }
+  take(axes.query);
+  take(axes.key);
+  return moved;
 }
 
 std::int64_t stride_bytes(const Tensor& table, int axis) {
@@ -39,26 +49,33 @@ std::optional<std::int64_t> known_offset(const abi::Batch& batch, const abi::Axi
 
 }  // namespace
 
+const Tensor* table_of(const schedule::TileRead& read, const ir::Graph& graph, const runtime::Problem& problem) {
+  const auto parameter = static_cast<std::size_t>(graph[read.load].imm);
+  const Value* bound = parameter < problem.arguments.size() ? problem.arguments[parameter] : nullptr;
+  return bound != nullptr ? std::get_if<Tensor>(&bound->held) : nullptr;
+}
+
 bool can_load_table_tile(const schedule::TileRead& read, const ir::Graph& graph, const runtime::Problem& problem) {
-  const Tensor* table = table_of(read, graph, problem);
-  if (table == nullptr || table->elements() == 0) return false;
-  const int last = table->rank - 1;
-  if (table->strides[last] != 1 || table->strides[last - 1] <= 0 || table->shape[last] > abi::position_limit / 2)
+  const Tensor* bound = table_of(read, graph, problem);
+  if (bound == nullptr || bound->elements() == 0) return false;
+  const Tensor table = by_planes(*bound, read.axes);
+  const int last = table.rank - 1;
+  if (table.strides[last] != 1 || table.strides[last - 1] <= 0 || table.shape[last] > abi::position_limit / 2)
     return false;
-  if (reinterpret_cast<std::uintptr_t>(table->data) % chunk_bytes != 0) return false;
+  if (reinterpret_cast<std::uintptr_t>(table.data) % chunk_bytes != 0) return false;
   for (int axis = 0; axis < last; ++axis) {
-    if (stride_bytes(*table, axis) < 0 || stride_bytes(*table, axis) % chunk_bytes != 0) return false;
+    if (stride_bytes(table, axis) < 0 || stride_bytes(table, axis) % chunk_bytes != 0) return false;
   }
-  if (chunks_across_planes(*table) >= std::numeric_limits<std::int32_t>::max()) return false;
+  if (chunks_across_planes(table) >= std::numeric_limits<std::int32_t>::max()) return false;
   const abi::Batch& batch = problem.batch;
   const std::int64_t first_query = read.queries_from_first ? 0 : known_offset(batch, batch.q).value_or(-1);
   const std::int64_t first_key = read.keys_from_first ? 0 : known_offset(batch, batch.kv).value_or(-1);
-  return first_query >= 0 && first_key >= 0 && first_key * size_of(table->dtype) % chunk_bytes == 0;
+  return first_query >= 0 && first_key >= 0 && first_key * size_of(table.dtype) % chunk_bytes == 0;
 }
 
 abi::TensorMap table_map_of(const schedule::TileRead& read, const ir::Graph& graph, const runtime::Problem& problem,
                             int box_queries) {
-  const Tensor& table = *table_of(read, graph, problem);
+  const Tensor table = by_planes(*table_of(read, graph, problem), read.axes);
   const int last = table.rank - 1;
   const std::int64_t chunks = chunks_across_planes(table);
   // In units of two bytes, with a head for each chunk. See corner_in_table().
@@ -73,7 +90,7 @@ abi::TensorMap table_map_of(const schedule::TileRead& read, const ir::Graph& gra
 
 void describe_table(const schedule::TileRead& read, const ir::Graph& graph, const runtime::Problem& problem,
                     const Target& target, abi::ForwardArguments& arguments) {
-  const Tensor& table = *table_of(read, graph, problem);
+  const Tensor table = by_planes(*table_of(read, graph, problem), read.axes);
   const std::int64_t plane_bytes = table.shape[table.rank - 2] * stride_bytes(table, table.rank - 2);
   arguments.table_map = table_map_of(read, graph, problem, arguments.plan.grid.rows.size);
   arguments.streams_table = chunks_across_planes(table) * chunk_bytes + plane_bytes > target.l2_bytes;

@@ -8,6 +8,9 @@
 
 namespace maskl::cuda {
 
+/// Null while it is unbound.
+const Tensor* table_of(const schedule::TileRead& read, const ir::Graph& graph, const runtime::Problem& problem);
+
 /// Its rows must be contiguous and aligned, and the host must see that each tile starts at a whole chunk, and that no
 /// index is negative and so wraps. False while the table is unbound.
 bool can_load_table_tile(const schedule::TileRead& read, const ir::Graph& graph, const runtime::Problem& problem);
