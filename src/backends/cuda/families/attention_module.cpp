@@ -59,9 +59,9 @@ std::string attention_entry(const char* name, const char* arguments, const Tiles
       fmt::format("{}_kernel<Config, Mask, Score>(args, mask, score)", name), tiles.resident_blocks);
 }
 
-std::string plain_entry(const char* name, const char* arguments, int threads) {
+std::string plain_entry(const char* name, const char* arguments, int threads, int resident_blocks) {
   return emit_entry(fmt::format("maskl_{}", name), threads, std::array{fmt::format("{} args", arguments)},
-                    fmt::format("{}_kernel<Config>(args)", name));
+                    fmt::format("{}_kernel<Config>(args)", name), resident_blocks);
 }
 
 }  // namespace maskl::cuda

@@ -29,6 +29,6 @@ std::string plain_source(const DeviceProgram& program, const AttentionModule& mo
 /// maskl_NAME(arguments, mask, score), which calls NAME_kernel<Config, Mask, Score>.
 std::string attention_entry(const char* name, const char* arguments, const Tiles& tiles);
 /// maskl_NAME(arguments), which calls NAME_kernel<Config>.
-std::string plain_entry(const char* name, const char* arguments, int threads);
+std::string plain_entry(const char* name, const char* arguments, int threads, int resident_blocks = 1);
 
 }  // namespace maskl::cuda

@@ -112,6 +112,8 @@ std::string TiledBackward::passes_source() const {
   const auto entry = [](const char* pass, int threads = abi::backward_pass_threads) {
     return plain_entry(pass, "BackwardArguments", threads);
   };
+  // It waits for memory, and left to itself takes registers that allow only three blocks.
+  const std::string statistics = plain_entry("statistics", "BackwardArguments", abi::backward_pass_threads, 4);
   // Kernels whose steps have as many queries share them.
   Tiles steps{};
   steps.columns = tiles_.columns;
@@ -119,7 +121,7 @@ std::string TiledBackward::passes_source() const {
                                  .tiles = steps,
                                  .includes = {"attention/backward/passes.cuh"},
                                  .config = config(),
-                                 .entries = entry("statistics") + entry("finish_dq") + entry("sum_parts") +
+                                 .entries = statistics + entry("finish_dq") + entry("sum_parts") +
                                             entry("sink_gradients", sink_threads) + entry("clear_unused")});
 }
 
