@@ -4,6 +4,7 @@
 
 #include "attention/forward_rows.cuh"
 #include "attention/key_rows.cuh"
+#include "attention/lane.cuh"
 #include "attention/store.cuh"
 #include "portable/products.cuh"
 #include "portable/tile_queue.cuh"
@@ -144,7 +145,7 @@ class PortableForward {
     if constexpr (Config::paged) {
       static_assert(rows <= warp_size);
       const KeyRows<true> paged{args_.pages, args_.plan.grid.batch.kv};
-      const KeyRow key = paged.find(item_.b, keys, first + lane_index() % rows);
+      const KeyRow key = paged.find(item_.b, keys, first + Lane().index % rows);
       const Stored* found = paged.template address<Stored>(tensor, key, item_.kv_head);
       copy_rows<rows>(tile, warp_ * rows, columns, rows_found(found != nullptr ? found + first_column : nullptr));
     } else if constexpr (rows_are_ordered) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "abi/tables.h"
-#include "attention/backward/lane.cuh"
+#include "attention/lane.cuh"
 #include "language/reads.cuh"
 
 namespace maskl::device {

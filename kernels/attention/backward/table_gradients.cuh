@@ -3,7 +3,7 @@
 // reads by query and key are left to tables/kernel.cuh.
 #pragma once
 
-#include "attention/backward/lane.cuh"
+#include "attention/lane.cuh"
 #include "attention/softmax.cuh"
 #include "language/gradients.cuh"
 

@@ -1,7 +1,7 @@
 // The warpgroup that gathers queries and keys into swizzled tiles, by cp.async. Each warp fills 16 rows.
 #pragma once
 
-#include "attention/backward/lane.cuh"
+#include "attention/lane.cuh"
 #include "attention/scaled_rows.cuh"
 #include "gather/hopper/copies.cuh"
 #include "gather/latent/storage.cuh"

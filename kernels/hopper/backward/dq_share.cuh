@@ -2,8 +2,8 @@
 #pragma once
 
 #include "attention/backward/dq_sums.cuh"
-#include "attention/backward/lane.cuh"
 #include "attention/backward/turns.cuh"
+#include "attention/lane.cuh"
 
 namespace maskl::device {
 
