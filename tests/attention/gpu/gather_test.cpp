@@ -144,11 +144,13 @@ TEST_CASE("lists are sets, whoever shares them and whatever else is kept", "[gat
 
 TEST_CASE("repeats are found in lists of any length", "[gather][selection]") {
   const Forced forced(one_warp);
-  const std::int64_t width = GENERATE(0, 32, 33, 2048, 2049);
+  // Many lists, for the emulator's few SMs, each get a part of a block.
+  const auto [width, batch] = GENERATE(std::pair{0, 2}, std::pair{32, 2}, std::pair{33, 2}, std::pair{2048, 2},
+                                       std::pair{2049, 2}, std::pair{130, 13}, std::pair{300, 13});
   CAPTURE(width);
   Arena arena;
-  Inputs in = arena.inputs({.q_len = 1, .kv_len = 1500, .batch = 2, .heads = 1, .dim = 32, .dtype = DType::f32});
-  in.params = {{"top", arena.uniform(DType::i16, {2, width}, -3, width)}};
+  Inputs in = arena.inputs({.q_len = 1, .kv_len = 1500, .batch = batch, .heads = 1, .dim = 32, .dtype = DType::f32});
+  in.params = {{"top", arena.uniform(DType::i16, {batch, width}, -3, width)}};
   CHECK(fault_of(arena, compile({.mask = "kv in top[b]"}), in) == no_fault);
 }
 

@@ -13,6 +13,7 @@ namespace maskl::cuda {
 namespace {
 
 constexpr int counting_threads = abi::warp_size * abi::warp_size;
+constexpr int listing_blocks_of_an_sm = 4;
 
 /// The remainder's Data. It is reused, so that a call allocates nothing.
 thread_local std::vector<std::uint64_t> remainder_words;
@@ -56,7 +57,7 @@ std::string ListPlanner::source() const {
   const auto lists_entry = [](const char* name) {
     return emit_entry(fmt::format("maskl_{}", name), abi::listing_threads,
                       std::array<std::string, 3>{"ListPlan plan", "Plan tiles", "Mask::Data mask"},
-                      fmt::format("{}_kernel<Lists>(plan, tiles, mask)", name), 4);
+                      fmt::format("{}_kernel<Lists>(plan, tiles, mask)", name), listing_blocks_of_an_sm);
   };
   std::string text = emit_program(program_.mask, {.name = "Mask", .tables = has_counts()}) + "\n" + declaration_;
   if (has_counts()) {
@@ -239,9 +240,12 @@ void ListPlanner::launch(const Layout& layout, const Bindings& bindings) const {
     kernels_->tiny_lists.launch({blocks, abi::listing_threads}, bindings.stream, arguments);
   } else if (has_long_lists() && layout.lists.room > abi::warp_size) {
     const int entries = layout.lists.table_entries;
+    // Few lists are done sooner by whole blocks, and many by fewer instructions.
+    const bool are_few = layout.lists.count <= listing_blocks_of_an_sm * program_.target.multiprocessors;
+    const int threads = are_few ? abi::listing_threads : entries / 2 / abi::entries_of_a_thread;
     kernels_->long_lists.launch(
         {.blocks = layout.lists.count,
-         .threads = std::clamp(entries / 2 / abi::entries_of_a_thread, abi::warp_size, abi::listing_threads),
+         .threads = std::clamp(threads, abi::warp_size, abi::listing_threads),
          .more_shared_bytes = entries > abi::shared_table_entries ? 0 : entries * int{sizeof(abi::SeenRun)}},
         bindings.stream, arguments);
   } else {
