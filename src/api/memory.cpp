@@ -1,6 +1,7 @@
 #include "api/memory.hpp"
 
 #include <cstdint>
+#include <exception>
 #include <utility>
 
 #include "api/backends.hpp"
@@ -62,7 +63,11 @@ void* Memory::allocate(std::size_t bytes) {
 void* Memory::allocate_if_allowed(std::size_t bytes) {
   if (has_workspace(*options_)) return nullptr;
   optional_ = std::make_unique<Memory>(*options_, device_);
-  return optional_->take(bytes);
+  try {
+    return optional_->take(bytes);
+  } catch (const std::exception&) {  // A framework's allocator throws its own kind when it has no room.
+    return nullptr;
+  }
 }
 
 }  // namespace maskl::api

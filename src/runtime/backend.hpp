@@ -32,7 +32,8 @@ class Scratch {
   /// Memory that no workspace query could foresee, which comes from the allocator even if there is a workspace. Called
   /// at most once.
   virtual void* allocate(std::size_t bytes) = 0;
-  /// Memory that only makes the call faster, or null if the caller gave a workspace. Called at most once.
+  /// Memory that only makes the call faster, or null if the caller gave a workspace or there is no room. Called at most
+  /// once.
   virtual void* allocate_if_allowed(std::size_t bytes) = 0;
 
  protected:

@@ -1,38 +1,9 @@
 // What a plan remembers, and where its memory comes from.
-#include <map>
-
 #include "attention/harness/judge.hpp"
+#include "attention/harness/ledger.hpp"
 #include "support/catch.hpp"
 
 namespace maskl::test {
-namespace {
-
-/// Hands out the arena's memory, and keeps count.
-class Ledger final : public Allocator {
- public:
-  explicit Ledger(Arena& arena) : arena_(arena) {}
-
-  void* allocate(std::size_t bytes, Device /*device*/, Stream /*stream*/) override {
-    if (is_full) return nullptr;
-    std::size_t room = bytes + 256;
-    void* data = arena_.send(arena_.filled(DType::u8, {static_cast<std::int64_t>(room)}, 0xff)).data;
-    std::align(256, bytes, data, room);
-    held[data] = bytes;
-    return data;
-  }
-
-  void release(void* data, std::size_t bytes, Device /*device*/, Stream /*stream*/) noexcept override {
-    if (held[data] == bytes) held.erase(data);
-  }
-
-  std::map<void*, std::size_t> held;
-  bool is_full = false;
-
- private:
-  Arena& arena_;
-};
-
-}  // namespace
 
 TEST_CASE("a call that differs from its plan is refused, with both values", "[plan]") {
   Arena arena;

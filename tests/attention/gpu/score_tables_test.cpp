@@ -1,8 +1,10 @@
 // The ways in which a score's tables reach a tile of the forward kernels.
+#include "attention/harness/faults.hpp"
 #include "attention/harness/forced.hpp"
 #include "attention/harness/gradients.hpp"
 #include "attention/harness/judge.hpp"
 #include "attention/harness/layouts.hpp"
+#include "attention/harness/ledger.hpp"
 #include "support/catch.hpp"
 
 namespace maskl::test {
@@ -63,6 +65,26 @@ TEST_CASE("a table of pairs is right from a copy, whatever its axes and strides"
     CHECK(fault_in(outputs, attention, in) == no_fault);
     CHECK(fault_in(gradients, outputs, attention, in) == no_fault);
   }
+}
+
+TEST_CASE("a table of pairs is read in place with a workspace, or without room for a copy", "[tables][tile]") {
+  const Forced forced("copy");
+  Arena arena;
+  Inputs in = arena.inputs({.q_len = 45, .kv_len = 131, .heads = 1, .dim = 64});
+  in.q_offset = 0;
+  constexpr std::size_t table_bytes = std::size_t{2} * 301 * 301;
+  in.params = {{"t", arena.normal(DType::bf16, {301, 301})}};
+  const Attention attention = compile({.score = "score + t[q, kv]"});
+  const auto ledger = std::make_shared<Ledger>(arena);
+  ledger->largest_given = table_bytes - 1;
+  const Inputs sent = arena.send(in);
+  const Workspace workspace = workspace_of(arena, attention.plan_bytes(sent) + attention.workspace_bytes(sent));
+
+  CHECK(fault_in(run(arena, attention, in, {.workspace = workspace, .allocator = ledger}), attention, in) == no_fault);
+  CHECK(ledger->largest_asked == 0);
+  CHECK(fault_in(run(arena, attention, in, {.allocator = ledger}), attention, in) == no_fault);
+  CHECK(ledger->largest_asked >= table_bytes);
+  CHECK(ledger->held.empty());
 }
 
 TEST_CASE("a table of pairs that counts from each sequence's first token serves a packed batch", "[tables]") {
