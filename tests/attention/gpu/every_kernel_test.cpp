@@ -118,8 +118,13 @@ Inputs paged_cache(Arena& arena, std::int64_t queries, std::int64_t heads, std::
 MASKL_TRIAL(dim_64) { return causal_chunk(chunk(arena, 64)); }
 MASKL_TRIAL(dim_128) { return causal_chunk(chunk(arena, 128)); }
 MASKL_TRIAL(dim_256) { return causal_chunk(chunk(arena, 256)); }
-MASKL_TRIAL(dim_512) { return causal_chunk(chunk(arena, 512)); }
 MASKL_TRIAL(float32) { return causal_chunk(chunk(arena, 32, DType::f32)); }
+
+MASKL_TRIAL(dim_512) {
+  Trial trial = causal_chunk(chunk(arena, 512));
+  trial.trains = !is_too_wide_to_train(arena, compile(trial.source), trial.in);
+  return trial;
+}
 
 MASKL_TRIAL(dims_192_and_128) {
   Inputs in = chunk(arena, 192);

@@ -123,6 +123,16 @@ std::string fault_in(const Gradients& gradients, const Outputs& outputs, const A
   return faults;
 }
 
+bool is_too_wide_to_train(Arena& arena, const Attention& attention, const Inputs& inputs) {
+  try {
+    attention.plan_bytes(arena.send(inputs), {.for_backward = true});
+    return false;
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find("fits in 64 KiB") == std::string_view::npos) throw;
+    return true;
+  }
+}
+
 bool same_bits(const Gradients& first, const Gradients& second) {
   return std::ranges::equal(written_in(first), written_in(second),
                             [](const Tensor& x, const Tensor& y) { return same_bits(x, y); });

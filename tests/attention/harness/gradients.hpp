@@ -28,6 +28,9 @@ inline std::string training_fault(Arena& arena, const Attention& attention, cons
   return training_fault(arena, attention, inputs, poisoned_gradients(arena, inputs));
 }
 
+/// Whether the GPU has only 64 KiB of shared memory, and says that no backward kernel for these dims fits in that.
+bool is_too_wide_to_train(Arena& arena, const Attention& attention, const Inputs& inputs);
+
 bool same_bits(const Gradients& first, const Gradients& second);
 
 }  // namespace maskl::test
