@@ -8,7 +8,8 @@ namespace maskl::device {
 
 template <class Bits>
 MASKL_INLINE void copy_piece(const TableCopyArguments& args, u32 piece) {
-  constexpr i32 piece_keys = table_piece_bytes / sizeof(Bits), word_keys = sizeof(u32) / sizeof(Bits);
+  constexpr i32 piece_keys = table_piece_bytes / sizeof(Bits), piece_words = table_piece_bytes / sizeof(u32);
+  constexpr i32 word_keys = piece_keys / piece_words;
   const auto* from = static_cast<const Bits*>(args.from);
   auto* to = static_cast<Bits*>(args.to);
   i32 keys = 0;
@@ -20,7 +21,7 @@ MASKL_INLINE void copy_piece(const TableCopyArguments& args, u32 piece) {
     to += index * args.axes[axis].to_stride;
     if (axis == args.key_axis) keys = args.keys - static_cast<i32>(index) * piece_keys;
   }
-  u32 words[table_piece_bytes / sizeof(u32)] = {};
+  u32 words[piece_words] = {};
 #pragma unroll
   for (i32 key = 0; key < piece_keys; ++key) {
     const u32 bits = __ldg(from + min(key, keys - 1) * args.key_stride);
