@@ -7,8 +7,8 @@
 
 namespace maskl::device {
 
-/// What a read's indices depend on within a tile.
-enum class Reach { head, query, key, distance, pair };
+/// What a read's indices depend on within a tile, or within each of its squares if the offsets are multiples of 16.
+enum class Reach { head, query, key, distance, distance_in_squares, pair };
 
 /// Where a pair has no weight, its derivatives may be NaN.
 MASKL_INLINE float if_weighted(float weight, float amount) { return weight == 0 ? 0 : amount; }
@@ -46,7 +46,7 @@ MASKL_INLINE float* gradient_of(float* gradient, const TensorParam<Element, rank
 /// Neighbouring pairs tend to read the same element, so a thread adds to memory only when the element changes.
 class GradientRun {
  public:
-  MASKL_INLINE void add(const ExactSums& sums, float* gradient, float amount) {
+  MASKL_INLINE void add(ExactSums sums, float* gradient, float amount) {
     if (gradient != gradient_) {
       flush(sums);
       gradient_ = gradient;
@@ -55,7 +55,7 @@ class GradientRun {
   }
 
   /// Called by the whole warp, which adds once if all its lanes are on one element.
-  MASKL_INLINE void finish(const ExactSums& sums) {
+  MASKL_INLINE void finish(ExactSums sums) {
     const u64 mine = reinterpret_cast<u64>(gradient_);
     if (__all_sync(all_lanes, mine == __shfl_sync(all_lanes, mine, 0))) {
       sum_ = warp_sum(sum_);
@@ -65,7 +65,7 @@ class GradientRun {
   }
 
  private:
-  MASKL_INLINE void flush(const ExactSums& sums) {
+  MASKL_INLINE void flush(ExactSums sums) {
     if (gradient_ != nullptr && sum_ != 0) add_to(sums, gradient_, sum_);
     sum_ = 0;
   }

@@ -74,14 +74,16 @@ struct SquareDiagonals {
 template <class Score, i32 read, bool applies_slope = false>
 class ReadGradient {
   static constexpr Reach reach = Score::reach_of(read);
+  static constexpr bool takes_squares =
+      reach == Reach::query || reach == Reach::distance || reach == Reach::distance_in_squares;
 
  public:
-  MASKL_INLINE ReadGradient(const ExactSums& sums, const typename Score::Data& data, const PlaceOfPairs& place)
+  MASKL_INLINE ReadGradient(ExactSums sums, const typename Score::Data& data, const PlaceOfPairs& place)
       : sums_(sums), data_(data), place_(place), head_(Score::head(data, place.c)) {}
 
   /// A square may come a pair at a time.
   MASKL_INLINE void add_pair(i32 i, float weight, float d_score, float by_read) {
-    if constexpr (reach == Reach::query || reach == Reach::distance) {
+    if constexpr (takes_squares) {
       square_[i] = if_weighted(weight, d_score * by_read);
     } else {
       // Left to itself, the compiler keeps all the conditions until the sum is needed.
@@ -91,7 +93,10 @@ class ReadGradient {
     }
   }
   MASKL_INLINE void end_square(i32 first) {
-    if constexpr (reach == Reach::query || reach == Reach::distance) add_square(first, square_);
+    if constexpr (takes_squares) {
+      if (is_by_pairs()) return add_square_of_pairs(first, square_);
+      add_square(first, square_);
+    }
   }
 
   /// For any reach but a pair's. `first` is the square's first accumulator.
@@ -107,6 +112,9 @@ class ReadGradient {
       add(at(0, 2 * first + lane_.column(lane_.index / 8)), (lane_.index & 4) == 0 ? columns[0] : 0);
     } else if constexpr (reach == Reach::distance) {
       add(at(0, 2 * first + diagonals_.mine()), diagonals_.sum(amounts));
+    } else if constexpr (reach == Reach::distance_in_squares) {
+      // Outside the square, a diagonal may read another element.
+      add(at(max(-diagonals_.mine(), 0), 2 * first + max(diagonals_.mine(), 0)), diagonals_.sum(amounts));
     } else {
 #pragma unroll
       for (i32 i = 0; i < square_accumulators; ++i) rows_[row_of_accumulator(i)] += amounts[i];
@@ -132,7 +140,7 @@ class ReadGradient {
 #pragma unroll
       for (i32 i = 0; i < count; i += 2 * square_accumulators)
         add(at(0, 2 * i + lane_.column(lane_.index / 4)), sums[i / (2 * square_accumulators)]);
-    } else if constexpr (reach == Reach::pair) {
+    } else if (is_by_pairs()) {
 #pragma unroll 1
       for (i32 first = 0; first < count; first += square_accumulators) {
         add_square_of_pairs(first, amounts);
@@ -156,6 +164,11 @@ class ReadGradient {
 
  private:
   using Read = typename Derived<Score::reads>::Read;
+
+  MASKL_INLINE bool is_by_pairs() const {
+    if constexpr (reach != Reach::distance_in_squares) return reach == Reach::pair;
+    return uniform((place_.c.sequence.q.offset | place_.c.sequence.kv.offset) % warp_rows != 0);
+  }
 
   /// Counted from the warp's corner. Nothing that is used of it depends on the score.
   MASKL_INLINE Read at(i32 key, i32 query) const {
@@ -200,7 +213,7 @@ class ReadGradient {
       add(at(lane_.row(row_of_accumulator(i)), 2 * first + lane_.column(bit_of_accumulator(i))), amounts[i]);
   }
 
-  const ExactSums& sums_;
+  const ExactSums sums_;
   const typename Score::Data& data_;
   const PlaceOfPairs& place_;
   const typename Score::Head head_;
@@ -223,7 +236,7 @@ MASKL_INLINE constexpr i32 count_reads_by_pairs() {
 /// Of the reads from `read` on, those that are summed by squares.
 template <class Score, i32 read = 0, bool exists = (read < Score::reads && read < most_classified_reads)>
 struct SquareGradients {
-  MASKL_INLINE SquareGradients(const ExactSums& sums, const typename Score::Data& data, const PlaceOfPairs& place)
+  MASKL_INLINE SquareGradients(ExactSums sums, const typename Score::Data& data, const PlaceOfPairs& place)
       : mine(sums, data, place), rest(sums, data, place) {}
 
   MASKL_INLINE void add_pair(i32 i, float weight, float d_score, const Derived<Score::reads>& score) {
@@ -246,7 +259,7 @@ struct SquareGradients {
 
 template <class Score, i32 read>
 struct SquareGradients<Score, read, false> {
-  MASKL_INLINE SquareGradients(const ExactSums&, const typename Score::Data&, const PlaceOfPairs&) {}
+  MASKL_INLINE SquareGradients(ExactSums, const typename Score::Data&, const PlaceOfPairs&) {}
   MASKL_INLINE void add_pair(i32, float, float, const Derived<Score::reads>&) {}
   MASKL_INLINE void end_square(i32) {}
   MASKL_INLINE void finish() {}
@@ -254,7 +267,7 @@ struct SquareGradients<Score, read, false> {
 
 /// For a score that only adds its reads, whose gradients are then the score's own, times a slope for each head.
 template <class Score, i32 read = 0, i32 count>
-MASKL_INLINE void add_to_added_reads(const ExactSums& sums, const typename Score::Data& data, const PlaceOfPairs& place,
+MASKL_INLINE void add_to_added_reads(ExactSums sums, const typename Score::Data& data, const PlaceOfPairs& place,
                                      float (&d_scores)[count]) {
   if constexpr (read < Score::reads) {
     ReadGradient<Score, read, true> gradient(sums, data, place);

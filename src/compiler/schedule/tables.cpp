@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "abi/launch.h"
 #include "compiler/ir/print.hpp"
 #include "compiler/passes/tape.hpp"
 
@@ -84,6 +85,65 @@ bool reads_floats_by_pair(const ir::Graph& graph, Id id, const std::vector<Reach
          (node.uses & ir::uses_score) == 0;
 }
 
+/// How a value varies over a square of pairs whose first query and key are multiples of its side, as the offsets are.
+class WithinSquare {
+ public:
+  WithinSquare(const ir::Graph& graph, Id root)
+      : graph_(graph), slopes_(graph.size()), kinds_(graph.size(), Kind::other) {
+    for (const Id id : graph.post_order(std::array{root})) classify(id);
+  }
+
+  bool has_diagonals(Id id) const { return kind_of(id) == Kind::by_distance; }
+
+ private:
+  /// A run is a row's or a column's number, plus a multiple of the side that is the same throughout.
+  enum class Kind : std::uint8_t { fixed, run, by_distance, other };
+  static constexpr std::int64_t side = abi::warp_rows;
+
+  Kind kind_of(Id id) const { return kinds_[ir::index_of(id)]; }
+  bool follows_diagonals(Id id) const { return kind_of(id) == Kind::fixed || has_diagonals(id); }
+  bool is_multiple(Id id) const {
+    return is_var(graph_, id, ir::Var::QOffset) || is_var(graph_, id, ir::Var::KvOffset) ||
+           (graph_[id].op == Op::Const && graph_[id].imm % side == 0);
+  }
+
+  /// Of an operator whose first operand is a run.
+  Kind kind_after_run(Op op, Id operand) const {
+    if (op == Op::Add || op == Op::Sub) return is_multiple(operand) ? Kind::run : Kind::other;
+    if (graph_[operand].op != Op::Const) return Kind::other;
+    const std::int64_t number = graph_[operand].imm, low_bits = number & (side - 1);
+    if (op == Op::Shr && number > 0 && number < 63 && std::int64_t{1} << number >= side) return Kind::fixed;
+    if (op == Op::BitAnd && (low_bits == 0 || low_bits == side - 1)) return low_bits == 0 ? Kind::fixed : Kind::run;
+    if (number <= 0 || low_bits != 0) return Kind::other;
+    return op == Op::FloorDiv ? Kind::fixed : (op == Op::Mod ? Kind::run : Kind::other);
+  }
+
+  void classify(Id id) {
+    const ir::Node& node = graph_[id];
+    if ((node.uses & ir::uses_score) != 0) return;
+    Kind& kind = kinds_[ir::index_of(id)];
+    std::optional<Slopes>& linear = slopes_[ir::index_of(id)] = slopes_of(graph_, id, slopes_);
+    if (node.args.empty() && (node.uses & by_pair) != 0) {
+      kind = node.op == Op::Var ? Kind::run : Kind::other;
+    } else if (std::ranges::all_of(node.args, [&](Id operand) { return kind_of(operand) == Kind::fixed; })) {
+      kind = Kind::fixed;
+    } else if (std::ranges::all_of(node.args, [&](Id operand) { return follows_diagonals(operand); }) ||
+               (linear && linear->q + linear->kv == 0)) {
+      kind = Kind::by_distance;
+    } else if (node.type == ir::Type::Int && node.args.size() == 2) {
+      const bool is_swapped = kind_of(node.args[1]) == Kind::run && (node.op == Op::Add || node.op == Op::BitAnd);
+      const Id run = node.args[is_swapped ? 1 : 0];
+      if (kind_of(run) == Kind::run) kind = kind_after_run(node.op, node.args[is_swapped ? 0 : 1]);
+      if (kind == Kind::run) linear = slopes_[ir::index_of(run)];
+    }
+    if (kind == Kind::fixed) linear = Slopes{};
+  }
+
+  const ir::Graph& graph_;
+  std::vector<std::optional<Slopes>> slopes_;
+  std::vector<Kind> kinds_;
+};
+
 /// Sharing a value takes a shuffle, which only a read or some arithmetic repays.
 bool is_worth_sharing(const ir::Graph& graph, Id value, const std::vector<Reach>& reaches) {
   constexpr std::size_t least_cost = 8;
@@ -119,6 +179,8 @@ std::vector<Reach> reaches_of(const ir::Graph& graph, std::span<const Id> roots)
   }
   return reaches;
 }
+
+bool has_diagonals_in_squares(const ir::Graph& graph, Id load) { return WithinSquare(graph, load).has_diagonals(load); }
 
 bool is_separable(const ir::Graph& graph, Id load) {
   const std::vector<Id>& indices = graph[load].args;
@@ -188,6 +250,7 @@ std::vector<std::string> describe_reads(const ir::Graph& graph, const passes::Ho
       case Reach::pair: break;
     }
     if (!reads_floats_by_pair(graph, id, reaches) || !is_separable(graph, id)) return "gathered for each pair";
+    if (has_diagonals_in_squares(graph, id)) return "by a query's offset plus a key's, and its gradient by diagonal";
     return tile_axes_of(graph, id) ? "a tile" : "by a query's offset plus a key's";
   };
   std::vector<std::string> lines;

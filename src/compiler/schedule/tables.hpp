@@ -45,6 +45,10 @@ ScoreTables classify_tables(const ir::Graph& graph, std::span<const ir::Id> root
 /// Whether each index of a Load is a term of the query plus a term of the key.
 bool is_separable(const ir::Graph& graph, ir::Id load);
 
+/// Whether a Load varies by kv - q alone within any square of 16 by 16 that starts at multiples of 16, if the offsets
+/// are such multiples too. One by the two distances on an image does, if its width is.
+bool has_diagonals_in_squares(const ir::Graph& graph, ir::Id load);
+
 /// A read of floats by query and key, but not by their distance alone, whose gradient is wanted.
 struct PairGradient {
   std::size_t read;  ///< In Derivatives::by_read.

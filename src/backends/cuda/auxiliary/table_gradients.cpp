@@ -9,6 +9,7 @@
 
 #include "backends/cuda/auxiliary/parameter_sums.hpp"
 #include "backends/cuda/codegen/expression.hpp"
+#include "backends/cuda/codegen/gradient_code.hpp"
 #include "backends/cuda/codegen/program.hpp"
 #include "backends/cuda/codegen/stages.hpp"
 #include "backends/cuda/driver/gate.hpp"
@@ -99,6 +100,7 @@ TableGradients::TableGradients(const DeviceProgram& program, const Tiles& of_bac
   const std::size_t most_reads = needs_tape(score.graph(), score.roots()) ? 0 : abi::most_classified_reads;
   for (const auto& [read, stored_by] : schedule::pair_gradients_of(score.graph(), *score.derivatives())) {
     if (reads_.size() == most_reads) break;
+    if (is_summed_by_squares(score, by_read[read].read)) continue;
     is_taken[read] = true;
     reads_.emplace_back(*this, by_read[read], stored_by);
     if (stored_by) stored_.set(parameter_of(reads_.back()));
@@ -243,7 +245,7 @@ void TableGradients::launch(const runtime::Problem& problem, const abi::Backward
     if (read.stored_by && arguments.parts > 1) {
       ParameterSums::round(
           read.module->round_sums,
-          {static_cast<const float*>(arguments.gradient), nullptr, arguments.part_elements, arguments.parts}, gradient,
+          {static_cast<const float*>(arguments.gradient), {}, arguments.part_elements, arguments.parts}, gradient,
           stream);
     }
   }

@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "abi/backward.h"
+#include "backends/cuda/codegen/stages.hpp"
+#include "compiler/passes/tape.hpp"
 #include "compiler/schedule/tables.hpp"
 
 namespace maskl::cuda {
@@ -13,7 +15,7 @@ namespace {
 
 using schedule::Reach;
 
-const char* name_of(Reach reach) {
+const char* name_of(const ir::Graph& graph, ir::Id read, Reach reach) {
   switch (reach) {
     case Reach::head: return "head";
     case Reach::query: return "query";
@@ -21,7 +23,7 @@ const char* name_of(Reach reach) {
     case Reach::distance: return "distance";
     case Reach::pair: break;
   }
-  return "pair";
+  return schedule::has_diagonals_in_squares(graph, read) ? "distance_in_squares" : "pair";
 }
 
 bool has_few_reads(const ProgramData& score) {
@@ -53,13 +55,20 @@ std::size_t cost_of_gradients(const ProgramData& score) {
   return cost;
 }
 
+bool is_summed_by_squares(const ProgramData& score, ir::Id read) {
+  const std::size_t cost = passes::compile_cost(score.graph(), score.roots()) + cost_of_gradients(score);
+  return has_few_reads(score) && cost <= costliest_unrolled && schedule::has_diagonals_in_squares(score.graph(), read);
+}
+
 std::string emit_read_classes(const ProgramData& score, bool inlined) {
   const std::vector<passes::ReadDerivative>& by_read = score.derivatives()->by_read;
   std::string choices;
   if (inlined && has_few_reads(score)) {
     const std::vector<Reach> reaches = schedule::reaches_of(score.graph(), score.roots());
-    for (std::size_t i = 0; i < by_read.size(); ++i)
-      choices += fmt::format("read == {} ? Reach::{} : ", i, name_of(reaches[ir::index_of(by_read[i].read)]));
+    for (std::size_t i = 0; i < by_read.size(); ++i) {
+      const ir::Id read = by_read[i].read;
+      choices += fmt::format("read == {} ? Reach::{} : ", i, name_of(score.graph(), read, reaches[ir::index_of(read)]));
+    }
   }
   return fmt::format(
       "static MASKL_INLINE constexpr Reach reach_of(i32 read) {{ return {}Reach::pair; }}\n"
