@@ -26,6 +26,13 @@ MASKL_INLINE void hold_next_wait_below(Branching branching) {
   branching();
 }
 
+/// A loop that is never entered, above which ptxas lifts nothing. `count` is the same in every lane, and never ~0.
+MASKL_INLINE void end_basic_block(u32 count) {
+  asm volatile(
+      "{ .reg .pred p; AGAIN: setp.eq.u32 p, %0, 0xffffffff; @p nanosleep.u32 0; @p bra.uni AGAIN; }" ::"r"(count)
+      : "memory");
+}
+
 /// For registers that a kernel's first products read before anything has set them, and whose results it drops. Before
 /// 12.9, ptxas runs all products one at a time if it sees such a read.
 template <class Register, i32 count>

@@ -30,6 +30,7 @@ try forward 64 'causal && doc[q] == doc[kv]'
 try forward 256 causal --score 'softcap(score, 50)'
 try backward 64 'causal && doc[q] == doc[kv]'
 try backward 128 causal
+try backward 128 causal --score 'softcap(score, 50) * (h + 1)'
 try backward 256 causal
 # A bundle has every tile, and backward with and without turns.
 said=$("$build/bin/masklc" export causal --backward -o /dev/null 2>&1 >/dev/null) || status=1

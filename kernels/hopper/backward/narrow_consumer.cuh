@@ -3,8 +3,10 @@
 // runs one step late: that lets the two drift apart, and one's arithmetic fall under the other's products.
 #pragma once
 
+#include "attention/backward/pointwise.cuh"
 #include "hopper/backward/steps.cuh"
 #include "hopper/backward/table_tile.cuh"
+#include "hopper/ptxas.cuh"
 #include "hopper/tiles.cuh"
 
 namespace maskl::device {
@@ -21,6 +23,8 @@ class NarrowConsumer {
   static constexpr i32 held_steps = held_columns > 0 && Config::value_dim > slab_columns ? 2 : 0;
   /// With the larger step, writing first beats writing under the products, but dropout leaves it too few registers.
   static constexpr bool shares_first = queries > 64 && !Config::dropout;
+  /// A head's values take a trip to shared memory and one to L1, and ptxas would wait for both between two products.
+  static constexpr bool places_first = Score::uses_head && Score::reads == 0;
   static constexpr i32 dq_accumulators = accumulators_for(Shared::dq_columns);
   /// The earlier sums that registers have room for while the products run.
   static constexpr i32 sums_at_once = Shared::slabs > 1 ? 16 : dq_accumulators;
@@ -39,7 +43,10 @@ class NarrowConsumer {
     }
     PairBits bits = open_step(0, __reduce_or_sync(all_lanes, arriving));
     for (u32 number = 0;; ++number) {
+      PlaceOfPairs place;
+      if constexpr (places_first) place = steps_.place_of(item_, number);
       steps_.template multiply_scores<held_steps>(item_, number, scores_, d_weights_, values_);
+      if constexpr (places_first) ptxas::end_basic_block(number);
       const StatisticsFor<Config>& statistics = shared_.statistics[number % Config::stages];
       const ColumnValues<held_columns> shifts(statistics.shift);
       const u32 flags = __reduce_or_sync(all_lanes, arriving);
@@ -47,7 +54,8 @@ class NarrowConsumer {
       const bool is_first = (flags & Tile::first) != 0;
       const bool is_masked = (flags & (Tile::masked | Tile::stop)) != 0;
 
-      differentiate(number,
+      if constexpr (!places_first) place = steps_.place_of(item_, number);
+      differentiate(number, place,
                     {shifts, statistics.delta, statistics.residues(0), statistics.has_residues(), bits, is_masked});
 
       const u32 previous_item = item_ - (is_first && !stops ? 1 : 0);
@@ -117,7 +125,7 @@ class NarrowConsumer {
   }
 
   /// Turns scores into weights, and the weights' gradients into the scores'.
-  MASKL_INLINE void differentiate(u32 number, PairsOfWarpWith<held_columns> pairs) {
+  MASKL_INLINE void differentiate(u32 number, const PlaceOfPairs& place, PairsOfWarpWith<held_columns> pairs) {
     const auto take = [&](i32 i, float2 weights, float2 d_scores) {
       weights_[i / 2] = pack<Element>(weights.x, weights.y);
       d_scores_[i / 2] = pack<Element>(d_scores.x, d_scores.y);
@@ -134,8 +142,13 @@ class NarrowConsumer {
       wait_for_products<1>();
       pin(scores_);
     };
-    differentiate_pairs<Config, Score>(args_, score_, steps_.place_of(item_, number), pairs, scores_, d_weights_, take,
-                                       await_gradients, await_scores, StepTable<Config, Score>(shared_, number, warp_));
+    if constexpr (is_short_and_pointwise<Config, Score>) {
+      differentiate_pointwise<Config, Score>(args_, score_, place.c, pairs, scores_, d_weights_, weights_, d_scores_,
+                                             await_gradients, await_scores);
+    } else {
+      differentiate_pairs<Config, Score>(args_, score_, place, pairs, scores_, d_weights_, take, await_gradients,
+                                         await_scores, StepTable<Config, Score>(shared_, number, warp_));
+    }
   }
 
   MASKL_INLINE void share_score_gradients(u32 number) {

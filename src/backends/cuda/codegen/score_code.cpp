@@ -50,6 +50,7 @@ class ScoreWriter {
     if (derivatives_ != nullptr) {
       text += fmt::format("static constexpr i32 reads = {};\n", derivatives_->by_read.size()) +
               constant("has_constant_slope", graph_[derivatives_->by_score].op == ir::Op::Const) +
+              constant("is_pointwise", (graph_[score_.program().value].uses & (ir::uses_q | ir::uses_kv)) == 0) +
               emit_read_classes(score_, inlined_);
     }
     text += of_pair(name(), "", body_of_pair()) + "\n" + diagonal() + tile() + lookup();
