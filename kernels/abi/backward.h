@@ -13,11 +13,13 @@ MASKL_SHARED constexpr i32 statistics_bytes(i32 queries) { return (3 * queries +
 /// The gradients of a score with more reads than this are all added pair by pair.
 constexpr i32 most_classified_reads = 4;
 
-/// See exact_sums.cuh. Null digits mean that sums are plain floats.
-constexpr i32 exact_digits = 9;
+/// See exact_sums.cuh. Null words mean that sums are plain floats.
+constexpr i32 full_words = 9, compact_words = 2;
 struct ExactSums {
   float* floats;
-  u64* digits;  ///< [float][exact_digits]
+  u64* words;  ///< [word][count], so that neighbouring lanes add to the same sectors.
+  i64 count;
+  bool is_compact;
 };
 
 /// For a block of queries. See backward/turns.cuh.
@@ -48,7 +50,8 @@ struct BackwardArguments {
   DqTurns* dq_turns;  ///< [head][query block]
   /// With more keepers, passes clear a block's sums and turn them into dQ, instead of its first and last key tile.
   i32 most_keepers_by_turns;
-  i32 pass_warps;  ///< That share a block of queries in the passes. A power of two.
+  i32 pass_warps;   ///< That share a block of queries in the passes. A power of two.
+  i32 block_items;  ///< That a block takes one after another, if it is not persistent.
   Dropout dropout;
   float scale;
 };

@@ -9,7 +9,7 @@ enum class GradientType : i32 { f32, f16, bf16 };
 
 struct RoundingArguments {
   const float* floats;  ///< [part][count]
-  const u64* digits;    ///< [count][exact_digits], or null.
+  ExactSums exact;      ///< From this gradient's first sum on.
   i64 count;
   i32 parts;
   GradientType type = GradientType::f32;

@@ -65,6 +65,12 @@ class PortableBackward {
   using Round = float[PairShare::blocks][round_queries / 2];
 
  public:
+  struct Claimed {
+    TileQueue queue;
+    const Element *first_q, *first_d_out;  ///< Of the sequence, for the item's first head.
+    i64 first_block;
+    u32* turn_to_pass;
+  };
   struct Shared {
     Keys k;
     Values v;
@@ -72,15 +78,18 @@ class PortableBackward {
     SharedTile<Element, queries, Config::value_dim> d_out;
     Pairs weights, d_scores;  ///< Keys by queries.
     StatisticsFor<Config> statistics;
-    TileQueue queue;
-    const Element *first_q, *first_d_out;  ///< Of the sequence, for the item's first head.
-    i64 first_block;
-    u32* turn_to_pass;
+    Claimed claimed[Config::block_items];
   };
 
   MASKL_INLINE PortableBackward(const BackwardArguments& args, const typename Mask::Data& mask,
-                                const typename Score::Data& score, Shared& shared)
-      : args_(args), mask_(mask), score_(score), shared_(shared), item_(shared.queue.item), warp_(warp_index()) {}
+                                const typename Score::Data& score, Shared& shared, Claimed& claimed)
+      : args_(args),
+        mask_(mask),
+        score_(score),
+        shared_(shared),
+        claimed_(claimed),
+        item_(claimed.queue.item),
+        warp_(warp_index()) {}
 
   MASKL_INLINE void run() {
     if (uniform(tile_of(0).exists())) {
@@ -100,19 +109,22 @@ class PortableBackward {
   }
 
  private:
+  /// What follows from warp_ is worked out before the steps, and a loop over items leaves no registers for that.
+  MASKL_INLINE i32 fresh_warp() const { return Config::block_items > 1 ? warp_index() : warp_; }
   MASKL_INLINE Corner corner_of_keys() const {
     return corner_of(args_.batch.kv, item_.sequence.kv, item_.b, item_.kv_head, item_.first_row);
   }
-  MASKL_INLINE const QueuedTile& tile_of(u32 step) const { return shared_.queue.tile(step); }
+  MASKL_INLINE const QueuedTile& tile_of(u32 step) const { return claimed_.queue.tile(step); }
   MASKL_INLINE i64 block_of(const QueuedTile& tile) const {
-    return shared_.first_block + (tile.head * args_.query_blocks.slots + static_cast<u32>(tile.first_column) / queries);
+    return claimed_.first_block +
+           (tile.head * args_.query_blocks.slots + static_cast<u32>(tile.first_column) / queries);
   }
 
   /// Returns whether another follows.
   MASKL_INLINE bool take_step(u32 step) {
     wait_for_copies<0>();
     __syncthreads();  // The queries have landed, and everyone has left the last step's pairs.
-    if (warp_ == 0) shared_.queue.prepare(args_.plan, step + 1);
+    if (warp_ == 0) claimed_.queue.prepare(args_.plan, step + 1);
     if (args_.work.keeps_order) pass_turn();
     differentiate(tile_of(step));
     __syncthreads();  // All the pairs are there.
@@ -146,10 +158,10 @@ class PortableBackward {
     const i32 end = item_.sequence.q.len;
     const float* statistics = statistics_of<Config>(args_, block_of(tile)).shift;
     const Corner at{0, 0, item_.first_head + static_cast<i32>(head), item_.b};
-    copy<queries>(shared_.q, Config::head_dim, args_.q, at, shared_.first_q + head * args_.q.head_stride,
+    copy<queries>(shared_.q, Config::head_dim, args_.q, at, claimed_.first_q + head * args_.q.head_stride,
                   tile.first_column, end);
     copy<queries>(shared_.d_out, Config::value_dim, args_.d_out, at,
-                  shared_.first_d_out + head * args_.d_out.head_stride, tile.first_column, end);
+                  claimed_.first_d_out + head * args_.d_out.head_stride, tile.first_column, end);
     if (threadIdx.x < sizeof(shared_.statistics) / chunk_bytes) {
       copy_chunk(reinterpret_cast<float*>(&shared_.statistics) + 4 * threadIdx.x, statistics + 4 * threadIdx.x, true);
     }
@@ -157,7 +169,7 @@ class PortableBackward {
   }
 
   MASKL_INLINE void differentiate(const QueuedTile& tile) {
-    const PairShare share(warp_);
+    const PairShare share(fresh_warp());
     if (!share.exists()) return;
     const bool keys_overhang = item_.first_row + keys > item_.sequence.kv.len;
     const bool queries_overhang = tile.first_column + queries > item_.sequence.q.len;
@@ -237,16 +249,16 @@ class PortableBackward {
     Turn turn(args_, item_, item_.first_head + tile.head, static_cast<u32>(tile.first_column) / queries, block_of(tile),
               shared_.statistics.keepers);
     while (!turn.has_come()) turn.look();
-    shared_.turn_to_pass = turn.counter();
+    claimed_.turn_to_pass = turn.counter();
   }
   MASKL_INLINE void pass_turn() const {
-    if (warp_ == Config::warps - 1) Turn::pass(lane_index() == 0 ? shared_.turn_to_pass : nullptr);
+    if (warp_ == Config::warps - 1) Turn::pass(lane_index() == 0 ? claimed_.turn_to_pass : nullptr);
   }
 
   /// A block of queries that no other key tile keeps needs no sums.
   MASKL_INLINE void add_dq(const QueuedTile& tile, bool is_alone) const {
     constexpr i32 round_blocks = QueryShare::blocks * QueryShare::columns <= 128 ? QueryShare::blocks : 1;
-    const QueryShare share(warp_);
+    const QueryShare share(fresh_warp());
     if (!share.exists()) return;
     const i32 end = Keys::columns == Config::head_dim ? QueryShare::columns : Config::head_dim - share.first_column;
     const i32 rows = item_.sequence.q.len - tile.first_column;
@@ -287,6 +299,7 @@ class PortableBackward {
   const typename Mask::Data& mask_;
   const typename Score::Data& score_;
   Shared& shared_;
+  Claimed& claimed_;
   const Item& item_;
   const i32 warp_;
 
@@ -299,21 +312,31 @@ MASKL_INLINE void backward_kernel(const BackwardArguments& args, const typename 
                                   const typename Score::Data& score) {
   using Block = PortableBackward<Config, Mask, Score>;
   auto& shared = pinned_shared<typename Block::Shared, Config::shared_bytes>();
+  const i32 items = Config::block_items > 1 ? args.block_items : 1;
+  const i32 warp = warp_index();
+  auto& mine = shared.claimed[Config::block_items > 1 ? warp : 0];
   const auto locate = [&](const Item& item) {
     const Extent& queries = item.sequence.q;
     const Corner at = corner_of(args.batch.q, queries, item.b, item.first_head, 0);
-    shared.first_q = row_of<typename Config::Element>(args.q, at, 0);
-    shared.first_d_out = row_of<typename Config::Element>(args.d_out, at, 0);
-    shared.first_block = query_block<Config::tile_columns>(args, item.b, item.first_head, queries, 0);
-    shared.turn_to_pass = nullptr;
+    mine.first_q = row_of<typename Config::Element>(args.q, at, 0);
+    mine.first_d_out = row_of<typename Config::Element>(args.d_out, at, 0);
+    mine.first_block = query_block<Config::tile_columns>(args, item.b, item.first_head, queries, 0);
+    mine.turn_to_pass = nullptr;
   };
   const auto claim = [&](Item& item) {
     // Items that wait for earlier ones must know that those have started.
-    return claim_keys(args, args.work.keeps_order ? draw_ticket(args.work, tickets_of(args)) : blockIdx.x, item);
+    const u32 ticket = args.work.keeps_order ? draw_ticket(args.work, tickets_of(args)) : blockIdx.x * items + warp;
+    return items == 1 || ticket < tickets_of(args) ? claim_keys(args, ticket, item) : Claim{};
   };
   if (args.parts > 1) let_next_kernel_start();
   wait_for_previous_kernel();
-  if (shared.queue.open(args.plan, args.work.heads_per_item, claim, locate)) Block(args, mask, score, shared).run();
+  // Finding an item takes one warp almost half as long as a step takes them all, so they find several side by side.
+  if (warp < items) mine.queue.open(args.plan, args.work.heads_per_item, claim, locate);
+#pragma unroll 1
+  for (i32 number = 0; number < items; ++number) {
+    __syncthreads();  // The items are known, and everyone has left the last one's keys.
+    if (shared.claimed[number].queue.has_item()) Block(args, mask, score, shared, shared.claimed[number]).run();
+  }
 }
 
 }  // namespace maskl::device

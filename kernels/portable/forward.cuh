@@ -257,7 +257,9 @@ MASKL_INLINE void forward_kernel(const ForwardArguments& args, const typename Ma
     if (uniform(blockIdx.x >= part_tickets + args.work.items)) return Claim{};
     return Claim{claim_item<false>(args.plan, args.work, blockIdx.x, part_tickets, item)};
   };
-  if (shared.queue.open(args.plan, 1, claim, locate)) Block(args, mask, score, shared).run();
+  if (warp_index() == 0) shared.queue.open(args.plan, 1, claim, locate);
+  __syncthreads();
+  if (shared.queue.has_item()) Block(args, mask, score, shared).run();
 }
 
 }  // namespace maskl::device

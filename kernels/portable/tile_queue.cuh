@@ -21,26 +21,22 @@ class TileQueue {
  public:
   Item item;
 
-  /// Called by the whole block. Its first warp calls claim(item), and then one thread locate(item), to work out once
-  /// what every step needs. Returns false if there is no item; otherwise the first tile is ready. Each of `heads` gets
-  /// its own.
+  /// Called by one warp, which calls claim(item), and then one thread locate(item), to work out once what every step
+  /// needs. Each of `heads` gets its own tiles. After the next barrier, the first tile is ready if there is an item.
   template <class MakeClaim, class Locate>
-  MASKL_INLINE bool open(const Plan& plan, i32 heads, MakeClaim claim, Locate locate) {
-    if (warp_index() == 0) {
-      const Claim claimed = claim(item);
-      if (lane_index() == 0) {
-        claim_ = claimed;
-        cursor_ = {0, 0, claimed.end_tile, heads};
-        if (claimed.row != nullptr) locate(item);
-      }
-      __syncwarp();
-      if (uniform(claimed.row != nullptr)) prepare(plan, 0);
+  MASKL_INLINE void open(const Plan& plan, i32 heads, MakeClaim claim, Locate locate) {
+    const Claim claimed = claim(item);
+    if (lane_index() == 0) {
+      claim_ = claimed;
+      cursor_ = {0, 0, claimed.end_tile, heads};
+      if (claimed.row != nullptr) locate(item);
     }
-    __syncthreads();
-    return uniform(claim_.row != nullptr);
+    __syncwarp();
+    if (uniform(claimed.row != nullptr)) prepare(plan, 0);
   }
+  MASKL_INLINE bool has_item() const { return uniform(claim_.row != nullptr); }
 
-  /// Called by the first warp, while no other is more than one tile behind. The others may read the tile after the next
+  /// Called by one warp, while no other is more than one tile behind. The others may read the tile after the next
   /// barrier.
   MASKL_INLINE void prepare(const Plan& plan, i32 number) {
     if (uniform(cursor_.queued > number)) return;

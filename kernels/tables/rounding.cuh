@@ -15,7 +15,7 @@ MASKL_INLINE void store_narrow(void* data, i64 index, float value) {
 MASKL_INLINE void round_sums_kernel(const RoundingArguments& args) {
   const i64 index = static_cast<i64>(blockIdx.x) * blockDim.x + threadIdx.x;
   if (index >= args.count) return;
-  float sum = args.digits != nullptr ? value_of_digits(args.digits + index * exact_digits) : 0;
+  float sum = args.exact.words != nullptr ? value_of_words(args.exact, index) : 0;
 #pragma unroll 16
   for (i32 part = 0; part < args.parts; ++part) sum += __ldg(args.floats + part * args.count + index);
   switch (args.type) {

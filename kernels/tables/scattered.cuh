@@ -118,7 +118,7 @@ class ScatteredSquare {
     return {separation.holds(), separation.offset_of_corner(), of_row, of_column};
   }
 
-  const ExactSums& sums_;
+  const ExactSums sums_;
   const typename Score::Data& data_;
   const Context c_;
   const typename Score::Head head_;

@@ -1,4 +1,6 @@
 // A score's tables get their gradients by a way of their own for each kind of index.
+#include <cmath>
+
 #include "attention/harness/forced.hpp"
 #include "attention/harness/layouts.hpp"
 #include "attention/harness/narrow_gradients.hpp"
@@ -80,6 +82,63 @@ TEST_CASE("a table over two axes may be out of range where the mask drops the pa
   const Outputs outputs = train(arena, attention, in, gradients);
   CHECK(fault_in(outputs, attention, in) == no_fault);
   CHECK(fault_in(gradients, outputs, attention, in) == no_fault);
+}
+
+TEST_CASE("a table over the axes of an image 16 wide has the right gradient at any offset", "[backward][tables]") {
+  const auto [score, kernel] = GENERATE(table<std::string, std::string>(
+      {{"score + ", "Hopper backward"}, {"score * ", "128 keys x 64"}, {"score - ", "portable backward,split"}}));
+  const Forced forced(kernel);
+  Arena arena;
+  Inputs in = arena.inputs({.q_len = 90, .kv_len = 140, .batch = 2, .heads = 1, .dim = 32, .dtype = DType::f16});
+  in.params = {{"t", arena.normal(DType::f32, {21, 31})}};
+  const Attention attention = compile({.score = score + "t[q // 16 - kv // 16 + 10, q % 16 - kv % 16 + 15] / 2"});
+  for (const auto& [q_offset, kv_offset] : {std::pair{0, 0}, {48, 16}, {8, 0}, {0, 3}}) {
+    CAPTURE(score, kernel, q_offset, kv_offset);
+    in.q_offset = q_offset;
+    in.kv_offset = kv_offset;
+    CHECK(training_fault(arena, attention, in, poisoned_gradients(arena, in, {"t"})) == no_fault);
+  }
+}
+
+TEST_CASE("deterministic sums hold any magnitude, and those of a large table take 20 bytes", "[backward][tables]") {
+  constexpr std::int64_t length = 150, large = 1 << 15;
+  const std::int64_t elements = GENERATE_COPY(length, large);
+  CAPTURE(elements);
+  Arena arena;
+  Inputs in = arena.inputs({.q_len = length, .batch = 3, .heads = 1, .dim = 32});
+  const Tensor sizes = arena.zeros(DType::f32, {length});
+  for (std::int64_t kv = 0; kv < length; ++kv) set(sizes, {kv}, std::ldexp(1, static_cast<int>(kv * 3 / 2) - 115));
+  set(sizes, {0}, 0);
+  in.params = {{"t", arena.zeros(DType::f32, {elements})}, {"size", sizes}};
+  // Each element has addends of one size, but for the sequences, whose weights for it are 2^40 apart.
+  const Attention attention = compile({.score = "score + t[kv] * size[kv] - (kv + b) % 3 * 28"});
+  const Gradients first = poisoned_gradients(arena, in, {"t"});
+  const Outputs outputs = train(arena, attention, in, first, {.deterministic = true});
+  const std::vector<double> wanted = experimental::reference_gradients(attention, in, outputs, first).d_params[0];
+  const std::vector<double> found = elements_of(std::get<Tensor>(first.d_params[0].value.held));
+  double errors = 0, magnitudes = 0;
+  for (std::int64_t kv = 1; kv < length; ++kv) {
+    errors += std::pow((found[kv] - wanted[kv]) / get(sizes, {kv}), 2);
+    magnitudes += std::pow(wanted[kv] / get(sizes, {kv}), 2);
+  }
+  CHECK(found[0] == 0);
+  CHECK(std::sqrt(errors / magnitudes) <= 2 * accuracy_bound(DType::bf16));
+
+  Gradients again = poisoned_gradients(arena, in, {"t"});
+  again.d_out = first.d_out;
+  train(arena, attention, in, again, {.deterministic = true});
+  CHECK(same_bits(first, again));
+
+  set(first.d_out, {1, 0, 7, 0}, NAN);
+  train(arena, attention, in, first, {.deterministic = true});
+  CHECK(std::isnan(get(std::get<Tensor>(first.d_params[0].value.held), {2})));
+
+  if (!on_gpu()) return;
+  const auto bytes_with = [&](std::int64_t count) {
+    in.params[0].value = arena.zeros(DType::f32, {count});
+    return attention.backward_workspace_bytes(arena.send(in), {.d_params = {{"t", 0}}}, {.deterministic = true});
+  };
+  CHECK(bytes_with(2 * large) - bytes_with(large) == 20 * large);
 }
 
 TEST_CASE("a table of pairs has the right gradient under a mask that reorders tokens", "[backward][tables]") {

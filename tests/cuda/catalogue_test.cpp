@@ -128,4 +128,36 @@ TEST_CASE("what no kernel serves is refused with its cause") {
   CHECK(test::mentions(refusal("sm_75", DType::f32, 256), "64 KiB of shared memory; f16 would"));
 }
 
+TEST_CASE("backward splits the long columns of sinks, and takes turns only under a narrow window, in any spelling") {
+  const auto [mask, is_split, takes_turns] = GENERATE(table<const char*, bool, bool>({
+      {"window(500)", false, true},
+      {"abs(q - kv) < 250", false, true},
+      {"window(2000)", false, false},
+      {"q // 4096 == kv // 4096", false, false},
+      {"kv < 4 || window(400)", true, true},
+      {"causal && (q - kv < 400 || kv < 4)", true, true},
+      {"q < 4 || window(400)", false, true},
+      {"kv < 4 || window(6000)", false, false},
+      {"causal || kv < 100", false, false},
+  }));
+  CAPTURE(mask);
+  const passes::Optimised program = program_of(mask);
+  const Catalogue catalogue(program, key_for(DType::bf16, 128, 128), Target::named("sm_90a"));
+  const schedule::Part part = catalogue.choose_backward(problem_of(1, 32, 8, 16384, 16384));
+  CHECK((part.split > 1) == is_split);
+  CHECK(part.takes_turns == takes_turns);
+}
+
+TEST_CASE("forward may split the rows of global queries, unless the other rows even them out") {
+  const auto split_of = [](const char* mask, int sequences) {
+    const passes::Optimised program = program_of(mask);
+    const Catalogue catalogue(program, key_for(DType::bf16, 64, 64), Target::named("sm_90a"));
+    return catalogue.choose(problem_of(sequences, 12, 12, 16384, 16384)).forward()[0].split;
+  };
+  CHECK(split_of("band(256, 256) || q < 8 || kv < 8", 1) > 1);
+  CHECK(split_of("q < 8 || abs(q - kv) <= 256", 1) > 1);
+  CHECK(split_of("band(256, 256) || q < 8 || kv < 8", 8) == 1);
+  CHECK(split_of("band(256, 256) || kv < 8", 1) == 1);
+}
+
 }  // namespace maskl::cuda

@@ -22,7 +22,7 @@ inline std::string kernel_with_unlisted_module(const cuda::Catalogue& plain, con
       cuda::ModuleList needed;
       if (plans) kernel->add_plan_modules(&*part, needed);
       if (launches) kernel->add_launch_modules(&*part, needed);
-      part->takes_turns = true;  // As the deterministic mode does.
+      part->is_deterministic = true;
       if (launches) kernel->add_launch_modules(&*part, needed);
       if (!std::ranges::all_of(needed, is_listed)) return kernel->name();
     }

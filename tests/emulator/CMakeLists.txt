@@ -33,7 +33,7 @@ add_dependencies(test_emulator maskl_emulator)
 
 maskl_emulated_test(emulator "" test_emulator)
 maskl_emulated_test(emulated_sm_90 "" test_attention_gpu
-                    "[faults],[nan],[tiny],[packed],[paged]~[large],[decode]~[large],[dropout],[fp8]~[long]~[dims],[capacity]~[graph],the deterministic mode*,each backward tile*,dQ is right*,long rows need*,rows whose keys*,a score reads*")
+                    "[faults],[nan],[tiny],[packed],[paged]~[large],[decode]~[large],[dropout],[fp8]~[long]~[dims],[capacity]~[graph],the deterministic mode*,deterministic sums*,each backward tile*,dQ is right*,long rows need*,rows whose keys*,a score reads*")
 maskl_emulated_test(emulated_without_pools MASKL_EMULATOR_POOLS=0 test_attention_gpu "a packed batch*")
 maskl_emulated_test(emulated_sm_86 MASKL_EMULATOR_SM=86 test_attention_gpu "a packed batch*,e4m3 queries take logits*,one paged call*")
 maskl_emulated_test(emulated_sm_75 MASKL_EMULATOR_SM=75 test_attention_gpu "a packed batch*,one paged call*")

@@ -112,7 +112,7 @@ MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const t
   constexpr i32 reads = weighs_with_score<Config, Score> ? Score::reads : 0;
   constexpr i32 reads_by_pairs = reads > 0 ? count_reads_by_pairs<Score>() : 0;
   GradientRun runs[reads > 0 ? reads : 1];
-  SquareGradients<Score> squares(args.parameter_sums, data, place);
+  SquareGradients<Score> squares(parameter_sums_of<Config>(args), data, place);
   // Adding to gradients pair by pair takes many branches, so it too is not unrolled.
   constexpr bool is_rolled = reads_by_pairs > 0 || Score::is_long_in_tiles || !uses_values;
   constexpr i32 group =
@@ -168,7 +168,7 @@ MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const t
 #pragma unroll(Score::is_large ? 1 : 16)
         for (i32 read = 0; read < (reads_by_pairs > 0 ? reads : 0); ++read) {
           if (!is_summed_by_squares(Score::reach_of(read)))
-            runs[read].add(args.parameter_sums, score.of[read].gradient,
+            runs[read].add(parameter_sums_of<Config>(args), score.of[read].gradient,
                            if_weighted(weight, d_score * score.of[read].by_read));
         }
       }
@@ -181,7 +181,7 @@ MASKL_INLINE PairBits apply_derived_score(const BackwardArguments& args, const t
   }
 #pragma unroll(Score::is_large ? 1 : 16)
   for (i32 read = 0; read < reads; ++read) {
-    if (!is_summed_by_squares(Score::reach_of(read))) runs[read].finish(args.parameter_sums);
+    if (!is_summed_by_squares(Score::reach_of(read))) runs[read].finish(parameter_sums_of<Config>(args));
   }
   if constexpr (reads > reads_by_pairs) squares.finish();
   return survivors;
@@ -258,7 +258,7 @@ MASKL_INLINE void differentiate_pairs(const BackwardArguments& args, const typen
   // Where no pair is kept, the products may be of anything.
   if constexpr (in_two_passes && Score::reads > 0) {
     if (uniform((pairs.bits.rows[0] | pairs.bits.rows[1]) != 0))
-      add_to_added_reads<Score>(args.parameter_sums, data, place, by_scores);
+      add_to_added_reads<Score>(parameter_sums_of<Config>(args), data, place, by_scores);
   }
 }
 

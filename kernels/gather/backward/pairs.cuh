@@ -44,7 +44,7 @@ class PairGradients {
     if (Config::is_exact && args_.dq.data == nullptr) return;
 #pragma unroll(Score::is_large ? 1 : 16)
     for (i32 read = 0; read < Score::reads; ++read) {
-      runs_[read].add(args_.parameter_sums, score.of[read].gradient,
+      runs_[read].add(parameter_sums_of<Config>(args_), score.of[read].gradient,
                       weighted(weight, d_weight * score.of[read].by_read));
     }
   }
@@ -52,7 +52,7 @@ class PairGradients {
   /// Called by the whole warp.
   MASKL_INLINE void finish() {
 #pragma unroll(Score::is_large ? 1 : 16)
-    for (i32 read = 0; read < Score::reads; ++read) runs_[read].finish(args_.parameter_sums);
+    for (i32 read = 0; read < Score::reads; ++read) runs_[read].finish(parameter_sums_of<Config>(args_));
   }
 
  private:

@@ -4,6 +4,7 @@
 
 #include "abi/key_major.h"
 #include "attention/softmax.cuh"
+#include "language/exact_sums.cuh"
 
 namespace maskl::device {
 
@@ -11,9 +12,6 @@ namespace maskl::device {
 MASKL_INLINE i32 index_in(const RowSums& sums, Corner at) {
   return (at.outer * sums.rows + at.row) * sums.heads + at.head;
 }
-
-/// Two to the power of `exponent`.
-MASKL_INLINE double power_of_two(i32 exponent) { return __longlong_as_double(i64{1023 + exponent} << 52); }
 
 /// The power of two that an exact sum counts in. Addends then have 32 bits, so that 2^31 of them fit.
 MASKL_INLINE i32 unit_of_row(u32 greatest) { return static_cast<i32>(greatest >> 23) - 126 - 32; }

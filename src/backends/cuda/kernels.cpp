@@ -77,9 +77,10 @@ class DeviceKernels final : public runtime::Kernels {
     const ContextScope scope(gpu_);
     CUstream stream = stream_of(queue.stream);
     TableCopy table(program_, problem);
-    const bool copies_table = repays_forward(table) && table.take_memory(scratch);
+    const std::optional<Schedule> with_copy = choose_with(table);
+    const bool copies_table = with_copy && table.take_memory(scratch);
     const runtime::Problem& attended = copies_table ? table.problem() : problem;
-    const Schedule schedule = catalogue_.choose(attended);
+    const Schedule schedule = copies_table ? *with_copy : catalogue_.choose(problem);
     runtime::Operands operands = given;
     Staging staging(key_, program_.formats, problem.batch);
     staging.add_forward(operands, std::ranges::all_of(schedule.forward(), [&](const Part& part) {
@@ -126,12 +127,11 @@ class DeviceKernels final : public runtime::Kernels {
     const ContextScope scope(gpu_);
     CUstream stream = stream_of(queue.stream);
     TableCopy table(program_, problem);
-    const bool copies_table = plan != nullptr && table.is_possible() &&
-                              table.is_repaid(catalogue_.choose_backward(table.problem()), true) &&
-                              table.take_memory(scratch);
+    const std::optional<Part> with_copy = plan != nullptr ? choose_backward_with(table) : std::nullopt;
+    const bool copies_table = with_copy && table.take_memory(scratch);
     const runtime::Problem& attended = copies_table ? table.problem() : problem;
-    Part part = catalogue_.choose_backward(attended);
-    part.takes_turns |= given_gradients.deterministic;  // They fix the order of the additions.
+    Part part = copies_table ? *with_copy : catalogue_.choose_backward(problem);
+    part.is_deterministic = given_gradients.deterministic;
     runtime::Operands operands = given;
     runtime::GradientOperands gradients = given_gradients;
     Staging staging(key_, program_.formats, problem.batch);
@@ -192,8 +192,16 @@ class DeviceKernels final : public runtime::Kernels {
   const BackwardKernel& backward_of(const Part& part) const { return *catalogue_.backward()[part.kernel]; }
   ModuleList all_modules() const { return catalogue_.all_modules(program_.derived_score.has_value()); }
 
-  bool repays_forward(const TableCopy& table) const {
-    return table.is_possible() && table.is_repaid(catalogue_.choose(table.problem()).forward().front(), false);
+  /// The choice for a call that reads a copy of its table, if it repays one.
+  std::optional<Schedule> choose_with(const TableCopy& table) const {
+    if (!table.is_possible()) return std::nullopt;
+    const Schedule schedule = catalogue_.choose(table.problem());
+    return table.is_repaid(schedule.forward().front(), false) ? std::optional(schedule) : std::nullopt;
+  }
+  std::optional<Part> choose_backward_with(const TableCopy& table) const {
+    if (!table.is_possible()) return std::nullopt;
+    const Part part = catalogue_.choose_backward(table.problem());
+    return table.is_repaid(part, true) ? std::optional(part) : std::nullopt;
   }
 
   void list_forward_modules(const Schedule& schedule) const {
@@ -204,8 +212,7 @@ class DeviceKernels final : public runtime::Kernels {
 
   void list_plan_modules(const runtime::Problem& problem, const Schedule& schedule) const {
     // A first call compiles the forward kernels along with the planners.
-    const TableCopy table(program_, problem);
-    list_forward_modules(repays_forward(table) ? catalogue_.choose(table.problem()) : schedule);
+    list_forward_modules(choose_with(TableCopy(program_, problem)).value_or(schedule));
     for (const Part& part : schedule.forward()) forward_of(part).add_plan_modules(&part, needed);
     if (const std::optional<Part>& part = schedule.backward) backward_of(*part).add_plan_modules(&*part, needed);
     catalogue_.audit().add_plan_modules(problem, needed);

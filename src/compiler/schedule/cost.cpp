@@ -14,6 +14,23 @@ constexpr double operations_per_microsecond = 6.1e6;
 constexpr double short_row_keys = 512;
 constexpr double layout_density = 0.125;
 
+/// With 0 `row_keys`, rows are not cut short.
+RowLengths lengths_with(const MaskForm& form, const Extents& extents, TileShape tile, double row_keys) {
+  const double all = std::ceil(extents.keys / tile.keys);
+  if (form.has_layout) {
+    // Coarser layouts tend to repeat their rows, so that lower tiles would skip no more.
+    const bool is_fine = form.layout_keys < 128;
+    const double entries = std::max(1.0, 1.0 * tile.queries / static_cast<double>(form.layout_queries)) *
+                           std::max(1.0, 1.0 * tile.keys / static_cast<double>(form.layout_keys));
+    const double kept = std::max(all * (1 - std::pow(1 - layout_density, is_fine ? entries : 4)), 1.0);
+    return {kept, kept};
+  }
+  if (!form.relates_positions) return {all, all};
+  const double later_rows = std::max(std::min(extents.queries, extents.keys) - tile.queries, 0.0);
+  const double longest = row_keys > 0 ? std::ceil((row_keys + tile.queries) / tile.keys) : all;
+  return {std::min(all - later_rows / 2 / tile.keys, longest), std::min(all, longest)};
+}
+
 }  // namespace
 
 Extents extents_of(const abi::Batch& batch, QueryCounts queries) {
@@ -30,19 +47,16 @@ Extents extents_of(const abi::Batch& batch, QueryCounts queries) {
 }
 
 RowLengths row_lengths(const MaskForm& form, const Extents& extents, TileShape tile) {
-  const double all = std::ceil(extents.keys / tile.keys);
-  if (form.has_layout) {
-    // Coarser layouts tend to repeat their rows, so that lower tiles would skip no more.
-    const bool is_fine = form.layout_keys < 128;
-    const double entries = std::max(1.0, 1.0 * tile.queries / static_cast<double>(form.layout_queries)) *
-                           std::max(1.0, 1.0 * tile.keys / static_cast<double>(form.layout_keys));
-    const double kept = std::max(all * (1 - std::pow(1 - layout_density, is_fine ? entries : 4)), 1.0);
-    return {kept, kept};
-  }
-  if (!form.relates_positions) return {all, all};
-  const double later_rows = std::max(std::min(extents.queries, extents.keys) - tile.queries, 0.0);
-  const double longest = form.has_short_rows ? std::ceil((short_row_keys + tile.queries) / tile.keys) : all;
-  return {std::min(all - later_rows / 2 / tile.keys, longest), std::min(all, longest)};
+  return lengths_with(form, extents, tile, form.has_short_rows ? short_row_keys : 0);
+}
+
+RowLengths column_lengths(const MaskForm& form, const Extents& extents, TileShape tile) {
+  const double guess = form.has_short_rows || form.has_global_keys ? short_row_keys : 0;
+  RowLengths lengths = lengths_with(form, {extents.sequences, extents.keys, extents.queries}, {tile.keys, tile.queries},
+                                    form.window_keys > 0 ? static_cast<double>(form.window_keys) : guess);
+  // The tiles of global keys are partial, and count for more.
+  if (form.has_global_keys && !form.has_layout) lengths.longest = 1.2 * std::ceil(extents.queries / tile.queries);
+  return lengths;
 }
 
 Estimate estimate(const Work& work, int multiprocessors) {

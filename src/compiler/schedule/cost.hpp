@@ -31,6 +31,8 @@ struct RowLengths {
   double longest = 0;
 };
 RowLengths row_lengths(const MaskForm& form, const Extents& extents, TileShape tile);
+/// The same for a column, as in backward.
+RowLengths column_lengths(const MaskForm& form, const Extents& extents, TileShape tile);
 
 /// An item is what one block takes at a time, and a step is one tile of it.
 struct Work {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "abi/batch.h"
+#include "compiler/ir/interpreter.hpp"
 
 namespace maskl::schedule {
 namespace {
@@ -21,6 +22,62 @@ bool cuts_both_ends(const ir::Graph& graph, ir::Id id) {
     id = sides[is_of_pairs(graph[sides[0]]) ? 0 : 1];
   }
   return is_of_pairs(graph[id]) && graph[id].op == ir::Op::Eq;
+}
+
+/// A guess at how many ends of a token's pairs are cut off: for most tokens, and for those that lose the fewest.
+struct Cuts {
+  static constexpr int both = 2;
+  int usual = 0;
+  int fewest = 0;
+};
+
+bool has_global_tokens(const ir::Graph& graph, ir::Id root, ir::Uses side) {
+  std::vector<Cuts> cuts(graph.size());
+  // Under `||`, a condition on one side is taken to hold for a few tokens.
+  const auto as_alternative = [&](ir::Id id) {
+    if (is_of_pairs(graph[id])) return cuts[ir::index_of(id)];
+    return Cuts{Cuts::both, (graph[id].uses & side) != 0 ? 0 : Cuts::both};
+  };
+  for (const ir::Id id : graph.post_order(std::array{root})) {
+    const ir::Node& node = graph[id];
+    if (!is_of_pairs(node)) continue;
+    Cuts& mine = cuts[ir::index_of(id)];
+    if (node.op == ir::Op::And) {
+      const Cuts first = cuts[ir::index_of(node.args[0])], second = cuts[ir::index_of(node.args[1])];
+      mine = {std::min(first.usual + second.usual, Cuts::both), std::min(first.fewest + second.fewest, Cuts::both)};
+    } else if (node.op == ir::Op::Or) {
+      const Cuts first = as_alternative(node.args[0]), second = as_alternative(node.args[1]);
+      mine = {std::min(first.usual, second.usual), std::min(first.fewest, second.fewest)};
+    } else {
+      const bool is_band = (node.op == ir::Op::Lt || node.op == ir::Op::Le) && graph[node.args[0]].op == ir::Op::Abs;
+      mine.usual = mine.fewest = node.op == ir::Op::Eq || is_band ? Cuts::both : 1;
+    }
+  }
+  return cuts[ir::index_of(root)].usual == Cuts::both && cuts[ir::index_of(root)].fewest < Cuts::both;
+}
+
+/// Tries keys at growing distances from a few queries of a very long sequence.
+std::int64_t window_keys_of(const ir::Graph& graph, ir::Id root) {
+  constexpr std::int64_t length = 1 << 24, farthest = 1 << 20, queries = 5;
+  constexpr std::size_t most_nodes = 100;
+  const std::vector<ir::Id> nodes = graph.post_order(std::array{root});
+  const auto reads = [&](ir::Id id) { return ir::reads_parameter(graph[id].op) || ir::reads_table(graph[id].op); };
+  if (nodes.size() > most_nodes || std::ranges::any_of(nodes, reads)) return 0;
+  const std::vector<const Value*> no_arguments(graph.parameters().size());
+  ir::Interpreter mask(graph, root, no_arguments);
+  std::int64_t keys = 0;
+  for (std::int64_t i = 1; i <= queries; ++i) {
+    const std::int64_t q = length / 2 + i * 123457;
+    for (const std::int64_t side : {-1, 1}) {
+      std::int64_t distance = farthest;
+      while (distance > 0 &&
+             mask.run({.q = q, .kv = q + side * distance, .q_len = length, .kv_len = length}).integer == 0)
+        distance -= 1 + distance / 16;
+      if (distance > farthest / 2) return 0;
+      keys += distance;
+    }
+  }
+  return keys / queries;
 }
 
 std::int64_t constant_divisor(const ir::Graph& graph, const ir::Node& node) {
@@ -55,7 +112,9 @@ MaskForm form_of(const ir::Graph& graph, const passes::Hoisted& mask) {
   const std::vector<std::int64_t> queries = steps_along(graph, mask, ir::uses_q);
   const std::vector<std::int64_t> keys = steps_along(graph, mask, ir::uses_kv);
   MaskForm form{.relates_positions = is_of_pairs(graph[mask.value]),
-                .has_short_rows = cuts_both_ends(graph, mask.value)};
+                .has_short_rows = cuts_both_ends(graph, mask.value),
+                .has_global_keys = has_global_tokens(graph, mask.value, ir::uses_kv),
+                .has_global_queries = has_global_tokens(graph, mask.value, ir::uses_q)};
   for (const ir::Id id : graph.post_order(std::array{mask.value})) {
     const ir::Node& node = graph[id];
     form.has_alternatives |= node.op == ir::Op::Or && is_of_pairs(node);
@@ -64,6 +123,7 @@ MaskForm form_of(const ir::Graph& graph, const passes::Hoisted& mask) {
     form.layout_keys = std::min(keys[ir::index_of(id)], form.has_layout ? form.layout_keys : every_position);
     form.has_layout = true;
   }
+  if (form.relates_positions) form.window_keys = window_keys_of(graph, mask.value);
   return form;
 }
 

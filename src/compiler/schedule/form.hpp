@@ -8,13 +8,16 @@
 namespace maskl::schedule {
 
 struct MaskForm {
-  bool relates_positions = false;  ///< Some condition depends on a query and a key together.
-  bool has_short_rows = false;     ///< It cuts a query's keys off at both ends, as windows and documents do.
-  bool has_alternatives = false;   ///< Some such condition stands under `||`, as it does beside global tokens.
-  bool has_layout = false;         ///< It reads a table by query and key together, as block layouts and lists do.
+  bool relates_positions = false;   ///< Some condition depends on a query and a key together.
+  bool has_short_rows = false;      ///< It cuts a query's keys off at both ends, as windows and documents do.
+  bool has_global_keys = false;     ///< It would, but for some keys that most queries see, such as sinks.
+  bool has_global_queries = false;  ///< The same for some queries that see most keys.
+  bool has_alternatives = false;    ///< Some such condition stands under `||`, as it does beside global tokens.
+  bool has_layout = false;          ///< It reads a table by query and key together, as block layouts and lists do.
   /// The queries and the keys that share one entry of that table.
   std::int64_t layout_queries = 1;
   std::int64_t layout_keys = 1;
+  std::int64_t window_keys = 0;  ///< About how far a row stretches, global keys aside, if constants alone decide that.
 };
 
 MaskForm form_of(const ir::Graph& graph, const passes::Hoisted& mask);

@@ -28,6 +28,7 @@ struct Part {
   bool loads_table_tile = false;
   /// Whether backward's key tiles can take turns at dQ. If not, they only add to its sums, which is a leaner kernel.
   bool takes_turns = true;
+  bool is_deterministic = false;   ///< A backward call sets it, and no plan depends on it.
   bool reads_token_tables = true;  ///< The mask's. Those of a selection would hold a search for every key.
 };
 

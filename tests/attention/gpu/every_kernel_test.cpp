@@ -193,6 +193,18 @@ MASKL_TRIAL(learned_tables_by_distance_and_key) {
           .learned = {"near", "key"}};
 }
 
+/// The override lets one block take several items.
+MASKL_TRIAL(short_windows_with_a_table_over_two_axes) {
+  Inputs in = arena.inputs({.q_len = 48, .batch = 3, .heads = 1, .dim = 32});
+  in.params = {{"t", arena.normal(DType::f32, {5, 31})}};
+  return {.source = {.score = "score + t[q // 16 - kv // 16 + 2, q % 16 - kv % 16 + 15]"},
+          .in = in,
+          .trains = true,
+          .learned = {"t"},
+          .tries_every_tile = true,
+          .order = "split"};
+}
+
 MASKL_TRIAL(a_dense_mask_and_rows_that_are_copied) {
   Inputs in = chunk(arena, 20);
   in.params = {{"keep", arena.uniform(DType::boolean, {270, 270}, 0, 1)}};

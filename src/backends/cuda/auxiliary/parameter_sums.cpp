@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "abi/audit.h"
 #include "backends/cuda/codegen/program.hpp"
 #include "backends/cuda/driver/gate.hpp"
 
@@ -13,6 +14,17 @@ constexpr int rounding_threads = 256;
 bool is_narrow(const Parameter& parameter) {
   return parameter.in_score && (parameter.type.dtype == DType::f16 || parameter.type.dtype == DType::bf16);
 }
+
+/// Compact sums make backward a third to a half slower, so they are for tables whose full ones would dwarf the call.
+bool wants_compact_sums(const runtime::Problem& problem, std::int64_t count) {
+  constexpr std::int64_t for_any_call = 1 << 14, for_a_token = 2;
+  const abi::Batch& batch = problem.batch;
+  const std::int64_t tokens = abi::tokens_in(batch.q, batch.sequences) + abi::tokens_in(batch.kv, batch.sequences);
+  // Their last bits differ, so under batch_invariant the batch must not choose.
+  return !problem.batch_invariant && count > for_any_call + for_a_token * tokens * batch.heads;
+}
+
+int words_of_sum(const abi::ExactSums& sums) { return sums.is_compact ? abi::compact_words : abi::full_words; }
 
 }  // namespace
 
@@ -46,11 +58,14 @@ ParameterSums::ParameterSums(const ProgramData& score, const passes::ParameterSe
     if (stored[parameter]) continue;
     addresses_[parameter] = static_cast<float*>(gradients.d_params[parameter].data);
     in_workspace_[parameter] = gradients.deterministic || is_narrow(score.graph().parameters()[parameter]);
-    if (in_workspace_[parameter]) count_ += elements_of(parameter);
+    if (in_workspace_[parameter]) exact_.count += elements_of(parameter);
   }
-  if (count_ == 0) return;
-  exact_.floats = workspace.take<float>({count_});
-  if (gradients.deterministic) exact_.digits = workspace.take<abi::u64>({count_, abi::exact_digits});
+  if (exact_.count == 0) return;
+  exact_.floats = workspace.take<float>({exact_.count});
+  if (gradients.deterministic) {
+    exact_.is_compact = wants_compact_sums(problem, exact_.count);
+    exact_.words = workspace.take<abi::u64>({words_of_sum(exact_), exact_.count});
+  }
   // By address, since a workspace that is only being measured is null.
   std::uintptr_t next = address_of(exact_.floats);
   for (const std::size_t parameter : score.differentiated()) {
@@ -71,8 +86,8 @@ void ParameterSums::clear(CUstream stream) const {
     if (data != nullptr && dtype == DType::f32 && !stored_[parameter] && !in_workspace_[parameter])
       clear_words(data, elements_of(parameter), stream);
   }
-  clear_words(exact_.floats, count_, stream);
-  if (exact_.digits != nullptr) clear_words(exact_.digits, 2 * count_ * abi::exact_digits, stream);
+  clear_words(exact_.floats, exact_.count, stream);
+  if (exact_.words != nullptr) clear_words(exact_.words, 2 * words_of_sum(exact_) * exact_.count, stream);
 }
 
 void ParameterSums::finish(const Kernel& rounding, CUstream stream) const {
@@ -81,12 +96,12 @@ void ParameterSums::finish(const Kernel& rounding, CUstream stream) const {
     if (gradient.data == nullptr || stored_[parameter]) continue;
     if (in_workspace_[parameter]) {
       const float* floats = addresses_[parameter];
-      const abi::u64* digits =
-          exact_.digits != nullptr ? exact_.digits + (floats - exact_.floats) * abi::exact_digits : nullptr;
-      round(rounding, {floats, digits, elements_of(parameter), 1}, gradient, stream);
+      abi::ExactSums exact = exact_;
+      if (exact.words != nullptr) exact.words += floats - exact.floats;
+      round(rounding, {floats, exact, elements_of(parameter), 1}, gradient, stream);
     } else if (gradient.dtype != DType::f32) {
       // No read is left of it, and it need not be a whole number of words.
-      round(rounding, {nullptr, nullptr, elements_of(parameter), 0}, gradient, stream);
+      round(rounding, {nullptr, {}, elements_of(parameter), 0}, gradient, stream);
     }
   }
 }

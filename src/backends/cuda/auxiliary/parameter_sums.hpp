@@ -43,8 +43,7 @@ class ParameterSums {
   const passes::ParameterSet stored_;
   passes::ParameterSet in_workspace_;
   std::array<float*, ir::max_parameters> addresses_{};
-  abi::ExactSums exact_{};
-  std::int64_t count_ = 0;  ///< Of the sums in the workspace.
+  abi::ExactSums exact_{};  ///< The sums in the workspace.
 };
 
 }  // namespace maskl::cuda

@@ -25,12 +25,12 @@ constexpr Tiles table[] = {
 constexpr Tiles small{4, 64, 64, 1, 128};
 // clang-format on
 
-int bytes_of(const Tiles& tiles, const Formats& formats) {
+int bytes_of(const Tiles& tiles, const Formats& formats, int block_items = 1) {
   const int tokens = tiles.rows + tiles.columns;
   return padded_tile_bytes(tokens, formats.head_dim, formats.dtype) +
          padded_tile_bytes(tokens, formats.value_dim, formats.dtype) +
          2 * padded_tile_bytes(tiles.rows, tiles.columns, formats.dtype) + abi::statistics_bytes(tiles.columns) +
-         tile_queue_bytes;
+         block_items * tile_queue_bytes;
 }
 
 }  // namespace
@@ -40,14 +40,17 @@ void add_portable_backward(const DeviceProgram& program, BackwardKernels& kernel
   const int dim = std::max(formats.head_dim, formats.value_dim);
   const bool is_fast = has_tensor_cores(formats, program.target);
   const bool splits_floats = formats.dtype == DType::f32 && program.target.instruction_set >= 80;
-  const auto offer = [&](Tiles tiles, int most_warps) {
+  const auto offer = [&](Tiles tiles, int most_warps, int block_items = 1) {
     tiles.cut_values(formats, tiles.widest);
-    if (dim > tiles.widest || !tiles.fit(bytes_of(tiles, formats), program.target, most_warps)) return;
+    if (dim > tiles.widest || !tiles.fit(bytes_of(tiles, formats, block_items), program.target, most_warps)) return;
     const double slowdown = (is_fast ? 2.6 : (splits_floats ? 12 : 30)) * (tiles.rows > 64 ? 1 : 1.15);
     const BackwardSpeed speed{slowdown * step_product_microseconds(formats, tiles) * tiles.resident_blocks, 4};
-    kernels.push_back(std::make_unique<TiledBackward>(
-        program, tiles,
-        TiledBackward::Description{"portable backward", "portable/backward.cuh", speed, !kernels.empty()}));
+    kernels.push_back(std::make_unique<TiledBackward>(program, tiles,
+                                                      TiledBackward::Description{.title = "portable backward",
+                                                                                 .include = "portable/backward.cuh",
+                                                                                 .speed = speed,
+                                                                                 .is_alternative = !kernels.empty(),
+                                                                                 .block_items = block_items}));
   };
   // Splitting f32 takes long enough that two small blocks on an SM beat a large one.
   if (splits_floats && 2 * (bytes_of(small, formats) + 1024) <= program.target.shared_bytes) offer(small, 8);
@@ -57,7 +60,7 @@ void add_portable_backward(const DeviceProgram& program, BackwardKernels& kernel
     // Without tensor cores, large tiles would only cost registers and time to compile.
     if (kernels.size() < enough && (is_fast || tiles.columns <= (splits_floats ? 64 : 32))) offer(tiles, 8);
   }
-  if (is_fast) offer(small, dim <= 32 ? 16 : (dim <= 64 ? 12 : 8));
+  if (is_fast) offer(small, dim <= 32 ? 16 : (dim <= 64 ? 12 : 8), small.warps);
 }
 
 }  // namespace maskl::cuda

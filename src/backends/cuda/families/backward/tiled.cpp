@@ -68,13 +68,23 @@ TiledBackward::TiledBackward(const DeviceProgram& program, const Tiles& tiles, c
                               module.kernel("maskl_clear_unused")};
               }) {}
 
-Deferred<TiledBackward::Main> TiledBackward::module_of(bool takes_turns, bool loads_table) const {
-  return {[=, this] { return source(takes_turns, loads_table); },
+Deferred<TiledBackward::Main> TiledBackward::defer(Variant variant, bool loads_table) const {
+  return {[=, this] { return source(variant, loads_table); },
           [=, this](const Module& module, const Gpu&) {
             return Main{module.kernel("maskl_backward", shared_bytes(loads_table)),
                         has_score() ? module.kernel("maskl_residues") : Kernel(),
                         {module, program_.derived_score.value()}};
           }};
+}
+
+TiledBackward::Variant TiledBackward::variant_of(const schedule::Part& part) const {
+  if (part.is_deterministic) return deterministic_variant();
+  return part.takes_turns ? Variant::with_turns : Variant::without_turns;
+}
+
+/// Turns fix the order of the additions to dQ, but not of those to a parameter's gradient.
+TiledBackward::Variant TiledBackward::deterministic_variant() const {
+  return tables_.score_of_backward().derivatives()->by_read.empty() ? Variant::with_turns : Variant::exact;
 }
 
 int TiledBackward::shared_bytes(bool loads_table) const {
@@ -85,7 +95,7 @@ std::string TiledBackward::config() const {
   return fmt::format("static constexpr bool has_score = {};\n", has_score());
 }
 
-std::string TiledBackward::source(bool takes_turns, bool loads_table) const {
+std::string TiledBackward::source(Variant variant, bool loads_table) const {
   std::vector includes{description_.include};
   std::string entries = attention_entry("backward", "BackwardArguments", tiles_);
   if (has_score()) {
@@ -96,14 +106,15 @@ std::string TiledBackward::source(bool takes_turns, bool loads_table) const {
   }
   Tiles tiles = tiles_;
   tiles.shared_bytes = shared_bytes(loads_table);
-  const std::string variant =
-      fmt::format("static constexpr bool takes_turns = {};\nstatic constexpr i32 table_queries = {};\n", takes_turns,
-                  loads_table ? description_.table_queries : 0);
+  const std::string choices =
+      constant("takes_turns", variant != Variant::without_turns) + constant("is_exact", variant == Variant::exact) +
+      fmt::format("static constexpr i32 table_queries = {};\nstatic constexpr i32 block_items = {};\n",
+                  loads_table ? description_.table_queries : 0, description_.block_items);
   return attention_source(program_, tables_.score_of_backward(),
                           {.title = name(),
                            .tiles = tiles,
                            .includes = includes,
-                           .config = config() + variant + constant("has_tables", reads_by_token(program_.score)),
+                           .config = config() + choices + constant("has_tables", reads_by_token(program_.score)),
                            .entries = entries,
                            .fills_score_tables = true});
 }
@@ -134,17 +145,20 @@ std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& pro
   const int group = std::max(batch.heads / std::max(batch.kv_heads, 1), 1);
   const int multiprocessors = program_.target.multiprocessors;
   const double key_tiles = extents.sequences * std::ceil(extents.keys / tiles_.rows) * batch.kv_heads;
-  const schedule::RowLengths steps = schedule::row_lengths(
-      program_.form, {extents.sequences, extents.keys, extents.queries}, {tiles_.rows, tiles_.columns});
+  const schedule::RowLengths steps = schedule::column_lengths(program_.form, extents, {tiles_.columns, tiles_.rows});
   const double key_bytes = extents.sequences * extents.keys * batch.kv_heads * (formats.head_dim + formats.value_dim) *
                            static_cast<double>(size_of(formats.dtype));
   const double sum_bytes = extents.sequences * extents.queries * batch.heads * formats.head_dim * sizeof(float);
   const bool passes_over_sums = ceil_div(batch.kv.max_len, tiles_.rows) > most_keepers_by_turns(false);
+  const schedule::MaskForm& form = program_.form;
   const double keepers = steps.average * std::ceil(extents.keys / tiles_.rows) /
-                         std::max(std::ceil(extents.queries / tiles_.columns), 1.0);
+                             std::max(std::ceil(extents.queries / tiles_.columns), 1.0) +
+                         (form.has_global_keys ? 1 : 0);
+  // A guess at the rows' length gets the benefit of the doubt, since turns that are not taken cost little.
+  const double few_keepers = most_keepers_by_turns(false) * (form.window_keys > 0 ? 1 : (form.has_global_keys ? 0 : 2));
   // Reordered tokens give the loader more to do, and it also takes the turns.
-  const bool has_few_keepers = formats.ordered ? problem.keys_of_a_row > 0 && problem.keys_of_a_row <= 2 * tiles_.rows
-                                               : keepers <= 2.0 * most_keepers_by_turns(false);
+  const bool has_few_keepers =
+      formats.ordered ? problem.keys_of_a_row > 0 && problem.keys_of_a_row <= 2 * tiles_.rows : keepers <= few_keepers;
   const bool omits_turns = description_.can_omit_turns && passes_over_sums && !has_few_keepers;
   const bool loads_table = description_.table_queries > 0 &&
                            can_load_table_tile(program_.table_tile.value(), program_.score.graph(), problem);
@@ -191,8 +205,9 @@ std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& pro
   const std::int64_t chunks = key_chunks_of(batch, formats);
   if (problem.batch_invariant || chunks == 0 || chunks > std::numeric_limits<std::int32_t>::max()) return best;
   if (schedule::forces_split()) return part_with(group % 2 == 0 ? group / 2 : 1, 3);
-  // Beyond a few items for each block, they end together anyway.
-  const double most_parts = 8.0 * multiprocessors * items_at_once() / std::max(key_tiles, 1.0);
+  // Beyond a few items for each block, they end together anyway, unless the longest is many of the others.
+  const double items_each = std::max(8.0, 2 * steps.longest / std::max(steps.average, 1.0));
+  const double most_parts = items_each * multiprocessors * items_at_once() / std::max(key_tiles, 1.0);
   const auto consider = [&](int heads, int query_parts) {
     const schedule::Part part = part_with(heads, query_parts);
     if (part.estimate.microseconds < 0.97 * best.estimate.microseconds) best = part;
@@ -210,11 +225,12 @@ void TiledBackward::add_plan_modules(const schedule::Part* /*part*/, ModuleList&
 }
 
 void TiledBackward::add_launch_modules(const schedule::Part* part, ModuleList& modules) const {
-  if (part != nullptr) modules.push_back(&modules_[part->takes_turns][part->loads_table_tile]);
+  if (part != nullptr) modules.push_back(&module_of(variant_of(*part), part->loads_table_tile));
   for (const bool loads_table : {false, true}) {
     if (part != nullptr || (loads_table && description_.table_queries == 0)) continue;
-    modules.push_back(&modules_[1][loads_table]);
-    if (description_.can_omit_turns) modules.push_back(&modules_[0][loads_table]);
+    modules.push_back(&module_of(Variant::with_turns, loads_table));
+    if (deterministic_variant() == Variant::exact) modules.push_back(&module_of(Variant::exact, loads_table));
+    if (description_.can_omit_turns) modules.push_back(&module_of(Variant::without_turns, loads_table));
   }
   modules.push_back(&passes_);
   tables_.add_modules(modules);
@@ -317,7 +333,9 @@ void TiledBackward::launch(const Assignment& work, Carver* plan, Carver& workspa
   const runtime::Operands& operands = tensors.operands;
   const runtime::GradientOperands& gradients = tensors.gradients;
   abi::BackwardArguments arguments = lay_out_workspace(work, workspace);
-  arguments.most_keepers_by_turns = work.part.takes_turns ? most_keepers_by_turns(gradients.deterministic) : 0;
+  const Variant variant = variant_of(work.part);
+  arguments.most_keepers_by_turns =
+      variant != Variant::without_turns ? most_keepers_by_turns(gradients.deterministic) : 0;
   arguments.parameter_sums = tensors.parameter_sums;
   arguments.results = results_of(operands);
   arguments.q = strided(operands.q);
@@ -354,12 +372,22 @@ void TiledBackward::launch(const Assignment& work, Carver* plan, Carver& workspa
     }
   }
   if (plan != nullptr)
-    launch_passes_and_kernel(*modules_[work.part.takes_turns][work.part.loads_table_tile], arguments, tensors,
-                             bindings);
+    launch_passes_and_kernel(*module_of(variant, work.part.loads_table_tile), arguments, tensors, bindings);
   tables_.launch(work.problem, arguments, gradients, workspace, bindings);
   if (gradients.d_sinks != nullptr && batch.heads > 0)
     passes_->sink_gradients.launch({batch.heads, sink_threads}, bindings.stream, {&arguments});
   clear_unused(arguments, operands, bindings.stream);
+}
+
+/// Several only where they are so many that blocks still end together.
+int TiledBackward::block_items_for(const abi::BackwardArguments& arguments) const {
+  // An item that waits for an earlier one must not hold that up.
+  if (arguments.work.keeps_order) return 1;
+  if (schedule::forces_split()) return description_.block_items;
+  constexpr int least_waves = 5;
+  const std::int64_t waves = std::int64_t{arguments.work.items} * arguments.query_parts /
+                             (std::int64_t{program_.target.multiprocessors} * items_at_once());
+  return abi::clamped(waves / least_waves, 1, description_.block_items);
 }
 
 void TiledBackward::launch_passes_and_kernel(const Main& main, abi::BackwardArguments& arguments,
@@ -374,7 +402,8 @@ void TiledBackward::launch_passes_and_kernel(const Main& main, abi::BackwardArgu
   if (arguments.work.items == 0) return passes_->statistics.launch(pass, stream, {&arguments});
 
   complete(arguments, tensors);
-  std::int64_t blocks = std::int64_t{arguments.work.items} * arguments.query_parts;
+  arguments.block_items = block_items_for(arguments);
+  std::int64_t blocks = ceil_div(std::int64_t{arguments.work.items} * arguments.query_parts, arguments.block_items);
   if (description_.key_sweeps > 0) blocks = blocks * description_.key_sweeps + query_blocks;
   if (is_persistent()) blocks = std::min<std::int64_t>(blocks, multiprocessors_for(gpu_of(program_.device), stream));
   main.score_tables.launch(batch, bindings.score, stream);

@@ -32,6 +32,7 @@ class TiledBackward : public BackwardKernel {
     int key_sweeps = 0;
     int teams = 1;          ///< The items that a block works on at once.
     int table_queries = 0;  ///< Of a step: those for which it has room for the score's table of pairs.
+    int block_items = 1;    ///< The most that a block can claim at once, to take them one after another.
   };
   TiledBackward(const DeviceProgram& program, const Tiles& tiles, const Description& description);
 
@@ -61,6 +62,8 @@ class TiledBackward : public BackwardKernel {
   const Description description_;
 
  private:
+  /// Of the main kernel. The last also takes turns, and sums the gradients of the score's reads exactly.
+  enum class Variant : std::uint8_t { without_turns, with_turns, exact };
   struct Main {
     Kernel backward, residues;
     TableKernels score_tables;
@@ -73,22 +76,28 @@ class TiledBackward : public BackwardKernel {
   /// On one SM.
   int items_at_once() const { return tiles_.resident_blocks * description_.teams; }
   std::string config() const;
-  std::string source(bool takes_turns, bool loads_table) const;
-  Deferred<Main> module_of(bool takes_turns, bool loads_table) const;
+  std::string source(Variant variant, bool loads_table) const;
+  Deferred<Main> defer(Variant variant, bool loads_table) const;
+  const Deferred<Main>& module_of(Variant variant, bool loads_table) const {
+    return modules_[static_cast<std::size_t>(variant)][loads_table];
+  }
+  Variant variant_of(const schedule::Part& part) const;
+  Variant deterministic_variant() const;
   int shared_bytes(bool loads_table) const;
   std::string passes_source() const;
   std::int64_t cached_queries(const abi::Batch& batch) const;
   abi::Plan lay_out(const abi::Batch& batch, Carver& memory) const;
   abi::BackwardArguments lay_out_workspace(const Assignment& work, Carver& workspace) const;
   abi::Work work_of(const Assignment& work, const abi::Plan& plan, bool deterministic, TicketCounter counter) const;
+  int block_items_for(const abi::BackwardArguments& arguments) const;
   void launch_passes_and_kernel(const Main& main, abi::BackwardArguments& arguments, const Tensors& tensors,
                                 const Bindings& bindings) const;
   void clear_unused(const abi::BackwardArguments& arguments, const runtime::Operands& operands, CUstream stream) const;
 
   const TableGradients tables_{program_, tiles_};
-  /// By Part::takes_turns, then Part::loads_table_tile.
-  Deferred<Main> modules_[2][2] = {{module_of(false, false), module_of(false, true)},
-                                   {module_of(true, false), module_of(true, true)}};
+  Deferred<Main> modules_[3][2] = {{defer(Variant::without_turns, false), defer(Variant::without_turns, true)},
+                                   {defer(Variant::with_turns, false), defer(Variant::with_turns, true)},
+                                   {defer(Variant::exact, false), defer(Variant::exact, true)}};
   Deferred<Passes> passes_;  ///< They compile beside it, and all masks share them.
 };
 

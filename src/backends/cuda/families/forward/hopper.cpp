@@ -236,8 +236,8 @@ void add_hopper_forward(const DeviceProgram& program, ForwardKernels& kernels) {
   for (const Choice& choice : table) {
     const Tiles& tiles = choice.tiles;
     if (formats.value_dim > tiles.widest || (widest != 0 && tiles.widest != widest)) continue;
-    // Taller tiles would mix the rows of a layout's blocks, or of boxes.
-    if (tiles.rows > 128 && (program.form.has_layout || formats.ordered)) continue;
+    // Taller tiles would mix the rows of a layout's blocks, or of boxes, or more rows with a global query's.
+    if (tiles.rows > 128 && (program.form.has_layout || program.form.has_global_queries || formats.ordered)) continue;
     // Three consumers of wide values leave the loaders too few registers for pages.
     if (tiles.rows > 128 && tiles.widest > 64 && choice.serves == Serves::all &&
         (formats.paged || is_float8(formats.kv_dtype)))

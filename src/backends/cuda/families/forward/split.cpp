@@ -87,6 +87,8 @@ void SplitKv::consider(const runtime::Problem& problem, const schedule::Work& wo
   const bool each_fills_gpu =
       batch.q.starts == nullptr && batch.q.used == nullptr && work.items >= 4.0 * blocks() * batch.sequences;
   if (could_gain && may_be_skewed(batch) && !each_fills_gpu) part.split = room;
+  // The short rows around it may not even out a global query's.
+  if (could_gain && program_.form.has_global_queries && 4 * work.items < longest_possible * blocks()) part.split = room;
   // A lattice's rows are short, but those of its global tokens are not.
   if (could_gain && problem.box_tokens != 0 && program_.form.has_alternatives) part.split = room;
 }
