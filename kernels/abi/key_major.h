@@ -26,6 +26,12 @@ struct Bin {
   i32 end_query;
 };
 
+/// Of a stretch of bins.
+struct BinTotals {
+  i32 pairs;
+  i32 items;
+};
+
 /// Some keys, and the queries that visit them.
 struct KeyItem {
   i32 first_list;
@@ -41,6 +47,7 @@ struct Inversion {
   i32* pairs;  ///< By bin: query * room + the run's place in that query's list.
   KeyItem* items;
   i32* item_count;
+  BinTotals* totals;
   i32 bin_count;
   i32 bins_per_head;
   i32 chunks;

@@ -5,6 +5,7 @@
 #include "abi/key_major.h"
 #include "attention/softmax.cuh"
 #include "language/exact_sums.cuh"
+#include "ptx/async.cuh"
 
 namespace maskl::device {
 
@@ -54,8 +55,8 @@ MASKL_INLINE void add_exactly(const RowSums& sums, i32 index, i32 which, i32 fir
 }
 
 /// Adds a warp's accumulators, which begin at `first_column`, to the rows with those indices. Negative ones get
-/// nothing.
-template <class Config, i32 dim, i32 count>
+/// nothing. Sums that `are_passing` are not added to again for a long while.
+template <class Config, i32 dim, bool are_passing = false, i32 count>
 MASKL_INLINE void add_to_rows(const RowSums& sums, const i32 (&indices)[2], i32 first_column,
                               const float (&values)[count]) {
 #pragma unroll
@@ -66,7 +67,10 @@ MASKL_INLINE void add_to_rows(const RowSums& sums, const i32 (&indices)[2], i32 
       float* row =
           static_cast<float*>(sums.data) + i64{indices[which]} * round_up(dim, product_depth) + 2 * column_of_bit(0);
       for_each_group<dim>(which, first_column, values, [&](i32 column, const float(&four)[4]) {
-        if constexpr (instruction_set >= 90) {
+        if constexpr (are_passing) {
+          asm volatile("red.global.add.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(row + column),
+                       "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "l"(static_cast<u64>(Eviction::first)));
+        } else if constexpr (instruction_set >= 90) {
           asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(row + column), "f"(four[0]), "f"(four[1]),
                        "f"(four[2]), "f"(four[3]));
         } else {

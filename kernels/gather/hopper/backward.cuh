@@ -212,7 +212,7 @@ class KeysConsumer {
       const Corner at = corner_of(batch.kv, item.list.sequence.kv, item.list.b, kv_head_of(batch, item.list), key);
       return key < item.keys.end ? index_in(sums, at) : -1;
     };
-    add_to_rows<Config, dim>(sums, {index_of(key_of(item, 0)), index_of(key_of(item, 1))}, 0, values);
+    add_to_rows<Config, dim, true>(sums, {index_of(key_of(item, 0)), index_of(key_of(item, 1))}, 0, values);
   }
 
   const ListBackwardArguments& args_;

@@ -11,6 +11,8 @@ class KeysProducers {
   using Shared = KeysStorage<Config>;
   using Element = typename Config::Element;
   static constexpr i32 lane_rows = warpgroup_rows / warp_size;
+  /// L2 should rather keep dQ's sums, which would have to be both read and written again.
+  static constexpr Eviction eviction = Eviction::first;
 
  public:
   MASKL_INLINE KeysProducers(const ListBackwardArguments& args, const typename Lists::Data& mask, Shared& shared)
@@ -112,7 +114,8 @@ class KeysProducers {
           const Corner at = corner_of(batch.q, list.sequence.q, list.b, notes.head[row],
                                       notes.position[row] - list.sequence.q.offset);
           const Element* mine = notes.number[row] != 0 ? row_of<Element>(of_rows, at, 0) : nullptr;
-          gather_rows<Element, warpgroup_rows, dim>(row_tiles[step_ % Config::stages], first, rows_found(mine));
+          gather_rows<Element, warpgroup_rows, dim, eviction>(row_tiles[step_ % Config::stages], first,
+                                                              rows_found(mine));
         }
         loaded.arrive_after_copies();
         shared_.rows_noted.release(step_);
@@ -131,7 +134,8 @@ class KeysProducers {
     Barrier& loaded = shared_.keys_loaded.acquire(number);
 #pragma unroll 1
     for (i32 first = 0; first < Shared::keys; first += warp_size) {
-      gather_rows<Element, Shared::keys, dim>(tile, first, rows_from(origin, tensor, keys.first + first, keys.end));
+      gather_rows<Element, Shared::keys, dim, eviction>(tile, first,
+                                                        rows_from(origin, tensor, keys.first + first, keys.end));
     }
     loaded.arrive_after_copies();
   }

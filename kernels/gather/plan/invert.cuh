@@ -100,13 +100,21 @@ MASKL_INLINE void sort_pairs_kernel(const ListPlan& plan, const Inversion& inver
   }
 }
 
-/// One block gives each bin its place among the pairs, and cuts it into items.
-template <i32 run_keys>
+/// Gives each bin its place among the pairs, and cuts it into items. Each block takes a stretch of the bins. If there
+/// are several, it runs twice, first to find their totals.
+template <i32 run_keys, bool writes>
 MASKL_INLINE void items_kernel(const Inversion& inversion) {
   i32 pairs = 0, items = 0;
-  for (i32 index = threadIdx.x; index - static_cast<i32>(threadIdx.x) < inversion.bin_count;
+  if (writes && blockIdx.x > 0) {
+    const BinTotals earlier = threadIdx.x < blockIdx.x ? inversion.totals[threadIdx.x] : BinTotals{};
+    sum_before_thread(earlier.pairs, pairs);
+    sum_before_thread(earlier.items, items);
+  }
+  const i32 stretch = ceil_div(inversion.bin_count, static_cast<i32>(gridDim.x));
+  const i32 begin = static_cast<i32>(blockIdx.x) * stretch, end = min(begin + stretch, inversion.bin_count);
+  for (i32 index = begin + static_cast<i32>(threadIdx.x); index - static_cast<i32>(threadIdx.x) < end;
        index += full_block_threads) {
-    const Bin bin = index < inversion.bin_count ? inversion.bins[index] : Bin{};
+    const Bin bin = index < end ? inversion.bins[index] : Bin{};
     const bool is_listed = bin.pairs > 0;
     const i32 first_pair = sum_before_thread(bin.pairs, pairs);
     const i32 first = is_listed ? first_pair : position_limit - bin.flipped_first_query;
@@ -115,6 +123,7 @@ MASKL_INLINE void items_kernel(const Inversion& inversion) {
     const i32 keys = is_listed ? run_keys : inversion.item_keys;
     const i32 each = ceil_div(count, max(pieces, 1));
     KeyItem* item = inversion.items + sum_before_thread(pieces * ceil_div(keys, inversion.item_keys), items);
+    if (!writes) continue;
     if (is_listed) inversion.bins[index].next_pair = first_pair;
     for (i32 piece = 0; piece < pieces; ++piece) {
       for (i32 key = 0; key < keys; key += inversion.item_keys) {
@@ -127,7 +136,9 @@ MASKL_INLINE void items_kernel(const Inversion& inversion) {
     }
     __syncwarp();
   }
-  if (threadIdx.x == 0) *inversion.item_count = items;
+  if (threadIdx.x != 0) return;
+  if (!writes) inversion.totals[blockIdx.x] = {pairs, items};
+  if (writes && blockIdx.x + 1 == gridDim.x) *inversion.item_count = items;
 }
 
 }  // namespace maskl::device

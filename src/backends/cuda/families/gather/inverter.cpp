@@ -6,14 +6,24 @@
 
 #include "backends/cuda/codegen/program.hpp"
 #include "backends/cuda/driver/gate.hpp"
+#include "compiler/schedule/override.hpp"
 
 namespace maskl::cuda {
 namespace {
 
 constexpr int item_threads = abi::warp_size * abi::warp_size;
+constexpr int most_stretches = 256;
+static_assert(most_stretches <= item_threads);
 
 std::int64_t chunks_of(const abi::ListPlan& lists, const Inverter::Shape& shape) {
   return ceil_div(lists.max_queries, shape.chunk_queries);
+}
+
+/// The blocks that cut bins into items. A second launch costs as much as a few rounds of one block.
+int stretches_of(std::int64_t bins) {
+  constexpr int few_rounds = 4;
+  if (schedule::forces_split()) return 3;
+  return bins <= few_rounds * item_threads ? 1 : abi::clamped(ceil_div(bins, item_threads), 1, most_stretches);
 }
 
 int head_groups(const abi::ListPlan& lists) { return lists.batch.heads / lists.heads; }
@@ -24,17 +34,21 @@ Inverter::Inverter(int run_keys)
     : run_keys_(run_keys),
       kernels_([this] { return source(); },
                [](const Module& module, const Gpu&) {
-                 return Kernels{module.kernel("maskl_count_pairs"), module.kernel("maskl_items"),
-                                module.kernel("maskl_place_pairs"), module.kernel("maskl_sort_pairs")};
+                 return Kernels{module.kernel("maskl_count_pairs"), module.kernel("maskl_total_bins"),
+                                module.kernel("maskl_items"), module.kernel("maskl_place_pairs"),
+                                module.kernel("maskl_sort_pairs")};
                }) {}
 
 std::string Inverter::source() const {
   const std::array<std::string, 2> both{"ListPlan plan", "Inversion inversion"};
+  const auto of_bins = [&](const char* name, bool writes) {
+    return emit_entry(name, item_threads, std::span(both).last(1),
+                      fmt::format("items_kernel<{}, {}>(inversion)", run_keys_, writes));
+  };
   return emit_file(
       std::array<std::string_view, 1>{"gather/plan/invert.cuh"},
       emit_entry("maskl_count_pairs", abi::inverting_threads, both, "invert_kernel<false>(plan, inversion)") +
-          emit_entry("maskl_items", item_threads, std::span(both).last(1),
-                     fmt::format("items_kernel<{}>(inversion)", run_keys_)) +
+          of_bins("maskl_total_bins", false) + of_bins("maskl_items", true) +
           emit_entry("maskl_place_pairs", abi::inverting_threads, both, "invert_kernel<true>(plan, inversion)") +
           emit_entry("maskl_sort_pairs", item_threads, both, "sort_pairs_kernel(plan, inversion)"));
 }
@@ -70,6 +84,7 @@ abi::Inversion Inverter::lay_out(const abi::ListPlan& lists, const Shape& shape,
           .pairs = memory.take<abi::i32>({lists.count, lists.room}),
           .items = memory.take<abi::KeyItem>({most_items(lists, shape)}),
           .item_count = memory.take<abi::i32>({1}),
+          .totals = memory.take<abi::BinTotals>({most_stretches}),
           .bin_count = head_groups(lists) * per_head,
           .bins_per_head = per_head,
           .chunks = static_cast<abi::i32>(chunks_of(lists, shape)),
@@ -86,7 +101,9 @@ void Inverter::launch(const abi::ListPlan& lists, const abi::Inversion& inversio
       ceil_div(std::int64_t{lists.count} * abi::inverting_threads_for(lists.room), abi::inverting_threads),
       abi::inverting_threads};
   kernels_->count.launch(over_runs, stream, {&lists, &inversion});
-  kernels_->items.launch({.threads = item_threads}, stream, {&inversion});
+  const LaunchShape over_bins{stretches_of(inversion.bin_count), item_threads};
+  if (over_bins.blocks > 1) kernels_->total.launch(over_bins, stream, {&inversion});
+  kernels_->items.launch(over_bins, stream, {&inversion});
   kernels_->place.launch(over_runs, stream, {&lists, &inversion});
 }
 

@@ -35,7 +35,7 @@ class Inverter {
 
  private:
   struct Kernels {
-    Kernel count, items, place, sort;
+    Kernel count, total, items, place, sort;
   };
 
   std::string source() const;

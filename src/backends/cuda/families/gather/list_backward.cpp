@@ -139,8 +139,14 @@ Inverter::Shape ListBackward::shape_of(const Assignment& work) const {
   const std::int64_t cached = program_.target.l2_bytes / 3 / (heads * row_bytes);
   const std::int64_t runs = std::max(static_cast<std::int64_t>(planner_->used_runs(work.problem)), std::int64_t{1});
   const std::int64_t filling = least_bin_rows * (work.problem.batch.kv.max_len / run_keys_) / (runs * heads);
+  // Hopper's kernel has L2 keep dQ's sums before all else. Bins of a sixth of the rows cost as much as losing those.
+  // A longer run's items follow each other, and so find its rows in L2 anyway.
+  const auto sum_bytes = static_cast<std::int64_t>(formats.head_dim * sizeof(float));
+  const std::int64_t summed = cached * row_bytes / sum_bytes;
+  const std::int64_t enlarged =
+      is_hopper && run_keys_ <= tiles_.columns && filling <= 6 * summed ? std::min(filling, summed) : filling;
   // Under batch_invariant, where a sequence is cut must not depend on the others' lengths.
-  const std::int64_t wanted = work.problem.batch_invariant ? cached : std::max(cached, filling);
+  const std::int64_t wanted = work.problem.batch_invariant ? cached : std::max(cached, enlarged);
   return {.chunk_queries = abi::clamped(wanted, 1, std::min(work.part.queries.most, abi::most_chunk_queries)),
           .item_queries = std::max(item_rows / work.part.packed_heads, 1),
           .item_keys = tiles_.columns,
