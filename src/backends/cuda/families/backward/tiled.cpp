@@ -205,9 +205,11 @@ std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& pro
   const std::int64_t chunks = key_chunks_of(batch, formats);
   if (problem.batch_invariant || chunks == 0 || chunks > std::numeric_limits<std::int32_t>::max()) return best;
   if (schedule::forces_split()) return part_with(group % 2 == 0 ? group / 2 : 1, 3);
-  // Beyond a few items for each block, they end together anyway, unless the longest is many of the others.
-  const double items_each = std::max(8.0, 2 * steps.longest / std::max(steps.average, 1.0));
-  const double most_parts = items_each * multiprocessors * items_at_once() / std::max(key_tiles, 1.0);
+  // Beyond a few items for each block they end together anyway, unless the longest is many of the others. Then the
+  // workspace is the limit, since each part has its own dK and dV.
+  const double parts_per_wave = multiprocessors * items_at_once() / std::max(key_tiles, 1.0);
+  const double evening_parts = 2 * parts_per_wave * steps.longest / std::max(steps.average, 1.0);
+  const double most_parts = std::max(8 * parts_per_wave, std::min(evening_parts, 4.0 * group));
   const auto consider = [&](int heads, int query_parts) {
     const schedule::Part part = part_with(heads, query_parts);
     if (part.estimate.microseconds < 0.97 * best.estimate.microseconds) best = part;
