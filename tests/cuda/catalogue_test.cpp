@@ -148,6 +148,23 @@ TEST_CASE("backward splits the long columns of sinks, and takes turns only under
   CHECK(part.takes_turns == takes_turns);
 }
 
+TEST_CASE("a window that is a parameter decides backward's turns, and nothing that a plan depends on") {
+  const passes::Optimised program = program_of("causal && q - kv < w");
+  const Catalogue catalogue(program, key_for(DType::bf16, 128, 128), Target::named("sm_90a"));
+  runtime::Problem problem = problem_of(1, 32, 8, 16384, 16384);
+  problem.for_backward = true;
+  Value window = std::int64_t{300};
+  const std::array<const Value*, 1> arguments{&window};
+  problem.arguments = arguments;
+  const std::string narrow = plan_of(catalogue, problem);
+  CHECK(catalogue.choose_backward(problem).takes_turns);
+  window = std::int64_t{4096};
+  CHECK_FALSE(catalogue.choose_backward(problem).takes_turns);
+  CHECK(plan_of(catalogue, problem) == narrow);
+  window = Tensor::view(nullptr, DType::i64, Device::cuda(0), {});
+  CHECK(catalogue.choose_backward(problem).takes_turns);
+}
+
 TEST_CASE("forward may split the rows of global queries, unless the other rows even them out") {
   const auto split_of = [](const char* mask, int sequences) {
     const passes::Optimised program = program_of(mask);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <vector>
 
 #include "abi/batch.h"
@@ -56,28 +57,18 @@ bool has_global_tokens(const ir::Graph& graph, ir::Id root, ir::Uses side) {
   return cuts[ir::index_of(root)].usual == Cuts::both && cuts[ir::index_of(root)].fewest < Cuts::both;
 }
 
-/// Tries keys at growing distances from a few queries of a very long sequence.
-std::int64_t window_keys_of(const ir::Graph& graph, ir::Id root) {
-  constexpr std::int64_t length = 1 << 24, farthest = 1 << 20, queries = 5;
+/// Nothing if it is long, or reads anything else.
+std::optional<std::vector<std::size_t>> int_scalars_of(const ir::Graph& graph, ir::Id root) {
   constexpr std::size_t most_nodes = 100;
   const std::vector<ir::Id> nodes = graph.post_order(std::array{root});
-  const auto reads = [&](ir::Id id) { return ir::reads_parameter(graph[id].op) || ir::reads_table(graph[id].op); };
-  if (nodes.size() > most_nodes || std::ranges::any_of(nodes, reads)) return 0;
-  const std::vector<const Value*> no_arguments(graph.parameters().size());
-  ir::Interpreter mask(graph, root, no_arguments);
-  std::int64_t keys = 0;
-  for (std::int64_t i = 1; i <= queries; ++i) {
-    const std::int64_t q = length / 2 + i * 123457;
-    for (const std::int64_t side : {-1, 1}) {
-      std::int64_t distance = farthest;
-      while (distance > 0 &&
-             mask.run({.q = q, .kv = q + side * distance, .q_len = length, .kv_len = length}).integer == 0)
-        distance -= 1 + distance / 16;
-      if (distance > farthest / 2) return 0;
-      keys += distance;
-    }
+  std::vector<std::size_t> scalars;
+  for (const ir::Id id : nodes) {
+    const ir::Node& node = graph[id];
+    if (!ir::reads_parameter(node.op) && !ir::reads_table(node.op)) continue;
+    if (node.op != ir::Op::Scalar || node.type != ir::Type::Int) return std::nullopt;
+    scalars.push_back(static_cast<std::size_t>(node.imm));
   }
-  return keys / queries;
+  return nodes.size() <= most_nodes ? std::optional(scalars) : std::nullopt;
 }
 
 std::int64_t constant_divisor(const ir::Graph& graph, const ir::Node& node) {
@@ -123,8 +114,32 @@ MaskForm form_of(const ir::Graph& graph, const passes::Hoisted& mask) {
     form.layout_keys = std::min(keys[ir::index_of(id)], form.has_layout ? form.layout_keys : every_position);
     form.has_layout = true;
   }
-  if (form.relates_positions) form.window_keys = window_keys_of(graph, mask.value);
+  const auto scalars = form.relates_positions ? int_scalars_of(graph, mask.value) : std::nullopt;
+  if (scalars && scalars->empty()) {
+    form.window_keys = window_keys_of(graph, mask.value, std::vector<const Value*>(graph.parameters().size()));
+  } else if (scalars && (form.has_short_rows || form.has_global_keys)) {
+    form.window_scalars = *scalars;
+  }
   return form;
+}
+
+std::int64_t window_keys_of(const ir::Graph& graph, ir::Id mask, std::span<const Value* const> arguments) {
+  constexpr std::int64_t length = 1 << 24, farthest = 1 << 20, queries = 3;
+  ir::Interpreter interpreter(graph, mask, arguments);
+  const auto keeps = [&](std::int64_t q, std::int64_t kv) {
+    return interpreter.run({.q = q, .kv = kv, .q_len = length, .kv_len = length}).integer != 0;
+  };
+  std::int64_t keys = 0;
+  for (std::int64_t i = 1; i <= queries; ++i) {
+    const std::int64_t q = length / 2 + i * 123457;
+    for (const std::int64_t side : {-1, 1}) {
+      std::int64_t distance = farthest;
+      while (distance > 0 && !keeps(q, q + side * distance)) distance -= 1 + distance / 16;
+      if (distance > farthest / 2) return 0;
+      keys += distance;
+    }
+  }
+  return keys / queries;
 }
 
 }  // namespace maskl::schedule

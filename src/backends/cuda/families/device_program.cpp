@@ -27,4 +27,16 @@ DeviceProgram::DeviceProgram(const passes::Optimised& program, const runtime::Ke
   if (program.derivatives) derived_score.emplace(ProgramData::of_score(program, true));
 }
 
+std::int64_t DeviceProgram::window_keys(std::span<const Value* const> arguments) const {
+  if (form.window_scalars.empty()) return form.window_keys;
+  thread_local std::vector<std::int64_t> key;
+  key.clear();
+  for (const std::size_t index : form.window_scalars) {
+    const auto* on_host = std::get_if<std::int64_t>(&arguments[index]->held);
+    if (on_host == nullptr) return 0;
+    key.push_back(*on_host);
+  }
+  return windows_.get(key, [&] { return schedule::window_keys_of(optimised.graph, optimised.mask.value, arguments); });
+}
+
 }  // namespace maskl::cuda

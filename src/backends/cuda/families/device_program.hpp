@@ -1,7 +1,9 @@
 // A program as the kernel families see it, for one KernelKey and one GPU. Nothing here needs that GPU to be present.
 #pragma once
 
+#include <cstdint>
 #include <optional>
+#include <span>
 
 #include "backends/cuda/codegen/formats.hpp"
 #include "backends/cuda/codegen/program_data.hpp"
@@ -11,6 +13,7 @@
 #include "compiler/schedule/form.hpp"
 #include "compiler/schedule/tables.hpp"
 #include "runtime/kernel_key.hpp"
+#include "runtime/recent_values.hpp"
 
 namespace maskl::cuda {
 
@@ -33,6 +36,12 @@ struct DeviceProgram {
 
   /// Scores share plans, so this may change a kernel's insides but never its proposals or its plan.
   bool has_pair_code() const { return formats.dropout || !score.is_identity(); }
+  /// As MaskForm::window_keys, but also by a call's scalars. A plan outlives their values, so it must not depend on
+  /// this.
+  std::int64_t window_keys(std::span<const Value* const> arguments) const;
+
+ private:
+  runtime::RecentValues<std::int64_t> windows_;
 };
 
 }  // namespace maskl::cuda

@@ -136,6 +136,23 @@ std::string TiledBackward::passes_source() const {
                                             entry("sink_gradients", sink_threads) + entry("clear_unused")});
 }
 
+/// Whether so few key tiles are expected to keep a block of queries that they would take turns at it.
+bool TiledBackward::has_few_keepers(const runtime::Problem& problem, const schedule::Extents& extents,
+                                    schedule::RowLengths steps) const {
+  // Reordered tokens give the loader more to do, and it also takes the turns.
+  if (program_.formats.ordered) return problem.keys_of_a_row > 0 && problem.keys_of_a_row <= 2 * tiles_.rows;
+  const double most = most_keepers_by_turns(false), key_tiles = std::ceil(extents.keys / tiles_.rows);
+  const bool has_global_keys = program_.form.has_global_keys;
+  // In a shorter sequence, the first queries have few keepers under any window.
+  if (key_tiles > 3 * most) {
+    const auto window = static_cast<double>(program_.window_keys(problem.arguments));
+    if (window > 0) return std::ceil(window / tiles_.rows) + (has_global_keys ? 2 : 1) <= most;
+    if (has_global_keys) return false;
+  }
+  // A guess gets the benefit of the doubt, since turns that are not taken cost little.
+  return steps.average * key_tiles / std::max(std::ceil(extents.queries / tiles_.columns), 1.0) <= 2 * most;
+}
+
 std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& problem,
                                                      schedule::QueryCounts queries) const {
   const abi::Batch& batch = problem.batch;
@@ -150,16 +167,7 @@ std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& pro
                            static_cast<double>(size_of(formats.dtype));
   const double sum_bytes = extents.sequences * extents.queries * batch.heads * formats.head_dim * sizeof(float);
   const bool passes_over_sums = ceil_div(batch.kv.max_len, tiles_.rows) > most_keepers_by_turns(false);
-  const schedule::MaskForm& form = program_.form;
-  const double keepers = steps.average * std::ceil(extents.keys / tiles_.rows) /
-                             std::max(std::ceil(extents.queries / tiles_.columns), 1.0) +
-                         (form.has_global_keys ? 1 : 0);
-  // A guess at the rows' length gets the benefit of the doubt, since turns that are not taken cost little.
-  const double few_keepers = most_keepers_by_turns(false) * (form.window_keys > 0 ? 1 : (form.has_global_keys ? 0 : 2));
-  // Reordered tokens give the loader more to do, and it also takes the turns.
-  const bool has_few_keepers =
-      formats.ordered ? problem.keys_of_a_row > 0 && problem.keys_of_a_row <= 2 * tiles_.rows : keepers <= few_keepers;
-  const bool omits_turns = description_.can_omit_turns && passes_over_sums && !has_few_keepers;
+  const bool omits_turns = description_.can_omit_turns && passes_over_sums && !has_few_keepers(problem, extents, steps);
   const bool loads_table = description_.table_queries > 0 &&
                            can_load_table_tile(program_.table_tile.value(), program_.score.graph(), problem);
 

@@ -75,6 +75,8 @@ class TiledBackward : public BackwardKernel {
   bool has_score() const { return !program_.score.is_identity(); }
   /// On one SM.
   int items_at_once() const { return tiles_.resident_blocks * description_.teams; }
+  bool has_few_keepers(const runtime::Problem& problem, const schedule::Extents& extents,
+                       schedule::RowLengths steps) const;
   std::string config() const;
   std::string source(Variant variant, bool loads_table) const;
   Deferred<Main> defer(Variant variant, bool loads_table) const;
