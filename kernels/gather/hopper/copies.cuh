@@ -19,16 +19,16 @@ MASKL_INLINE void gather_rows(char* tile, i32 first_row, Source source) {
 #pragma unroll
   for (i32 base = 0; base < warp_size; base += warp_size / lanes_per_row) {
     const SourceRow<Element> from = source(base);
-    const u32 place = first_row * slab_row_bytes + swizzled<rows>(base + row_of_lane(), chunk);
+    char* to = tile + first_row * slab_row_bytes + swizzled<rows>(base + row_of_lane(), chunk);
 #pragma unroll
     for (i32 slab = 0; slab < slabs_for(dim); ++slab) {
       const bool is_inside = (slab + 1) * slab_columns <= dim || column + slab * slab_columns < dim;
-      const Element* const mine = from.data + column + slab * slab_columns;
-      const u32 to = place + slab * rows * slab_row_bytes;
       if constexpr (eviction != Eviction::normal) {
-        copy_with_hints<false>(tile_address + to, mine, from.exists && is_inside, eviction);
+        copy_with_hints<false>(tile_address + static_cast<u32>(to - tile) + slab * rows * slab_row_bytes,
+                               from.data + column + slab * slab_columns, from.exists && is_inside, eviction);
       } else {
-        copy_chunk(reinterpret_cast<Element*>(tile + to), mine, from.exists && is_inside);
+        copy_chunk(reinterpret_cast<Element*>(to + slab * rows * slab_row_bytes),
+                   from.data + column + slab * slab_columns, from.exists && is_inside);
       }
     }
   }
