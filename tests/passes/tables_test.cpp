@@ -1,6 +1,8 @@
 // How a score's reads are classified.
 #include "compiler/schedule/tables.hpp"
 
+#include <fmt/format.h>
+
 #include <random>
 
 #include "compiler/ir/interpreter.hpp"
@@ -48,17 +50,16 @@ TEST_CASE("what is said to have diagonals in squares has them") {
   const auto term = [&](const std::string& position) {
     std::string text = position;
     for (std::int64_t steps = test::below(random, 3); steps > 0; --steps) {
-      text = "(" + text +
-             one_of({" // 16", " // 24", " // -32", " % 32", " % 48", " % 8", " % -16", " >> 3", " >> 5", " & 31",
-                     " & 23", " & -16", " + 16", " + 8", " - q_offset", " - q_len", " * 2"}) +
-             ")";
+      text = fmt::format("({} {})", text,
+                         one_of({"// 16", "// 24", "// -32", "% 32", "% 48", "% 8", "% -16", ">> 3", ">> 5", "& 31",
+                                 "& 23", "& -16", "+ 16", "+ 8", "- q_offset", "- q_len", "* 2"}));
     }
     return text;
   };
   int found = 0;
   for (int trial = 0; trial < 400; ++trial) {
     const std::string query = term("q"), key = term("kv");
-    const std::string text = "score + abs(" + query + one_of({" - ", " - ", " + "}) + key + ")";
+    const std::string text = fmt::format("score + abs({} {} {})", query, one_of({"-", "-", "+"}), key);
     CAPTURE(text);
     const ir::Program program = lang::Parsed({"", text}).lower({}, lang::Purpose::Inspect).program;
     const ir::Id root = program.graph[program.score].args[1];
