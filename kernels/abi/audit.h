@@ -9,10 +9,6 @@ namespace maskl::abi {
 /// A table too large to be read at every call is judged by this many of its elements.
 constexpr u32 fingerprint_samples = 1 << 16;
 
-MASKL_SHARED i64 tokens_in(const Axis& axis, i32 sequences) {
-  return axis.starts != nullptr ? axis.packed_tokens : static_cast<i64>(axis.max_len) * sequences;
-}
-
 /// The most elements that a table may have to be read whole: a few for each row of the batch.
 MASKL_SHARED u32 most_read_whole(const Batch& batch) {
   constexpr i32 least = 1 << 18;

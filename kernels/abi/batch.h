@@ -91,6 +91,10 @@ MASKL_SHARED Sequence sequence_of(const Batch& batch, i32 b) {
   return keys_follow ? Sequence{leader, follower} : Sequence{follower, leader};
 }
 
+MASKL_SHARED i64 tokens_in(const Axis& axis, i32 sequences) {
+  return axis.starts != nullptr ? axis.packed_tokens : static_cast<i64>(axis.max_len) * sequences;
+}
+
 /// Whether all sequences have the same lengths and offsets, whatever the caller's memory holds.
 MASKL_SHARED bool is_uniform(const Axis& axis) {
   return axis.starts == nullptr && axis.used == nullptr && axis.offset.stride == 0;

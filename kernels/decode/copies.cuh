@@ -41,21 +41,6 @@ MASKL_INLINE Eviction eviction_for(const DecodeArguments& args, bool is_read_onc
   return is_read_once && is_short ? Eviction::first : Eviction::normal;
 }
 
-/// As copy_chunk(), with hints for L2, which may fetch 256 bytes at the first request.
-template <bool fetches_ahead>
-MASKL_INLINE void copy_with_hints(u32 to, const void* from, bool exists, Eviction eviction) {
-#define MASKL_COPY(fetched)                                                                                  \
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::" fetched " [%0], [%1], 16, %2, %3;" ::"r"(to), \
-               "l"(from), "r"(exists ? chunk_bytes : 0), "l"(static_cast<u64>(eviction))                     \
-               : "memory")
-  if constexpr (fetches_ahead) {
-    MASKL_COPY("256B");
-  } else {
-    MASKL_COPY("128B");
-  }
-#undef MASKL_COPY
-}
-
 /// A warp fills 16 rows from `first_row` on, with those that the lanes from `first_lane` on have found. Null is a row
 /// of zeros. Fetching ahead costs a call that is bound by an H200's memory 7%.
 template <bool may_fetch_ahead = true, class Tile, class Stored>

@@ -148,9 +148,6 @@ MASKL_INLINE Storage& initialised_storage() {
   return storage;
 }
 
-/// The operand of a copy's L2 hint.
-enum class Eviction : u64 { normal = 0x1000000000000000, first = 0x12F0000000000000, last = 0x14F0000000000000 };
-
 /// What lies outside the tensor loads as zeros.
 MASKL_INLINE void load_box(u32 to, const TensorMap& map, Corner at, Barrier& done, Eviction eviction) {
   asm volatile(

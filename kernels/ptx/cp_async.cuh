@@ -24,6 +24,24 @@ MASKL_INLINE void copy_chunk(Element* to, const Stored* from, bool exists) {
   }
 }
 
+/// The operand of a copy's L2 hint.
+enum class Eviction : u64 { normal = 0x1000000000000000, first = 0x12F0000000000000, last = 0x14F0000000000000 };
+
+/// As copy_chunk(), with hints for L2, which may fetch 256 bytes at the first request.
+template <bool fetches_ahead>
+MASKL_INLINE void copy_with_hints(u32 to, const void* from, bool exists, Eviction eviction) {
+#define MASKL_COPY(fetched)                                                                                  \
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::" fetched " [%0], [%1], 16, %2, %3;" ::"r"(to), \
+               "l"(from), "r"(exists ? chunk_bytes : 0), "l"(static_cast<u64>(eviction))                     \
+               : "memory")
+  if constexpr (fetches_ahead) {
+    MASKL_COPY("256B");
+  } else {
+    MASKL_COPY("128B");
+  }
+#undef MASKL_COPY
+}
+
 MASKL_INLINE void copy_float(float* to, const float* from) {
   if constexpr (instruction_set < 80) {
     *to = __ldg(from);

@@ -1,7 +1,6 @@
 // How one warp gathers rows into a swizzled tile, by cp.async.
 #pragma once
 
-#include "decode/copies.cuh"
 #include "portable/tile.cuh"
 #include "ptx/async.cuh"
 #include "ptx/wgmma.cuh"

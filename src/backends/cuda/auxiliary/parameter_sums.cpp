@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "abi/audit.h"
 #include "backends/cuda/codegen/program.hpp"
 #include "backends/cuda/driver/gate.hpp"
 

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <limits>
 
-#include "abi/audit.h"
 #include "abi/decode.h"
 #include "backends/cuda/codegen/program.hpp"
 #include "backends/cuda/families/attention_module.hpp"
