@@ -33,7 +33,7 @@ enum class Format : std::uint8_t { ir, cuda, ptx, cubin, llvm };
 struct EmitOptions {
   Format format = Format::cuda;
   Signature signature{};           ///< Its device is ignored, and its parameters may be incomplete.
-  std::string kernel = "forward";  ///< "forward", "decode", "backward" or "plan".
+  std::string kernel = "forward";  ///< As `masklc emit --kernel` names them.
   std::string arch = "sm_90a";
 };
 

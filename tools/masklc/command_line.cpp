@@ -266,7 +266,7 @@ class CommandLine {
                                   {"llvm", Format::llvm}};
     flags.choice("FORMAT", "ir|cuda|ptx|cubin|llvm", options_.emit.format, formats, "What to print")->required();
     flags.text("--kernel", "NAME", options_.emit.kernel,
-               "forward, decode, latent, gather, backward, table_gradient or plan (forward)");
+               "forward, decode, backward, plan, or another that the manual lists (forward)");
     flags.text("--arch", "NAME", options_.emit.arch, "The GPU to compile for (sm_90a)");
     flags.flag("--trace", options_.trace, "With ir, also list the simplifier's rewrites");
     flags.output("FILE", "Write the code there");
