@@ -13,6 +13,10 @@ MASKL_SHARED constexpr i32 statistics_bytes(i32 queries) { return (3 * queries +
 /// The gradients of a score with more reads than this are all added pair by pair.
 constexpr i32 most_classified_reads = 4;
 
+/// Whether a sequence's squares of 16 by 16 pairs start at multiples of 16, given the positions of its first query and
+/// key. Only then does each diagonal of a square read one entry of a table over an image's axes.
+MASKL_SHARED bool aligns_squares(i64 q_offset, i64 kv_offset) { return (q_offset | kv_offset) % warp_rows == 0; }
+
 /// See exact_sums.cuh. Null words mean that sums are plain floats.
 constexpr i32 full_words = 9, compact_words = 2;
 struct ExactSums {

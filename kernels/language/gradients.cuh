@@ -7,7 +7,7 @@
 
 namespace maskl::device {
 
-/// What a read's indices depend on within a tile, or within each of its squares if the offsets are multiples of 16.
+/// What a read's indices depend on within a tile, or within each of its squares where aligns_squares() holds.
 enum class Reach { head, query, key, distance, distance_in_squares, pair };
 
 /// Where a pair has no weight, its derivatives may be NaN.

@@ -127,7 +127,8 @@ MASKL_INLINE TableRun run_of_block(const BackwardArguments& args, const TableArg
     run.first_h = run.plane;
     run.heads = tables.shares_heads ? batch.heads : 1;
     sequences = tables.shares_sequences ? batch.sequences : 1;
-    columns = is_inside(sequence.q, Config::tile_rows, piece.index) ? sequence.kv.len : 0;
+    const bool is_summed = Config::leaves_aligned_squares && aligns_squares(sequence.q.offset, sequence.kv.offset);
+    columns = is_inside(sequence.q, Config::tile_rows, piece.index) && !is_summed ? sequence.kv.len : 0;
   }
   run.end_tile = min(run.first_tile + tables.run_tiles, ceil_div(columns, Config::tile_columns));
   const u32 readers = args.work.items == 0 || is_foreign(args.work.stamp) ? 0 : sequences * run.heads;

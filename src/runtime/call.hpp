@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "abi/batch.h"
@@ -125,6 +126,16 @@ struct Queue {
 /// Without a query, there is nothing to plan or to attend.
 inline bool has_queries(const abi::Batch& batch) {
   return batch.sequences > 0 && batch.heads > 0 && batch.q.max_len > 0;
+}
+
+/// The position of the first token of one of the batch's axes, if the host knows it and all sequences share it.
+inline std::optional<std::int64_t> known_offset(const abi::Batch& batch, const abi::Axis& axis) {
+  if (axis.offset.kind == abi::Offset::constant) return axis.offset.value;
+  const bool follows_known_keys = axis.offset.kind == abi::Offset::align_end &&
+                                  batch.kv.offset.kind == abi::Offset::constant && abi::is_uniform(batch.q) &&
+                                  abi::is_uniform(batch.kv);
+  if (!follows_known_keys) return std::nullopt;
+  return std::int64_t{batch.kv.offset.value} + batch.kv.max_len - batch.q.max_len;
 }
 
 /// Whether a value is the same for every sequence of the batch.

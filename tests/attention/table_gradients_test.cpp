@@ -98,6 +98,10 @@ TEST_CASE("a table over the axes of an image 16 wide has the right gradient at a
     in.kv_offset = kv_offset;
     CHECK(training_fault(arena, attention, in, poisoned_gradients(arena, in, {"t"})) == no_fault);
   }
+  // Only the device knows that the first sequence's offsets are multiples of 16, and the second's are not.
+  in.q_offset = arena.list({32, 5});
+  in.kv_offset = 16;
+  CHECK(training_fault(arena, attention, in, poisoned_gradients(arena, in, {"t"})) == no_fault);
 }
 
 TEST_CASE("deterministic sums hold any magnitude, and those of a large table take 20 bytes", "[backward][tables]") {

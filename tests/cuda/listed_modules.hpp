@@ -21,9 +21,10 @@ inline std::string kernel_with_unlisted_module(const cuda::Catalogue& plain, con
       if (!part) continue;
       cuda::ModuleList needed;
       if (plans) kernel->add_plan_modules(&*part, needed);
-      if (launches) kernel->add_launch_modules(&*part, needed);
+      const cuda::Assignment work{problem, *part};
+      if (launches) kernel->add_launch_modules(&work, needed);
       part->is_deterministic = true;
-      if (launches) kernel->add_launch_modules(&*part, needed);
+      if (launches) kernel->add_launch_modules(&work, needed);
       if (!std::ranges::all_of(needed, is_listed)) return kernel->name();
     }
     return std::string();

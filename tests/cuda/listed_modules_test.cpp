@@ -14,7 +14,8 @@ namespace maskl::test {
 TEST_CASE("a bundle's list of modules has those of every kernel that may run") {
   const Source source = GENERATE(Source{"causal"}, Source{"causal && doc[q] == doc[kv]", "score + t[h, q, kv]"},
                                  Source{"", "score + t[h, kv - q] + u[kv]"}, Source{"keep[q, kv]"},
-                                 Source{"kv in top[q]"}, Source{"causal && (chunk(64) || kv // 64 in top[h, q])"});
+                                 Source{"", "score + t[q // 16 - kv // 16, q % 16 - kv % 16]"}, Source{"kv in top[q]"},
+                                 Source{"causal && (chunk(64) || kv // 64 in top[h, q])"});
   const ir::Program program = lang::Parsed(source).lower({}, lang::Purpose::Inspect).program;
   std::vector<Value> values;
   passes::ParameterSet learned;

@@ -94,8 +94,7 @@ class ReadGradient {
   }
   MASKL_INLINE void end_square(i32 first) {
     if constexpr (takes_squares) {
-      if (is_by_pairs()) return add_square_of_pairs(first, square_);
-      add_square(first, square_);
+      if (!is_left_to_table_kernel()) add_square(first, square_);
     }
   }
 
@@ -140,13 +139,13 @@ class ReadGradient {
 #pragma unroll
       for (i32 i = 0; i < count; i += 2 * square_accumulators)
         add(at(0, 2 * i + lane_.column(lane_.index / 4)), sums[i / (2 * square_accumulators)]);
-    } else if (is_by_pairs()) {
+    } else if constexpr (reach == Reach::pair) {
 #pragma unroll 1
       for (i32 first = 0; first < count; first += square_accumulators) {
         add_square_of_pairs(first, amounts);
         rotate<square_accumulators>(amounts);
       }
-    } else {
+    } else if (!is_left_to_table_kernel()) {
 #pragma unroll
       for (i32 first = 0; first < count; first += square_accumulators) add_square(first, amounts + first);
     }
@@ -165,9 +164,9 @@ class ReadGradient {
  private:
   using Read = typename Derived<Score::reads>::Read;
 
-  MASKL_INLINE bool is_by_pairs() const {
-    if constexpr (reach != Reach::distance_in_squares) return reach == Reach::pair;
-    return uniform((place_.c.sequence.q.offset | place_.c.sequence.kv.offset) % warp_rows != 0);
+  MASKL_INLINE bool is_left_to_table_kernel() const {
+    if constexpr (reach != Reach::distance_in_squares) return false;
+    return uniform(!aligns_squares(place_.c.sequence.q.offset, place_.c.sequence.kv.offset));
   }
 
   /// Counted from the warp's corner. Nothing that is used of it depends on the score.

@@ -19,6 +19,10 @@ thread_local std::vector<std::uint64_t> mask_words;
 thread_local std::vector<std::uint64_t> score_words;
 thread_local ModuleList needed;
 
+void add_launch_modules(const AttentionKernel& kernel, const Assignment& work, ModuleList& modules) {
+  kernel.add_launch_modules(&work, modules);
+}
+
 class DeviceKernels final : public runtime::Kernels {
  public:
   DeviceKernels(passes::Optimised program, const runtime::KernelKey& key)
@@ -87,7 +91,7 @@ class DeviceKernels final : public runtime::Kernels {
                           return forward_of(part).reads_query_tails();
                         }));
     Audit::Call audit(catalogue_.audit(), gpu_, problem, plan, queue, operands);
-    list_forward_modules(schedule);
+    list_forward_modules(problem, schedule);
     audit.add_modules(needed);
     if (staging.is_needed()) needed.push_back(&catalogue_.restride);
     if (copies_table) needed.push_back(&catalogue_.copy_table);
@@ -139,7 +143,7 @@ class DeviceKernels final : public runtime::Kernels {
     Audit::Call audit(catalogue_.audit(), gpu_, problem, plan, queue, operands);
     needed.clear();
     audit.add_modules(needed);
-    backward_of(part).add_launch_modules(&part, needed);
+    add_launch_modules(backward_of(part), {problem, part}, needed);
     if (staging.is_needed()) needed.push_back(&catalogue_.restride);
     const bool rounds_sums = ParameterSums::may_round(program_.derived_score.value(), gradients.deterministic);
     if (rounds_sums) needed.push_back(&catalogue_.round_sums);
@@ -167,7 +171,7 @@ class DeviceKernels final : public runtime::Kernels {
   void add_first_modules(const runtime::Problem& problem, ModuleList& modules) const {
     if (program_.derived_score) {
       const Part part = catalogue_.choose_backward(problem);
-      backward_of(part).add_launch_modules(&part, modules);
+      add_launch_modules(backward_of(part), {problem, part}, modules);
     } else {
       list_plan_modules(problem, catalogue_.choose(problem));
       modules.insert(modules.end(), needed.begin(), needed.end());
@@ -204,15 +208,15 @@ class DeviceKernels final : public runtime::Kernels {
     return table.is_repaid(part, true) ? std::optional(part) : std::nullopt;
   }
 
-  void list_forward_modules(const Schedule& schedule) const {
+  void list_forward_modules(const runtime::Problem& problem, const Schedule& schedule) const {
     needed.clear();
-    for (const Part& part : schedule.forward()) forward_of(part).add_launch_modules(&part, needed);
+    for (const Part& part : schedule.forward()) add_launch_modules(forward_of(part), {problem, part}, needed);
     if (program_.score.has_tables()) needed.push_back(&catalogue_.score_tables);
   }
 
   void list_plan_modules(const runtime::Problem& problem, const Schedule& schedule) const {
     // A first call compiles the forward kernels along with the planners.
-    list_forward_modules(choose_with(TableCopy(program_, problem)).value_or(schedule));
+    list_forward_modules(problem, choose_with(TableCopy(program_, problem)).value_or(schedule));
     for (const Part& part : schedule.forward()) forward_of(part).add_plan_modules(&part, needed);
     if (const std::optional<Part>& part = schedule.backward) backward_of(*part).add_plan_modules(&*part, needed);
     catalogue_.audit().add_plan_modules(problem, needed);

@@ -80,9 +80,10 @@ std::int64_t blocks_of(const abi::TableArguments& arguments) {
 }  // namespace
 
 TableGradients::Read::Read(const TableGradients& owner, const passes::ReadDerivative& read,
-                           std::optional<schedule::TileAxes> axes)
+                           std::optional<schedule::TileAxes> axes, bool by_squares)
     : derivative(read),
       stored_by(axes),
+      leaves_aligned_squares(by_squares),
       module([&owner, this] { return owner.source(*this); },
              [&owner, this](const Module& loaded, const Gpu& gpu) {
                return Entries{loaded.kernel("maskl_table_gradient", owner.tiles_.shared_bytes),
@@ -90,26 +91,34 @@ TableGradients::Read::Read(const TableGradients& owner, const passes::ReadDeriva
                               stored_by ? ParameterSums::kernel_in(loaded, gpu) : Kernel()};
              }) {}
 
+bool TableGradients::Read::is_needed_for(const abi::Batch& batch) const {
+  if (!leaves_aligned_squares) return true;
+  const auto q = runtime::known_offset(batch, batch.q), kv = runtime::known_offset(batch, batch.kv);
+  return !q || !kv || !abi::aligns_squares(*q, *kv);
+}
+
 TableGradients::TableGradients(const DeviceProgram& program, const Tiles& of_backward)
     : program_(program), statistics_queries_(of_backward.columns) {
   if (!program.derived_score) return;
   const ProgramData& score = *program.derived_score;
   const std::vector<passes::ReadDerivative>& by_read = score.derivatives()->by_read;
   std::vector<bool> is_taken(by_read.size());
+  std::vector<ir::Id> by_squares;
   // Each costs a module.
   const std::size_t most_reads = needs_tape(score.graph(), score.roots()) ? 0 : abi::most_classified_reads;
   for (const auto& [read, stored_by] : schedule::pair_gradients_of(score.graph(), *score.derivatives())) {
     if (reads_.size() == most_reads) break;
-    if (is_summed_by_squares(score, by_read[read].read)) continue;
-    is_taken[read] = true;
-    reads_.emplace_back(*this, by_read[read], stored_by);
+    const bool takes_squares = can_sum_by_squares(score, by_read[read].read);
+    if (takes_squares) by_squares.push_back(by_read[read].read);
+    is_taken[read] = !takes_squares;
+    reads_.emplace_back(*this, by_read[read], stored_by, takes_squares);
     if (stored_by) stored_.set(parameter_of(reads_.back()));
   }
   std::vector<passes::ReadDerivative> left;
   for (std::size_t read = 0; read < by_read.size(); ++read) {
     if (!is_taken[read]) left.push_back(by_read[read]);
   }
-  score_of_backward_.emplace(score.with_reads(std::move(left)));
+  score_of_backward_.emplace(score.with_reads(std::move(left), std::move(by_squares)));
   const Shape shape = shape_for(program, of_backward);
   tiles_ = shape.tiles;
   chunk_dims_ = shape.chunk_dims;
@@ -137,15 +146,18 @@ std::string TableGradients::source(const Read& read) const {
   const std::string config = integer("producer_warps", tiles_.producer_warps) + integer("chunk_dims", chunk_dims_) +
                              integer("statistics_queries", statistics_queries_) +
                              integer("query_axis", read.stored_by ? static_cast<int>(read.stored_by->query) : -1) +
-                             integer("key_axis", read.stored_by ? static_cast<int>(read.stored_by->key) : -1);
+                             integer("key_axis", read.stored_by ? static_cast<int>(read.stored_by->key) : -1) +
+                             constant("leaves_aligned_squares", read.leaves_aligned_squares);
   const std::string title = describe("Table gradient", tiles_);
   return attention_source(
       program_, program_.derived_score.value().holding(read.derivative),
       {.title = title, .tiles = tiles_, .includes = {"tables/kernel.cuh"}, .config = config, .entries = entries});
 }
 
-void TableGradients::add_modules(ModuleList& modules) const {
-  for (const Read& read : reads_) modules.push_back(&read.module);
+void TableGradients::add_modules(const abi::Batch* batch, ModuleList& modules) const {
+  for (const Read& read : reads_) {
+    if (batch == nullptr || read.is_needed_for(*batch)) modules.push_back(&read.module);
+  }
 }
 
 /// Cuts rows into runs and readers into parts, so that the blocks end together. Costs count steps.
@@ -182,7 +194,7 @@ abi::TableArguments TableGradients::lay_out(const Read& read, const runtime::Pro
   const Tensor& tensor = std::get<Tensor>(problem.arguments[parameter_of(read)]->held);
   const std::int64_t all_readers = std::int64_t{batch.sequences} * batch.heads;
   abi::TableArguments arguments{};
-  if (tensor.elements() == 0) return arguments;
+  if (tensor.elements() == 0 || !read.is_needed_for(batch)) return arguments;
   std::int64_t planes = 0, columns = 0, readers = 0;
   if (read.stored_by) {
     const std::int64_t rows = tensor.shape[read.stored_by->query];

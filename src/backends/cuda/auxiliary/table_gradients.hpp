@@ -24,7 +24,8 @@ class TableGradients {
   /// Those whose gradients launch() writes whole, in the caller's type.
   const passes::ParameterSet& stored_parameters() const { return stored_; }
 
-  void add_modules(ModuleList& modules) const;
+  /// Those that this batch needs, or with null any.
+  void add_modules(const abi::Batch* batch, ModuleList& modules) const;
   void reserve_workspace(const runtime::Problem& problem, Carver& workspace) const;
   /// Also where that kernel had no items.
   void launch(const runtime::Problem& problem, const abi::BackwardArguments& backward,
@@ -35,10 +36,14 @@ class TableGradients {
     Kernel gradient, find_readers, round_sums;
   };
   struct Read {
-    Read(const TableGradients& owner, const passes::ReadDerivative& read, std::optional<schedule::TileAxes> axes);
+    Read(const TableGradients& owner, const passes::ReadDerivative& read, std::optional<schedule::TileAxes> axes,
+         bool by_squares);
+
+    bool is_needed_for(const abi::Batch& batch) const;
 
     passes::ReadDerivative derivative;
     std::optional<schedule::TileAxes> stored_by;
+    bool leaves_aligned_squares;  ///< Backward itself takes the sequences that abi::aligns_squares().
     Deferred<Entries> module;
   };
 

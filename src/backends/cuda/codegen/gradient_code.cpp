@@ -15,7 +15,7 @@ namespace {
 
 using schedule::Reach;
 
-const char* name_of(const ir::Graph& graph, ir::Id read, Reach reach) {
+const char* name_of(const ProgramData& score, ir::Id read, Reach reach) {
   switch (reach) {
     case Reach::head: return "head";
     case Reach::query: return "query";
@@ -23,7 +23,7 @@ const char* name_of(const ir::Graph& graph, ir::Id read, Reach reach) {
     case Reach::distance: return "distance";
     case Reach::pair: break;
   }
-  return schedule::has_diagonals_in_squares(graph, read) ? "distance_in_squares" : "pair";
+  return std::ranges::count(score.reads_by_squares(), read) != 0 ? "distance_in_squares" : "pair";
 }
 
 bool has_few_reads(const ProgramData& score) {
@@ -55,7 +55,7 @@ std::size_t cost_of_gradients(const ProgramData& score) {
   return cost;
 }
 
-bool is_summed_by_squares(const ProgramData& score, ir::Id read) {
+bool can_sum_by_squares(const ProgramData& score, ir::Id read) {
   const std::size_t cost = passes::compile_cost(score.graph(), score.roots()) + cost_of_gradients(score);
   return has_few_reads(score) && cost <= costliest_unrolled && schedule::has_diagonals_in_squares(score.graph(), read);
 }
@@ -67,7 +67,7 @@ std::string emit_read_classes(const ProgramData& score, bool inlined) {
     const std::vector<Reach> reaches = schedule::reaches_of(score.graph(), score.roots());
     for (std::size_t i = 0; i < by_read.size(); ++i) {
       const ir::Id read = by_read[i].read;
-      choices += fmt::format("read == {} ? Reach::{} : ", i, name_of(score.graph(), read, reaches[ir::index_of(read)]));
+      choices += fmt::format("read == {} ? Reach::{} : ", i, name_of(score, read, reaches[ir::index_of(read)]));
     }
   }
   return fmt::format(

@@ -11,8 +11,9 @@ namespace maskl::cuda {
 /// What adding to the gradients adds to each pair's passes::compile_cost.
 std::size_t cost_of_gradients(const ProgramData& score);
 
-/// Whether a tiled backward kernel sums the gradient of this read by query and key on chip, a diagonal at a time.
-bool is_summed_by_squares(const ProgramData& score, ir::Id read);
+/// Whether a tiled backward kernel can sum the gradient of this read by query and key on chip, a diagonal at a time.
+/// The score is then short enough to be inlined.
+bool can_sum_by_squares(const ProgramData& score, ir::Id read);
 
 /// Members of a Score with derivatives: reach_of() and only_adds_reads. A score whose functions are not `inlined` has
 /// all its reads gathered.

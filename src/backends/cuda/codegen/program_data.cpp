@@ -101,8 +101,9 @@ ProgramData::ProgramData(const ir::Graph& graph, const passes::Hoisted& program,
   parameters_.assign(read.begin(), read.end());
 }
 
-ProgramData ProgramData::with_reads(std::vector<passes::ReadDerivative> by_read) const {
+ProgramData ProgramData::with_reads(std::vector<passes::ReadDerivative> by_read, std::vector<ir::Id> by_squares) const {
   ProgramData fewer = *this;
+  fewer.reads_by_squares_ = std::move(by_squares);
   passes::Derivatives& derivatives = fewer.derivatives_.value();
   derivatives.by_read = std::move(by_read);
   fewer.roots_ = derivatives.roots_with(program_.value);

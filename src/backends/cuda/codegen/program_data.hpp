@@ -30,8 +30,9 @@ class ProgramData {
  public:
   static ProgramData of_mask(const passes::Optimised& program);
   static ProgramData of_score(const passes::Optimised& program, bool with_derivatives = false);
-  /// The same struct, for a kernel that adds to the gradients of only those reads.
-  ProgramData with_reads(std::vector<passes::ReadDerivative> by_read) const;
+  /// The same struct, for a kernel that adds to the gradients of only those reads. It adds to those `by_squares`
+  /// only where abi::aligns_squares() holds.
+  ProgramData with_reads(std::vector<passes::ReadDerivative> by_read, std::vector<ir::Id> by_squares = {}) const;
   /// The same struct, for a kernel that holds that read's entries and sums its gradient.
   ProgramData holding(const passes::ReadDerivative& read) const;
 
@@ -41,6 +42,7 @@ class ProgramData {
   const passes::TileBounds* bounds() const { return bounds_; }
   const passes::Derivatives* derivatives() const { return derivatives_ ? &*derivatives_ : nullptr; }
   std::optional<ir::Id> held_read() const { return held_read_; }
+  const std::vector<ir::Id>& reads_by_squares() const { return reads_by_squares_; }
   /// The parameters that have gradients.
   const std::vector<std::size_t>& differentiated() const { return differentiated_; }
   bool has_tables() const { return !program_.counts.empty() || !program_.tokens.empty(); }
@@ -68,6 +70,7 @@ class ProgramData {
   const passes::TileBounds* bounds_;
   std::optional<passes::Derivatives> derivatives_;
   std::optional<ir::Id> held_read_;
+  std::vector<ir::Id> reads_by_squares_;
   std::vector<ir::Id> roots_;
   std::vector<ir::Id> supporting_;
   std::vector<std::size_t> parameters_;

@@ -46,7 +46,7 @@ class AttentionKernel {
 
   /// What plan() and launch() use, which is loaded before they are called: for one part, or with null for any.
   virtual void add_plan_modules(const schedule::Part* part, ModuleList& modules) const = 0;
-  virtual void add_launch_modules(const schedule::Part* part, ModuleList& modules) const = 0;
+  virtual void add_launch_modules(const Assignment* work, ModuleList& modules) const = 0;
 
   /// Takes from `plan` what plan() fills.
   virtual void reserve_plan(const Assignment& work, Carver& plan) const = 0;

@@ -234,16 +234,16 @@ void TiledBackward::add_plan_modules(const schedule::Part* /*part*/, ModuleList&
   modules.push_back(&program_.transposed_planner);
 }
 
-void TiledBackward::add_launch_modules(const schedule::Part* part, ModuleList& modules) const {
-  if (part != nullptr) modules.push_back(&module_of(variant_of(*part), part->loads_table_tile));
+void TiledBackward::add_launch_modules(const Assignment* work, ModuleList& modules) const {
+  if (work != nullptr) modules.push_back(&module_of(variant_of(work->part), work->part.loads_table_tile));
   for (const bool loads_table : {false, true}) {
-    if (part != nullptr || (loads_table && description_.table_queries == 0)) continue;
+    if (work != nullptr || (loads_table && description_.table_queries == 0)) continue;
     modules.push_back(&module_of(Variant::with_turns, loads_table));
     if (deterministic_variant() == Variant::exact) modules.push_back(&module_of(Variant::exact, loads_table));
     if (description_.can_omit_turns) modules.push_back(&module_of(Variant::without_turns, loads_table));
   }
   modules.push_back(&passes_);
-  tables_.add_modules(modules);
+  tables_.add_modules(work != nullptr ? &work->problem.batch : nullptr, modules);
 }
 
 /// Each query streams Q and dO, and its f32 sums, for every head of a group.

@@ -38,7 +38,7 @@ class TiledBackward : public BackwardKernel {
 
   std::optional<schedule::Part> propose(const runtime::Problem& problem, schedule::QueryCounts queries) const override;
   void add_plan_modules(const schedule::Part* part, ModuleList& modules) const override;
-  void add_launch_modules(const schedule::Part* part, ModuleList& modules) const override;
+  void add_launch_modules(const Assignment* work, ModuleList& modules) const override;
   void reserve_plan(const Assignment& work, Carver& plan) const override { lay_out(work.problem.batch, plan); }
   void plan(const Assignment& work, Carver& plan, const Bindings& bindings) const override;
   passes::ParameterSet stored_parameters() const override { return tables_.stored_parameters(); }

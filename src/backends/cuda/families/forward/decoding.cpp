@@ -100,7 +100,7 @@ class Decoding final : public ForwardKernel {
   void add_plan_modules(const schedule::Part* /*part*/, ModuleList& modules) const override {
     modules.insert(modules.end(), {&program_.planner, &list_});
   }
-  void add_launch_modules(const schedule::Part* /*part*/, ModuleList& modules) const override {
+  void add_launch_modules(const Assignment* /*work*/, ModuleList& modules) const override {
     modules.push_back(&kernels_);
   }
 

@@ -38,15 +38,6 @@ std::int64_t chunks_across_planes(const Tensor& table) {
   return bytes / chunk_bytes;
 }
 
-std::optional<std::int64_t> known_offset(const abi::Batch& batch, const abi::Axis& axis) {
-  if (axis.offset.kind == abi::Offset::constant) return axis.offset.value;
-  const bool follows_known_keys = axis.offset.kind == abi::Offset::align_end &&
-                                  batch.kv.offset.kind == abi::Offset::constant && abi::is_uniform(batch.q) &&
-                                  abi::is_uniform(batch.kv);
-  if (!follows_known_keys) return std::nullopt;
-  return std::int64_t{batch.kv.offset.value} + batch.kv.max_len - batch.q.max_len;
-}
-
 }  // namespace
 
 const Tensor* table_of(const schedule::TileRead& read, const ir::Graph& graph, const runtime::Problem& problem) {
@@ -68,8 +59,8 @@ bool can_load_table_tile(const schedule::TileRead& read, const ir::Graph& graph,
   }
   if (chunks_across_planes(table) >= std::numeric_limits<std::int32_t>::max()) return false;
   const abi::Batch& batch = problem.batch;
-  const std::int64_t first_query = read.queries_from_first ? 0 : known_offset(batch, batch.q).value_or(-1);
-  const std::int64_t first_key = read.keys_from_first ? 0 : known_offset(batch, batch.kv).value_or(-1);
+  const std::int64_t first_query = read.queries_from_first ? 0 : runtime::known_offset(batch, batch.q).value_or(-1);
+  const std::int64_t first_key = read.keys_from_first ? 0 : runtime::known_offset(batch, batch.kv).value_or(-1);
   return first_query >= 0 && first_key >= 0 && first_key * size_of(table.dtype) % chunk_bytes == 0;
 }
 

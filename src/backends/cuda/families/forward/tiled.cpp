@@ -110,11 +110,11 @@ void TiledForward::add_plan_modules(const schedule::Part* part, ModuleList& modu
   if (part == nullptr || part->split > 1) modules.push_back(&split_.module());
 }
 
-void TiledForward::add_launch_modules(const schedule::Part* part, ModuleList& modules) const {
-  if (part == nullptr || !part->loads_table_tile) modules.push_back(&kernel_);
-  if (part == nullptr ? design_.with_table_tile.has_value() : part->loads_table_tile)
+void TiledForward::add_launch_modules(const Assignment* work, ModuleList& modules) const {
+  if (work == nullptr || !work->part.loads_table_tile) modules.push_back(&kernel_);
+  if (work == nullptr ? design_.with_table_tile.has_value() : work->part.loads_table_tile)
     modules.push_back(&with_table_tile_);
-  if (part == nullptr || part->split > 1) modules.push_back(&split_.module());
+  if (work == nullptr || work->part.split > 1) modules.push_back(&split_.module());
 }
 
 abi::Plan TiledForward::lay_out(const Assignment& work, Carver& memory) const {

@@ -153,7 +153,7 @@ void Gathering::add_plan_modules(const schedule::Part* /*part*/, ModuleList& mod
   planner_->add_modules(modules);
 }
 
-void Gathering::add_launch_modules(const schedule::Part* /*part*/, ModuleList& modules) const {
+void Gathering::add_launch_modules(const Assignment* /*work*/, ModuleList& modules) const {
   modules.push_back(&kernels_);
 }
 

@@ -32,7 +32,7 @@ class Gathering final : public ForwardKernel {
   bool reads_scaled_rows() const override { return true; }
   bool reads_query_tails() const override { return design_.is_persistent; }
   void add_plan_modules(const schedule::Part* part, ModuleList& modules) const override;
-  void add_launch_modules(const schedule::Part* part, ModuleList& modules) const override;
+  void add_launch_modules(const Assignment* work, ModuleList& modules) const override;
   void reserve_plan(const Assignment& work, Carver& plan) const override;
   void plan(const Assignment& work, Carver& plan, const Bindings& bindings) const override;
   void reserve_workspace(const Assignment& work, Carver& workspace) const override;

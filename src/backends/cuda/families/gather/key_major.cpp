@@ -111,7 +111,7 @@ void KeyMajor::add_plan_modules(const schedule::Part* /*part*/, ModuleList& modu
   inverter_.add_modules(modules);
 }
 
-void KeyMajor::add_launch_modules(const schedule::Part* /*part*/, ModuleList& modules) const {
+void KeyMajor::add_launch_modules(const Assignment* /*work*/, ModuleList& modules) const {
   modules.push_back(&kernels_);
 }
 

@@ -22,7 +22,7 @@ class KeyMajor final : public ForwardKernel {
 
   std::optional<schedule::Part> propose(const runtime::Problem& problem, schedule::QueryCounts queries) const override;
   void add_plan_modules(const schedule::Part* part, ModuleList& modules) const override;
-  void add_launch_modules(const schedule::Part* part, ModuleList& modules) const override;
+  void add_launch_modules(const Assignment* work, ModuleList& modules) const override;
   void reserve_plan(const Assignment& work, Carver& plan) const override;
   void plan(const Assignment& work, Carver& plan, const Bindings& bindings) const override;
   void reserve_workspace(const Assignment& work, Carver& workspace) const override;

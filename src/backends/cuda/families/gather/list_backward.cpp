@@ -214,11 +214,11 @@ std::optional<schedule::Part> ListBackward::propose(const runtime::Problem& prob
   return part;
 }
 
-void ListBackward::add_launch_modules(const schedule::Part* part, ModuleList& modules) const {
+void ListBackward::add_launch_modules(const Assignment* work, ModuleList& modules) const {
   modules.push_back(&kernels_);
   planner_->add_modules(modules);
   if (inverter_) inverter_->add_modules(modules);
-  if (part == nullptr && exact_) exact_->add_launch_modules(nullptr, modules);
+  if (work == nullptr && exact_) exact_->add_launch_modules(nullptr, modules);
 }
 
 void ListBackward::choose_passes(const Assignment& work, abi::ListBackwardArguments& arguments) const {
@@ -290,7 +290,7 @@ void ListBackward::launch(const Assignment& work, Carver* /*plan*/, Carver& work
   const runtime::GradientOperands& gradients = tensors.gradients;
   if (gradients.deterministic && exact_) {
     ModuleList modules;
-    exact_->add_launch_modules(&work.part, modules);
+    exact_->add_launch_modules(&work, modules);
     load_missing(modules, *kernels_->gpu);
     return exact_->launch(work, nullptr, workspace, tensors, bindings);
   }
