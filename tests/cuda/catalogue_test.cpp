@@ -177,4 +177,19 @@ TEST_CASE("forward may split the rows of global queries, unless the other rows e
   CHECK(split_of("band(256, 256) || kv < 8", 1) == 1);
 }
 
+TEST_CASE("a late chunk may split its keys under a window or documents, unless they are known to be short") {
+  const auto split_of = [](const char* mask, int queries) {
+    const passes::Optimised program = program_of(mask);
+    const Catalogue catalogue(program, key_for(DType::bf16, 128, 128), Target::named("sm_90a"));
+    return catalogue.choose(problem_of(1, 32, 8, queries, 131072)).forward()[0].split;
+  };
+  for (const char* mask : {"window(65536)", "kv < 4 || window(32768)", "causal && doc[q] == doc[kv]", "window(w[b])"}) {
+    CAPTURE(mask);
+    CHECK(split_of(mask, 32) > 1);
+    CHECK(split_of(mask, 128) > 1);
+    CHECK(split_of(mask, 16384) == 1);
+  }
+  CHECK(split_of("window(128)", 128) == 1);
+}
+
 }  // namespace maskl::cuda

@@ -14,8 +14,9 @@ constexpr double operations_per_microsecond = 6.1e6;
 constexpr double short_row_keys = 512;
 constexpr double layout_density = 0.125;
 
-/// With 0 `row_keys`, rows are not cut short.
-RowLengths lengths_with(const MaskForm& form, const Extents& extents, TileShape tile, double row_keys) {
+}  // namespace
+
+RowLengths row_lengths(const MaskForm& form, const Extents& extents, TileShape tile) {
   const double all = std::ceil(extents.keys / tile.keys);
   if (form.has_layout) {
     // Coarser layouts tend to repeat their rows, so that lower tiles would skip no more.
@@ -26,12 +27,12 @@ RowLengths lengths_with(const MaskForm& form, const Extents& extents, TileShape 
     return {kept, kept};
   }
   if (!form.relates_positions) return {all, all};
+  const double guess = form.has_short_rows ? short_row_keys : 0;
+  const double row_keys = form.window_keys > 0 ? static_cast<double>(form.window_keys) : guess;
   const double later_rows = std::max(std::min(extents.queries, extents.keys) - tile.queries, 0.0);
   const double longest = row_keys > 0 ? std::ceil((row_keys + tile.queries) / tile.keys) : all;
   return {std::min(all - later_rows / 2 / tile.keys, longest), std::min(all, longest)};
 }
-
-}  // namespace
 
 Extents extents_of(const abi::Batch& batch, QueryCounts queries) {
   const double sequences = std::max(batch.sequences, 1);
@@ -46,14 +47,14 @@ Extents extents_of(const abi::Batch& batch, QueryCounts queries) {
   return {taken, std::min<double>(length_of(batch.q, taken), std::max(queries.most, 1)), length_of(batch.kv, taken)};
 }
 
-RowLengths row_lengths(const MaskForm& form, const Extents& extents, TileShape tile) {
-  return lengths_with(form, extents, tile, form.has_short_rows ? short_row_keys : 0);
+Extents within_window(const MaskForm& form, Extents extents) {
+  if (form.window_keys > 0 && !form.has_global_queries)
+    extents.keys = std::min(extents.keys, extents.queries + static_cast<double>(form.window_keys));
+  return extents;
 }
 
 RowLengths column_lengths(const MaskForm& form, const Extents& extents, TileShape tile) {
-  const double guess = form.has_short_rows || form.has_global_keys ? short_row_keys : 0;
-  RowLengths lengths = lengths_with(form, {extents.sequences, extents.keys, extents.queries}, {tile.keys, tile.queries},
-                                    form.window_keys > 0 ? static_cast<double>(form.window_keys) : guess);
+  RowLengths lengths = row_lengths(form, {extents.sequences, extents.keys, extents.queries}, {tile.keys, tile.queries});
   // The tiles of global keys are partial, and count for more.
   if (form.has_global_keys && !form.has_layout) lengths.longest = 1.2 * std::ceil(extents.queries / tile.queries);
   return lengths;

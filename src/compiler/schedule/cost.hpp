@@ -24,6 +24,8 @@ struct Extents {
   double keys = 0;
 };
 Extents extents_of(const abi::Batch& batch, QueryCounts queries);
+/// Without the keys that no query reaches, as those before a late chunk's window.
+Extents within_window(const MaskForm& form, Extents extents);
 
 /// How many tiles a row of them visits.
 struct RowLengths {

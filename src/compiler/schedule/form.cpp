@@ -15,24 +15,16 @@ constexpr std::int64_t every_position = abi::position_limit;
 
 bool is_of_pairs(const ir::Node& node) { return (node.uses & ir::uses_q) != 0 && (node.uses & ir::uses_kv) != 0; }
 
-/// A guess, from the conditions that must all hold: two of them relate q to kv, or one is an equality.
-bool cuts_both_ends(const ir::Graph& graph, ir::Id id) {
-  while (graph[id].op == ir::Op::And) {
-    const std::vector<ir::Id>& sides = graph[id].args;
-    if (is_of_pairs(graph[sides[0]]) && is_of_pairs(graph[sides[1]])) return true;
-    id = sides[is_of_pairs(graph[sides[0]]) ? 0 : 1];
-  }
-  return is_of_pairs(graph[id]) && graph[id].op == ir::Op::Eq;
-}
-
 /// A guess at how many ends of a token's pairs are cut off: for most tokens, and for those that lose the fewest.
 struct Cuts {
   static constexpr int both = 2;
   int usual = 0;
   int fewest = 0;
+
+  bool spares_some() const { return usual == both && fewest < both; }
 };
 
-bool has_global_tokens(const ir::Graph& graph, ir::Id root, ir::Uses side) {
+Cuts cuts_of(const ir::Graph& graph, ir::Id root, ir::Uses side) {
   std::vector<Cuts> cuts(graph.size());
   // Under `||`, a condition on one side is taken to hold for a few tokens.
   const auto as_alternative = [&](ir::Id id) {
@@ -54,7 +46,7 @@ bool has_global_tokens(const ir::Graph& graph, ir::Id root, ir::Uses side) {
       mine.usual = mine.fewest = node.op == ir::Op::Eq || is_band ? Cuts::both : 1;
     }
   }
-  return cuts[ir::index_of(root)].usual == Cuts::both && cuts[ir::index_of(root)].fewest < Cuts::both;
+  return cuts[ir::index_of(root)];
 }
 
 /// Nothing if it is long, or reads anything else.
@@ -102,10 +94,11 @@ std::vector<std::int64_t> steps_along(const ir::Graph& graph, const passes::Hois
 MaskForm form_of(const ir::Graph& graph, const passes::Hoisted& mask) {
   const std::vector<std::int64_t> queries = steps_along(graph, mask, ir::uses_q);
   const std::vector<std::int64_t> keys = steps_along(graph, mask, ir::uses_kv);
+  const Cuts of_rows = cuts_of(graph, mask.value, ir::uses_q);
   MaskForm form{.relates_positions = is_of_pairs(graph[mask.value]),
-                .has_short_rows = cuts_both_ends(graph, mask.value),
-                .has_global_keys = has_global_tokens(graph, mask.value, ir::uses_kv),
-                .has_global_queries = has_global_tokens(graph, mask.value, ir::uses_q)};
+                .has_short_rows = of_rows.usual == Cuts::both,
+                .has_global_keys = cuts_of(graph, mask.value, ir::uses_kv).spares_some(),
+                .has_global_queries = of_rows.spares_some()};
   for (const ir::Id id : graph.post_order(std::array{mask.value})) {
     const ir::Node& node = graph[id];
     form.has_alternatives |= node.op == ir::Op::Or && is_of_pairs(node);
@@ -117,7 +110,7 @@ MaskForm form_of(const ir::Graph& graph, const passes::Hoisted& mask) {
   const auto scalars = form.relates_positions ? int_scalars_of(graph, mask.value) : std::nullopt;
   if (scalars && scalars->empty()) {
     form.window_keys = window_keys_of(graph, mask.value, std::vector<const Value*>(graph.parameters().size()));
-  } else if (scalars && (form.has_short_rows || form.has_global_keys)) {
+  } else if (scalars && form.has_short_rows) {
     form.window_scalars = *scalars;
   }
   return form;

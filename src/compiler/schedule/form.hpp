@@ -12,9 +12,9 @@ namespace maskl::schedule {
 
 struct MaskForm {
   bool relates_positions = false;   ///< Some condition depends on a query and a key together.
-  bool has_short_rows = false;      ///< It cuts a query's keys off at both ends, as windows and documents do.
-  bool has_global_keys = false;     ///< It would, but for some keys that most queries see, such as sinks.
-  bool has_global_queries = false;  ///< The same for some queries that see most keys.
+  bool has_short_rows = false;      ///< It cuts most queries' keys off at both ends, as windows and documents do.
+  bool has_global_keys = false;     ///< But most queries also see some keys, such as sinks.
+  bool has_global_queries = false;  ///< But some queries see most keys.
   bool has_alternatives = false;    ///< Some such condition stands under `||`, as it does beside global tokens.
   bool has_layout = false;          ///< It reads a table by query and key together, as block layouts and lists do.
   /// The queries and the keys that share one entry of that table.

@@ -68,7 +68,7 @@ class Decoding final : public ForwardKernel {
     // How a sequence is split depends on its batch.
     if (queries.most > abi::max_decode_queries || problem.batch_invariant) return std::nullopt;
     const abi::Batch& batch = problem.batch;
-    const schedule::Extents extents = schedule::extents_of(batch, queries);
+    const schedule::Extents extents = schedule::within_window(program_.form, schedule::extents_of(batch, queries));
     const int group = batch.heads / batch.kv_heads;
     const double passes = std::ceil(extents.queries * group / tiles_.rows);
     // All blocks are resident at once, with equal work, so they end together.

@@ -59,6 +59,20 @@ double SplitKv::part_microseconds(const abi::Batch& batch, const schedule::Part&
   return std::max(schedule::moving_microseconds(bytes * blocks()), 2.0);
 }
 
+/// Whether the plan may find rows that are far longer than the estimate has them, and too few to even themselves out.
+bool SplitKv::may_hide_long_rows(const runtime::Problem& problem, double items, double longest_possible) const {
+  const abi::Batch& batch = problem.batch;
+  const schedule::MaskForm& form = program_.form;
+  const bool each_fills_gpu =
+      batch.q.starts == nullptr && batch.q.used == nullptr && items >= 4.0 * blocks() * batch.sequences;
+  if (may_be_skewed(batch) && !each_fills_gpu) return true;
+  // A lattice's global tokens follow its boxes, where the form cannot tell them from its other alternatives.
+  if (problem.box_tokens != 0 && form.has_alternatives) return true;
+  if (form.has_global_queries && 4 * items < longest_possible * blocks()) return true;
+  // Documents, and a window that a parameter sets, may have any length.
+  return form.has_short_rows && form.window_keys == 0 && problem.box_tokens == 0 && 2 * items <= blocks();
+}
+
 void SplitKv::consider(const runtime::Problem& problem, const schedule::Work& work, schedule::Part& part) const {
   const abi::Batch& batch = problem.batch;
   const auto room = static_cast<int>(
@@ -83,14 +97,7 @@ void SplitKv::consider(const runtime::Problem& problem, const schedule::Work& wo
     part.split = room;
   }
   const bool could_gain = longest_possible * work.step_microseconds > 8 * combining_microseconds;
-  // However skewed the keys are, a sequence with this many items evens itself out.
-  const bool each_fills_gpu =
-      batch.q.starts == nullptr && batch.q.used == nullptr && work.items >= 4.0 * blocks() * batch.sequences;
-  if (could_gain && may_be_skewed(batch) && !each_fills_gpu) part.split = room;
-  // The short rows around it may not even out a global query's.
-  if (could_gain && program_.form.has_global_queries && 4 * work.items < longest_possible * blocks()) part.split = room;
-  // A lattice's rows are short, but those of its global tokens are not.
-  if (could_gain && problem.box_tokens != 0 && program_.form.has_alternatives) part.split = room;
+  if (could_gain && may_hide_long_rows(problem, work.items, longest_possible)) part.split = room;
 }
 
 abi::Splits SplitKv::lay_out(const abi::Grid& grid, const schedule::Part& part, Carver& plan) {

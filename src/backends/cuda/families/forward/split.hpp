@@ -32,6 +32,7 @@ class SplitKv {
 
   std::string source() const;
   std::int64_t copies_of(const abi::Batch& batch, const schedule::Part& part) const;
+  bool may_hide_long_rows(const runtime::Problem& problem, double items, double longest_possible) const;
   double part_microseconds(const abi::Batch& batch, const schedule::Part& part) const;
   int blocks() const { return program_.target.multiprocessors * tiles_.resident_blocks / tiles_.value_parts; }
 

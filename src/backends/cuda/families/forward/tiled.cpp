@@ -80,7 +80,7 @@ std::optional<schedule::Part> TiledForward::propose(const runtime::Problem& prob
                                                     schedule::QueryCounts queries) const {
   if (problem.batch_invariant && !design_.serves_invariance) return std::nullopt;
   const abi::Batch& batch = problem.batch;
-  const schedule::Extents extents = schedule::extents_of(batch, queries);
+  const schedule::Extents extents = schedule::within_window(program_.form, schedule::extents_of(batch, queries));
   const int heads = packed_heads(batch, extents.queries);
   const schedule::TileShape tile{queries_per_head(heads), design_.plan_keys};
   const schedule::Work work{
