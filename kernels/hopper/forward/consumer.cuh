@@ -12,7 +12,8 @@
 namespace maskl::device {
 
 template <class Config, class Mask, class Score,
-          class Weights = TileWeights<typename ValueElement<Config>::Type, Config::tile_columns>>
+          class Weights =
+              TileWeights<typename ValueElement<Config>::Type, Config::tile_columns, Config::has_coarse_layout>>
 class Consumer {
  protected:
   using Shared = Storage<Config>;

@@ -10,12 +10,15 @@
 namespace maskl::device {
 
 /// The products of the old chunks must be the last groups that were committed, one for each.
-template <class Element, i32 keys>
+/// Under a coarse layout a warp mostly keeps two neighbouring chunks whole or not at all, so they share their branches.
+template <class Element, i32 keys, bool has_coarse_layout>
 class TileWeights {
   static constexpr i32 thread_scores = keys / 2;
   static constexpr i32 chunk_keys = 32;
   static constexpr i32 chunk_scores = chunk_keys / 2;
   static constexpr i32 chunk_bits = chunk_keys / words_per_query;
+  static constexpr i32 branch_chunks = has_coarse_layout ? 2 : 1;
+  static_assert(keys % (branch_chunks * chunk_keys) == 0);
   /// A thread's weights can pass this only if one of them is beyond the headroom. It also keeps each within f16.
   static constexpr float largest_sum = thread_scores * (1 << static_cast<i32>(OnlineSoftmax::headroom));
   using Scores = float[thread_scores];
@@ -68,6 +71,11 @@ class TileWeights {
     float shifts[2], sums[2];
     softmax.settled_shifts(to_log2, shifts);
     Outcome outcome{false, true};
+    // Such a warp may keep nothing for many tiles, in which there is no reference to find.
+    if constexpr (has_coarse_layout) {
+      outcome.is_settled = !searches;
+      searches &= is_first | (live != 0);
+    }
 
 #pragma unroll 1
     do {
@@ -98,7 +106,7 @@ class TileWeights {
 
  private:
   static MASKL_INLINE bool is_live(u32 live, i32 chunk) {
-    return (live & ((1U << chunk_bits) - 1) << chunk * chunk_bits) != 0;
+    return (live & ((1U << branch_chunks * chunk_bits) - 1) << chunk * chunk_bits) != 0;
   }
   static MASKL_INLINE bool overflows(const float (&sums)[2]) { return uniform(!(sums[0] + sums[1] <= largest_sum)); }
 
@@ -110,12 +118,13 @@ class TileWeights {
   static MASKL_INLINE void find_maxima(Scores& scores, PairBits bits, u32 live, float (&maxima)[2]) {
     float partial[4] = {-infinity(), -infinity(), -infinity(), -infinity()};
 #pragma unroll
-    for (i32 chunk = 0; chunk < chunks; ++chunk) {
+    for (i32 chunk = 0; chunk < chunks; chunk += branch_chunks) {
       if (!is_live(live, chunk)) continue;
       pin(bits.rows);
-      drop_masked(scores, bits, chunk * chunk_scores, (chunk + 1) * chunk_scores);
+      const i32 begin = chunk * chunk_scores, end = begin + branch_chunks * chunk_scores;
+      drop_masked(scores, bits, begin, end);
 #pragma unroll
-      for (i32 i = 0; i < chunk_scores; ++i) partial[i % 4] = fmaxf(partial[i % 4], scores[chunk * chunk_scores + i]);
+      for (i32 i = begin; i < end; ++i) partial[i % 4] = fmaxf(partial[i % 4], scores[i]);
     }
     maxima[0] = fmaxf(partial[0], partial[1]);
     maxima[1] = fmaxf(partial[2], partial[3]);
@@ -135,17 +144,17 @@ class TileWeights {
   template <i32 chunk>
   MASKL_INLINE void replace_from(Scores& scores, PairBits bits, u32 live, float to_log2, const float (&shifts)[2],
                                  float (&sums)[2]) {
-    wait_for_products<chunks - 1 - chunk>();
+    constexpr i32 next = chunk + branch_chunks;
+    wait_for_products<chunks - next>();
     if (is_live(live, chunk)) {
       pin(bits.rows);
-      drop_masked(scores, bits, chunk * chunk_scores, (chunk + 1) * chunk_scores);
-      exponentiate(scores, chunk, chunk + 1, to_log2, shifts, sums);
+      drop_masked(scores, bits, chunk * chunk_scores, next * chunk_scores);
+      exponentiate(scores, chunk, next, to_log2, shifts, sums);
     } else {
 #pragma unroll
-      for (i32 i = chunk * chunk_scores / 2; i < (chunk + 1) * chunk_scores / 2; ++i)
-        ptxas::zero_after_wait(packed[i], live);
+      for (i32 i = chunk * chunk_scores / 2; i < next * chunk_scores / 2; ++i) ptxas::zero_after_wait(packed[i], live);
     }
-    if constexpr (chunk + 1 < chunks) replace_from<chunk + 1>(scores, bits, live, to_log2, shifts, sums);
+    if constexpr (next < chunks) replace_from<next>(scores, bits, live, to_log2, shifts, sums);
   }
 };
 

@@ -26,6 +26,25 @@ TEST_CASE("each forward tile is right, split or whole", "[schedules]") {
   CHECK(fault_of(arena, compile({.mask = "causal && (kv < 3 || q - kv < 200)"}), in) == no_fault);
 }
 
+TEST_CASE("under a coarse layout, rows may keep nothing until a late tile, or at all", "[schedules]") {
+  const auto [tile, dim] = GENERATE(std::pair{"128 queries", 64}, std::pair{"128 queries", 128},
+                                    std::pair{"64 queries x 128", 32}, std::pair{"64 queries x 64", 64});
+  const float scale = GENERATE(0.125F, -0.125F);
+  CAPTURE(tile, dim, scale);
+  const Forced forced(tile);
+  Arena arena;
+  Inputs in = arena.inputs({.q_len = 70, .kv_len = 620, .heads = 1, .dim = dim, .dtype = DType::f16});
+  // The last tile towers over those before it.
+  for (std::int64_t i = 0; i < dim; ++i) set(in.k, {0, 0, 600, i}, 16 * get(in.k, {0, 0, 600, i}));
+  const Tensor layout = arena.zeros(DType::boolean, {5, 10});
+  for (const Sizes& block : {Sizes{0, 0}, {0, 1}, {0, 9}, {1, 5}, {1, 9}, {3, 2}, {3, 6}, {3, 7}, {4, 9}})
+    set(layout, block, 1);
+  in.params = {{"layout", layout}};
+  in.q_offset = 0;
+  in.scale = scale;
+  CHECK(fault_of(arena, compile({.mask = "layout[q // 16, kv // 64] && (q + kv) % 50 != 0"}), in) == no_fault);
+}
+
 TEST_CASE("a score's outer factors hold in a tile that towers over those before it", "[schedules][score]") {
   const char* score = GENERATE("softcap(score, 20 * gain[h])", "min(score / gain[h], 30) * -gain[h]");
   CAPTURE(score);

@@ -99,8 +99,10 @@ struct Buffers {
                           has_score_core(program.score.graph(), program.score.program().value);
     const bool q_in_registers = tiles.warps <= 8 && tiles.widest <= 128 && program.formats.head_dim <= widest_held &&
                                 (!program.has_pair_code() || has_core) && !multiplies_e4m3(program.formats);
+    const bool has_coarse_layout = program.form.has_layout && program.form.layout_keys >= 64 && tiles.columns % 64 == 0;
     return fmt::format(
         "static constexpr bool q_in_registers = {};\n"
+        "static constexpr bool has_coarse_layout = {};\n"
         "static constexpr u32 q_stages = {};\n"
         "static constexpr bool stages_output = {};\n"
         "static constexpr u32 table_stages = {};\n"
@@ -109,8 +111,8 @@ struct Buffers {
         "static constexpr u32 value_stages = {};\n"
         "static constexpr u32 key_landings = {};\n"
         "static constexpr u32 value_landings = {};\n",
-        q_in_registers, q_stages, stages_output, table_stages, table_entry_bytes, tiles.producer_warps,
-        tiles.stages + more_value_stages, key_landings, value_landings);
+        q_in_registers, has_coarse_layout, q_stages, stages_output, table_stages, table_entry_bytes,
+        tiles.producer_warps, tiles.stages + more_value_stages, key_landings, value_landings);
   }
 };
 

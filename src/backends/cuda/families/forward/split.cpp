@@ -96,7 +96,8 @@ void SplitKv::consider(const runtime::Problem& problem, const schedule::Work& wo
     part.estimate = estimate;
     part.split = room;
   }
-  const double reach = schedule::within_window(program_.form, {1, 1.0 * part.tile.queries, 1.0 * batch.kv.max_len}).keys;
+  const double reach =
+      schedule::within_window(program_.form, {1, 1.0 * part.tile.queries, 1.0 * batch.kv.max_len}).keys;
   const bool could_gain = std::ceil(reach / part.tile.keys) * work.step_microseconds > 8 * combining_microseconds;
   if (could_gain && may_hide_long_rows(problem, work.items, longest_possible)) part.split = room;
 }
