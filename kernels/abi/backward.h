@@ -54,6 +54,8 @@ struct BackwardArguments {
   DqTurns* dq_turns;  ///< [head][query block]
   /// With more keepers, passes clear a block's sums and turn them into dQ, instead of its first and last key tile.
   i32 most_keepers_by_turns;
+  /// If not 0, turns are taken only where the plan's rows have no more steps than this, on average.
+  i32 most_steps_with_turns;
   i32 pass_warps;   ///< That share a block of queries in the passes. A power of two.
   i32 block_items;  ///< That a block takes one after another, if it is not persistent.
   Dropout dropout;

@@ -9,6 +9,8 @@
 namespace maskl::cuda {
 namespace {
 
+using schedule::Turns;
+
 passes::Optimised program_of(const char* mask, const char* score = "") {
   return passes::optimise(lang::Parsed({mask, score}).lower({}, lang::Purpose::Inspect).program);
 }
@@ -145,7 +147,7 @@ TEST_CASE("backward splits the long columns of sinks, and takes turns only under
   const Catalogue catalogue(program, key_for(DType::bf16, 128, 128), Target::named("sm_90a"));
   const schedule::Part part = catalogue.choose_backward(problem_of(1, 32, 8, 16384, 16384));
   CHECK((part.split > 1) == is_split);
-  CHECK(part.takes_turns == takes_turns);
+  CHECK(part.turns == (takes_turns ? Turns::taken : Turns::omitted));
 }
 
 TEST_CASE("a window that is a parameter decides backward's turns, and nothing that a plan depends on") {
@@ -157,12 +159,19 @@ TEST_CASE("a window that is a parameter decides backward's turns, and nothing th
   const std::array<const Value*, 1> arguments{&window};
   problem.arguments = arguments;
   const std::string narrow = plan_of(catalogue, problem);
-  CHECK(catalogue.choose_backward(problem).takes_turns);
+  CHECK(catalogue.choose_backward(problem).turns == Turns::taken);
   window = std::int64_t{4096};
-  CHECK_FALSE(catalogue.choose_backward(problem).takes_turns);
+  CHECK(catalogue.choose_backward(problem).turns == Turns::omitted);
   CHECK(plan_of(catalogue, problem) == narrow);
   window = Tensor::view(nullptr, DType::i64, Device::cuda(0), {});
-  CHECK(catalogue.choose_backward(problem).takes_turns);
+  CHECK(catalogue.choose_backward(problem).turns == Turns::by_plan);
+}
+
+TEST_CASE("the plan decides the turns of documents, if the call is long enough to hide a launch") {
+  const passes::Optimised program = program_of("causal && doc[q] == doc[kv]");
+  const Catalogue catalogue(program, key_for(DType::bf16, 128, 128), Target::named("sm_90a"));
+  CHECK(catalogue.choose_backward(problem_of(1, 32, 8, 16384, 16384)).turns == Turns::by_plan);
+  CHECK(catalogue.choose_backward(problem_of(1, 2, 2, 4096, 4096)).turns == Turns::taken);
 }
 
 TEST_CASE("forward may split the rows of global queries, unless the other rows even them out") {

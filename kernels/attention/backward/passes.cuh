@@ -12,8 +12,8 @@ struct PassShare {
   i32 block;
   i32 warp;  ///< Among those that share it.
 
-  MASKL_INLINE explicit PassShare(const BackwardArguments& args) {
-    const u32 task = blockIdx.x * (backward_pass_threads / warp_size) + warp_index();
+  MASKL_INLINE PassShare(const BackwardArguments& args, u32 thread_block) {
+    const u32 task = thread_block * (backward_pass_threads / warp_size) + warp_index();
     block = static_cast<i32>(task >> highest_bit(args.pass_warps));
     warp = static_cast<i32>(task) & (args.pass_warps - 1);
   }
@@ -31,10 +31,13 @@ template <class Config>
 MASKL_INLINE void prepare_dq(const BackwardArguments& args, const QueryBlock& block, PassShare share) {
   using Element = typename Config::Element;
   const i32 keys = block.sequence.kv.len;
+  const bool allows_turns = plan_allows_turns(args);
   const Keepers::Count count = Keepers(args.plan, block.b, block.head, block.index)
                                    .count(keys > 0 ? ceil_div(keys, args.plan.grid.rows.size) : 0);
+  const bool has_passes = count.keepers > (allows_turns ? args.most_keepers_by_turns : 0);
   if (share.thread() == 0) {
     statistics_of<Config>(args, block.number).keepers = count.keepers;
+    statistics_of<Config>(args, block.number).has_passes = has_passes;
     args.dq_turns[block.number] = {0, 0, count.first};
   }
   const i32 rows = min(block.rows, Config::tile_columns), threads = args.pass_warps * warp_size;
@@ -43,7 +46,7 @@ MASKL_INLINE void prepare_dq(const BackwardArguments& args, const QueryBlock& bl
     for (i32 i = share.thread(); i < rows * row_chunks; i += threads) {
       reinterpret_cast<uint4*>(row_of<Element>(args.dq, block.at, i / row_chunks))[i % row_chunks] = uint4{};
     }
-  } else if (count.keepers > args.most_keepers_by_turns) {
+  } else if (has_passes) {
     float4* sums = reinterpret_cast<float4*>(sums_at<Config>(args, block.number, 0, 0));
     for (i32 i = share.thread(); i < round_up(rows, warp_rows) * Config::head_dim / 4; i += threads) sums[i] = float4{};
   }
@@ -108,7 +111,7 @@ template <class Config>
 MASKL_INLINE void statistics_kernel(const BackwardArguments& args) {
   constexpr i32 rows = RowStatistician<Config>::rows;
   let_next_kernel_start();
-  const PassShare share(args);
+  const PassShare share(args, blockIdx.x);
   if (!share.exists(args)) return;
   const QueryBlock block = share.open(args);
   if (block.rows <= 0) {
@@ -127,10 +130,11 @@ template <class Config>
 MASKL_INLINE void finish_dq_kernel(const BackwardArguments& args) {
   using Element = typename Config::Element;
   constexpr i32 row_units = Config::head_dim / unit_columns;
-  const PassShare share(args);
+  // From the end, whose sums are the likeliest to be in L2 still.
+  const PassShare share(args, gridDim.x - 1 - blockIdx.x);
   if (!share.exists(args)) return;
   const QueryBlock block = share.open(args);
-  if (block.rows <= 0 || statistics_of<Config>(args, block.number).keepers <= args.most_keepers_by_turns) return;
+  if (block.rows <= 0 || statistics_of<Config>(args, block.number).has_passes == 0) return;
 #pragma unroll 2
   for (i32 task = share.thread(); task < Config::tile_columns / 2 * row_units; task += args.pass_warps * warp_size) {
     const i32 column = task % row_units * unit_columns;

@@ -12,7 +12,8 @@ struct alignas(16) Statistics {
   float delta[queries];  ///< dO . O - dLSE
   i32 keepers;           ///< The key tiles that keep the block.
   u32 is_corrected;      ///< With a score: whether any residue is not 0.
-  u32 unused[2];
+  u32 has_passes;        ///< Whether passes clear its sums and turn them into dQ.
+  u32 unused;
 
   MASKL_INLINE const float* residues(i32 /*first*/) const { return nullptr; }
   MASKL_INLINE bool has_residues() const { return false; }

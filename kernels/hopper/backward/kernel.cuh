@@ -31,6 +31,7 @@ MASKL_INLINE void backward_kernel(const BackwardArguments& args, const typename 
   const i32 warp = warp_index();
   if (args.parts > 1) let_next_kernel_start();
   wait_for_previous_kernel();
+  if (args.most_steps_with_turns != 0 && plan_allows_turns(args) != Config::takes_turns) return;
   if (warp < warpgroup_warps) {
     shrink_registers<40>();
     if (warp == 0) {

@@ -13,6 +13,9 @@ namespace maskl::schedule {
 
 enum class RowOrder : std::uint8_t { in_order, packed_heads, list };
 enum class KeyOrder : std::uint8_t { in_order, pages, list };
+/// Whether backward's key tiles can take turns at dQ. If not, they only add to its sums, which is a leaner kernel.
+/// Where the plan decides, both kernels are launched, and one ends at once.
+enum class Turns : std::uint8_t { taken, omitted, by_plan };
 
 struct Part {
   std::size_t kernel = 0;  ///< Among the program's kernels for that pass. The chooser sets it.
@@ -26,8 +29,7 @@ struct Part {
   Estimate estimate{};
   /// Whether the score's table of pairs comes as a tile, by TMA. It alone follows the score, and no plan depends on it.
   bool loads_table_tile = false;
-  /// Whether backward's key tiles can take turns at dQ. If not, they only add to its sums, which is a leaner kernel.
-  bool takes_turns = true;
+  Turns turns = Turns::taken;
   bool is_deterministic = false;   ///< A backward call sets it, and no plan depends on it.
   bool reads_token_tables = true;  ///< The mask's. Those of a selection would hold a search for every key.
 };

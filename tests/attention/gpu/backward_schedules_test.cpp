@@ -72,6 +72,24 @@ TEST_CASE("long rows need no turns at dQ, unless their order is fixed", "[schedu
   if (dim == 24) CHECK(deterministic_fault(arena, attention, in) == no_fault);
 }
 
+TEST_CASE("a plan picks the kernel with turns for short documents, and the other for long", "[schedules][backward]") {
+  // Either way some blocks of queries have many keepers, and some few.
+  const auto [first_length, other_lengths] = GENERATE(std::pair{1200, 2000}, std::pair{800, 60});
+  const std::string split = GENERATE("", ",split");
+  CAPTURE(first_length, split);
+  const Forced forced("128 keys x 64,turns" + split);
+  Arena arena;
+  Inputs in = arena.inputs({.q_len = 1300, .kv_len = 2400, .heads = 1, .dim = 16});
+  const Tensor doc = arena.zeros(DType::i32, {2400});
+  for (std::int64_t i = first_length; i < 2400; ++i) {
+    const std::int64_t number = i < 1400 ? 1 + (i - first_length) / other_lengths : -1;
+    set(doc, {i}, static_cast<double>(number));
+  }
+  in.params = {{"doc", doc}};
+  in.q_offset = 0;
+  CHECK(training_fault(arena, compile({.mask = "doc[q] == doc[kv]"}), in) == no_fault);
+}
+
 TEST_CASE("each backward schedule replays a packed batch with a learned score, sinks, dropout and empty rows",
           "[schedules][backward][graph]") {
   const auto [tile, dim, value_dim] =

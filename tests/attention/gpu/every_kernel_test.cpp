@@ -138,6 +138,19 @@ MASKL_TRIAL(long_rows) {
   return {.source = {.mask = "causal"}, .in = in, .trains = true};
 }
 
+MASKL_TRIAL(documents_whose_plan_picks_a_backward_kernel) {
+  Inputs in = arena.inputs({.q_len = 70, .kv_len = 2400, .heads = 1});
+  in.q_offset = 0;
+  in.params = {{"doc", arena.zeros(DType::i32, {2400})}};
+  return {.source = {.mask = "causal && doc[q] == doc[kv]"}, .in = in, .trains = true, .order = "turns"};
+}
+
+MASKL_TRIAL(a_coarse_layout) {
+  Inputs in = chunk(arena, 64);
+  in.params = {{"layout", arena.uniform(DType::boolean, {17, 5}, 0, 1)}};
+  return {.source = {.mask = "layout[q // 16, kv // 64]"}, .in = in, .tries_every_tile = true};
+}
+
 MASKL_TRIAL(packed_documents_with_sinks_and_dropout) {
   Inputs in = packed(arena, {70, 0, 1, 20}, {140, 25, 30, 20});
   in.sinks = arena.normal(DType::f32, {4});

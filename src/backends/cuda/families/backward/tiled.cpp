@@ -1,6 +1,7 @@
 #include "backends/cuda/families/backward/tiled.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -13,6 +14,8 @@
 
 namespace maskl::cuda {
 namespace {
+
+using schedule::Turns;
 
 constexpr int sink_threads = abi::warp_size * abi::warp_size;
 constexpr int most_sorted_rows = 1024;
@@ -30,9 +33,9 @@ std::int64_t key_chunks_of(const abi::Batch& batch, const Formats& formats) {
 }
 
 /// For each block of queries, whose output has so many bytes. No more than fill the GPU a few times over, since each
-/// must find its block, even one that has nothing to do.
-int pass_warps_for(std::int64_t query_blocks, std::size_t block_bytes, const Target& target) {
-  constexpr std::int64_t warps_for_an_sm = 200;
+/// must find its block, even one that turns leave nothing to do.
+int pass_warps_for(std::int64_t query_blocks, std::size_t block_bytes, bool may_take_turns, const Target& target) {
+  const std::int64_t warps_for_an_sm = may_take_turns ? 200 : 800;
   constexpr std::size_t least_bytes = 2048;
   int warps = 1;
   while (warps < abi::backward_pass_threads / abi::warp_size && least_bytes * warps < block_bytes &&
@@ -77,9 +80,12 @@ Deferred<TiledBackward::Main> TiledBackward::defer(Variant variant, bool loads_t
           }};
 }
 
-TiledBackward::Variant TiledBackward::variant_of(const schedule::Part& part) const {
-  if (part.is_deterministic) return deterministic_variant();
-  return part.takes_turns ? Variant::with_turns : Variant::without_turns;
+std::span<const TiledBackward::Variant> TiledBackward::variants_of(const schedule::Part& part) const {
+  static constexpr std::array all{Variant::without_turns, Variant::with_turns, Variant::exact};
+  const auto only = [](Variant variant) { return std::span(all).subspan(static_cast<std::size_t>(variant), 1); };
+  if (part.is_deterministic) return only(deterministic_variant());
+  if (part.turns == Turns::by_plan) return std::span(all).first(2);
+  return only(part.turns == Turns::taken ? Variant::with_turns : Variant::without_turns);
 }
 
 /// Turns fix the order of the additions to dQ, but not of those to a parameter's gradient.
@@ -136,21 +142,28 @@ std::string TiledBackward::passes_source() const {
                                             entry("sink_gradients", sink_threads) + entry("clear_unused")});
 }
 
-/// Whether so few key tiles are expected to keep a block of queries that they would take turns at it.
-bool TiledBackward::has_few_keepers(const runtime::Problem& problem, const schedule::Extents& extents,
-                                    schedule::RowLengths steps) const {
+/// Turns spare a block of queries the passes if few key tiles keep it, and slow every step by about 3%.
+Turns TiledBackward::turns_for(const runtime::Problem& problem, const schedule::Extents& extents,
+                               schedule::RowLengths steps) const {
+  const auto taken_if = [](bool has_few_keepers) { return has_few_keepers ? Turns::taken : Turns::omitted; };
   // Reordered tokens give the loader more to do, and it also takes the turns.
-  if (program_.formats.ordered) return problem.keys_of_a_row > 0 && problem.keys_of_a_row <= 2 * tiles_.rows;
+  if (program_.formats.ordered) return taken_if(problem.keys_of_a_row > 0 && problem.keys_of_a_row <= 2 * tiles_.rows);
   const double most = most_keepers_by_turns(false), key_tiles = std::ceil(extents.keys / tiles_.rows);
-  const bool has_global_keys = program_.form.has_global_keys;
+  const schedule::MaskForm& form = program_.form;
   // In a shorter sequence, the first queries have few keepers under any window.
   if (key_tiles > 3 * most) {
     const auto window = static_cast<double>(program_.window_keys(problem.arguments));
-    if (window > 0) return std::ceil(window / tiles_.rows) + (has_global_keys ? 2 : 1) <= most;
-    if (has_global_keys) return false;
+    if (window > 0) return taken_if(std::ceil(window / tiles_.rows) + (form.has_global_keys ? 2 : 1) <= most);
+    if (form.has_global_keys) return Turns::omitted;
+    // A launch that does nothing must cost less than a wrong guess would.
+    constexpr double least_microseconds = 200;
+    const double all_steps = extents.sequences * problem.batch.heads * key_tiles * steps.average;
+    const double microseconds = all_steps * description_.speed.step_microseconds / program_.target.multiprocessors;
+    if (form.has_short_rows && (microseconds > least_microseconds || schedule::is_forced("turns")))
+      return Turns::by_plan;
   }
-  // A guess gets the benefit of the doubt, since turns that are not taken cost little.
-  return steps.average * key_tiles / std::max(std::ceil(extents.queries / tiles_.columns), 1.0) <= 2 * most;
+  // A guess gets the benefit of the doubt.
+  return taken_if(steps.average * key_tiles / std::max(std::ceil(extents.queries / tiles_.columns), 1.0) <= 2 * most);
 }
 
 std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& problem,
@@ -167,7 +180,8 @@ std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& pro
                            static_cast<double>(size_of(formats.dtype));
   const double sum_bytes = extents.sequences * extents.queries * batch.heads * formats.head_dim * sizeof(float);
   const bool passes_over_sums = ceil_div(batch.kv.max_len, tiles_.rows) > most_keepers_by_turns(false);
-  const bool omits_turns = description_.can_omit_turns && passes_over_sums && !has_few_keepers(problem, extents, steps);
+  const Turns turns =
+      description_.can_omit_turns && passes_over_sums ? turns_for(problem, extents, steps) : Turns::taken;
   const bool loads_table = description_.table_queries > 0 &&
                            can_load_table_tile(program_.table_tile.value(), program_.score.graph(), problem);
 
@@ -206,7 +220,7 @@ std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& pro
                           .tile = {tiles_.columns, tiles_.rows},
                           .estimate = with_query_items(schedule::estimate(work, multiprocessors)),
                           .loads_table_tile = loads_table,
-                          .takes_turns = !omits_turns};
+                          .turns = turns};
   };
 
   schedule::Part best = part_with(group, 1);
@@ -235,7 +249,10 @@ void TiledBackward::add_plan_modules(const schedule::Part* /*part*/, ModuleList&
 }
 
 void TiledBackward::add_launch_modules(const Assignment* work, ModuleList& modules) const {
-  if (work != nullptr) modules.push_back(&module_of(variant_of(work->part), work->part.loads_table_tile));
+  if (work != nullptr) {
+    for (const Variant variant : variants_of(work->part))
+      modules.push_back(&module_of(variant, work->part.loads_table_tile));
+  }
   for (const bool loads_table : {false, true}) {
     if (work != nullptr || (loads_table && description_.table_queries == 0)) continue;
     modules.push_back(&module_of(Variant::with_turns, loads_table));
@@ -343,9 +360,12 @@ void TiledBackward::launch(const Assignment& work, Carver* plan, Carver& workspa
   const runtime::Operands& operands = tensors.operands;
   const runtime::GradientOperands& gradients = tensors.gradients;
   abi::BackwardArguments arguments = lay_out_workspace(work, workspace);
-  const Variant variant = variant_of(work.part);
-  arguments.most_keepers_by_turns =
-      variant != Variant::without_turns ? most_keepers_by_turns(gradients.deterministic) : 0;
+  const std::span<const Variant> variants = variants_of(work.part);
+  if (variants.back() != Variant::without_turns)
+    arguments.most_keepers_by_turns = most_keepers_by_turns(gradients.deterministic);
+  // Where queries are as many as keys, a block of them then has about that many keepers.
+  if (variants.size() > 1)
+    arguments.most_steps_with_turns = (arguments.most_keepers_by_turns + 1) * tiles_.rows / tiles_.columns;
   arguments.parameter_sums = tensors.parameter_sums;
   arguments.results = results_of(operands);
   arguments.q = strided(operands.q);
@@ -381,8 +401,7 @@ void TiledBackward::launch(const Assignment& work, Carver* plan, Carver& workspa
           table_map_of(program_.table_tile.value(), program_.score.graph(), work.problem, description_.table_queries);
     }
   }
-  if (plan != nullptr)
-    launch_passes_and_kernel(*module_of(variant, work.part.loads_table_tile), arguments, tensors, bindings);
+  if (plan != nullptr) launch_passes_and_kernel(work.part, arguments, tensors, bindings);
   tables_.launch(work.problem, arguments, gradients, workspace, bindings);
   if (gradients.d_sinks != nullptr && batch.heads > 0)
     passes_->sink_gradients.launch({batch.heads, sink_threads}, bindings.stream, {&arguments});
@@ -400,14 +419,15 @@ int TiledBackward::block_items_for(const abi::BackwardArguments& arguments) cons
   return abi::clamped(waves / least_waves, 1, description_.block_items);
 }
 
-void TiledBackward::launch_passes_and_kernel(const Main& main, abi::BackwardArguments& arguments,
+void TiledBackward::launch_passes_and_kernel(const schedule::Part& part, abi::BackwardArguments& arguments,
                                              const Tensors& tensors, const Bindings& bindings) const {
   constexpr int threads = abi::backward_pass_threads;
   const abi::Batch& batch = arguments.batch;
   CUstream stream = bindings.stream;
   const std::int64_t query_blocks = std::int64_t{batch.heads} * arguments.query_blocks.slots;
-  arguments.pass_warps = pass_warps_for(
-      query_blocks, size_of(program_.formats.dtype) * program_.formats.value_dim * tiles_.columns, program_.target);
+  arguments.pass_warps =
+      pass_warps_for(query_blocks, size_of(program_.formats.dtype) * program_.formats.value_dim * tiles_.columns,
+                     arguments.most_keepers_by_turns > 0, program_.target);
   const LaunchShape pass{ceil_div(query_blocks * arguments.pass_warps, threads / abi::warp_size), threads};
   if (arguments.work.items == 0) return passes_->statistics.launch(pass, stream, {&arguments});
 
@@ -416,12 +436,15 @@ void TiledBackward::launch_passes_and_kernel(const Main& main, abi::BackwardArgu
   std::int64_t blocks = ceil_div(std::int64_t{arguments.work.items} * arguments.query_parts, arguments.block_items);
   if (description_.key_sweeps > 0) blocks = blocks * description_.key_sweeps + query_blocks;
   if (is_persistent()) blocks = std::min<std::int64_t>(blocks, multiprocessors_for(gpu_of(program_.device), stream));
+  const Main& main = *module_of(variants_of(part).front(), part.loads_table_tile);
   main.score_tables.launch(batch, bindings.score, stream);
   if (is_persistent() || arguments.work.keeps_order) bindings.counter.prepare(stream);
   passes_->statistics.launch(pass, stream, {&arguments});
   const std::initializer_list<const void*> with_programs{&arguments, bindings.mask, bindings.score};
   if (has_score()) main.residues.launch({2 * program_.target.multiprocessors, threads, 1, true}, stream, with_programs);
-  main.backward.launch({blocks, tiles_.threads(), 1, true}, stream, with_programs);
+  for (const Variant variant : variants_of(part))
+    module_of(variant, part.loads_table_tile)
+        ->backward.launch({blocks, tiles_.threads(), 1, true}, stream, with_programs);
   if (arguments.parts > 1) {
     passes_->sum_parts.launch({ceil_div(key_chunks_of(batch, program_.formats), threads), threads, 2, true}, stream,
                               {&arguments});

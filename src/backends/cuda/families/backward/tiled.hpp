@@ -1,6 +1,7 @@
 // What the backward kernels share that run from a transposed plan of tiles, and the linear passes around them.
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -75,15 +76,16 @@ class TiledBackward : public BackwardKernel {
   bool has_score() const { return !program_.score.is_identity(); }
   /// On one SM.
   int items_at_once() const { return tiles_.resident_blocks * description_.teams; }
-  bool has_few_keepers(const runtime::Problem& problem, const schedule::Extents& extents,
-                       schedule::RowLengths steps) const;
+  schedule::Turns turns_for(const runtime::Problem& problem, const schedule::Extents& extents,
+                            schedule::RowLengths steps) const;
   std::string config() const;
   std::string source(Variant variant, bool loads_table) const;
   Deferred<Main> defer(Variant variant, bool loads_table) const;
   const Deferred<Main>& module_of(Variant variant, bool loads_table) const {
     return modules_[static_cast<std::size_t>(variant)][loads_table];
   }
-  Variant variant_of(const schedule::Part& part) const;
+  /// Those that are launched: one, or two for the plan to choose from.
+  std::span<const Variant> variants_of(const schedule::Part& part) const;
   Variant deterministic_variant() const;
   int shared_bytes(bool loads_table) const;
   std::string passes_source() const;
@@ -92,7 +94,7 @@ class TiledBackward : public BackwardKernel {
   abi::BackwardArguments lay_out_workspace(const Assignment& work, Carver& workspace) const;
   abi::Work work_of(const Assignment& work, const abi::Plan& plan, bool deterministic, TicketCounter counter) const;
   int block_items_for(const abi::BackwardArguments& arguments) const;
-  void launch_passes_and_kernel(const Main& main, abi::BackwardArguments& arguments, const Tensors& tensors,
+  void launch_passes_and_kernel(const schedule::Part& part, abi::BackwardArguments& arguments, const Tensors& tensors,
                                 const Bindings& bindings) const;
   void clear_unused(const abi::BackwardArguments& arguments, const runtime::Operands& operands, CUstream stream) const;
 
