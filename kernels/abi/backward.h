@@ -44,8 +44,11 @@ struct BackwardArguments {
   Strided q, k, v, d_out, d_lse, dq, dk, dv;
   /// What items write: dk and dv themselves, or with `parts` heads for each of theirs, which a last pass sums.
   Strided dk_parts, dv_parts;
-  i32 parts;                 ///< The items of a key tile: groups of its heads, times query_parts.
-  i32 query_parts;           ///< Ranges of its queries.
+  i32 parts;        ///< The items of a key tile: groups of its heads, times query_parts.
+  i32 query_parts;  ///< Ranges of its queries.
+  /// So that blocks end together, so many of the last items are cut in two by their queries, if `parts` is 1. The first
+  /// pass clears their dK and dV, and both halves add to them, which gives the same bits in either order.
+  i32 halved_items;
   i32 query_rows, key_rows;  ///< That the tensors have for each sequence, or when packed in all.
   float* d_sinks;
   ExactSums parameter_sums;

@@ -14,7 +14,7 @@ struct alignas(16) Item {
   i32 first_head;
   i32 kv_head;
   u32 ticket;
-  bool is_part;  ///< Of a split row. Its ticket then numbers its partial results.
+  bool is_part;  ///< Of a split row, whose ticket then numbers its partial results; in backward, of a halved item.
 };
 
 /// The tiles of a row that an item takes. The row is null if the ticket is unused.

@@ -49,10 +49,10 @@ MASKL_INLINE void stage_rows(u32 first_row, Pair pair, u32 first_column = 0) {
 }
 
 /// A warp scales its accumulators, and stores them by way of its own rows of a tile in shared memory. Those rows are
-/// busy until wait_for_store_sources().
+/// busy until wait_for_store_sources(). If it `adds`, rows are in order and have been cleared.
 template <class Element, i32 rows, i32 count>
 MASKL_INLINE void store_rows(const float (&values)[count], const float (&factors)[2], const char* staging,
-                             const TensorMap& map, RowsOut out) {
+                             const TensorMap& map, RowsOut out, bool adds = false) {
   wait_for_store_sources();
   __syncwarp();
   stage_rows<rows, 2 * count>(shared_address(staging), [&](i32 i) {
@@ -68,13 +68,18 @@ MASKL_INLINE void store_rows(const float (&values)[count], const float (&factors
   }
   fence_for_async_units();
   __syncwarp();
-  if (out.rows < warp_rows) {
+  if (adds || out.rows < warp_rows) {
     // TMA clips only at the tensor's end, and the rows after these may be another sequence's.
     const i32 row_chunks = out.end * sizeof(Element) / chunk_bytes;
 #pragma unroll 1
-    for (i32 i = lane_index(); i < out.rows * row_chunks; i += warp_size) {
-      reinterpret_cast<uint4*>(row_of<Element>(out.tensor, out.at, i / row_chunks))[i % row_chunks] =
-          *reinterpret_cast<const uint4*>(staging + swizzled<rows>(i / row_chunks, i % row_chunks));
+    for (i32 i = lane_index(); i < min(out.rows, warp_rows) * row_chunks; i += warp_size) {
+      uint4* const to = reinterpret_cast<uint4*>(row_of<Element>(out.tensor, out.at, i / row_chunks)) + i % row_chunks;
+      const uint4 chunk = *reinterpret_cast<const uint4*>(staging + swizzled<rows>(i / row_chunks, i % row_chunks));
+      if (adds) {
+        add_eight<Element>(to, chunk);
+      } else {
+        *to = chunk;
+      }
     }
   } else if (elected()) {
 #pragma unroll

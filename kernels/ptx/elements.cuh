@@ -86,6 +86,21 @@ MASKL_INLINE void store_two(Element* to, float2 values) {
   }
 }
 
+/// From sm_90. Adds eight values to those in global memory.
+template <HalfFloat Element>
+MASKL_INLINE void add_eight(uint4* to, uint4 values) {
+#define MASKL_ADD(type)                                                                                            \
+  asm volatile("red.global.add.noftz.v4." type " [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(values.x), "r"(values.y), \
+               "r"(values.z), "r"(values.w)                                                                        \
+               : "memory")
+  if constexpr (is_same<Element, BF16>) {
+    MASKL_ADD("bf16x2");
+  } else {
+    MASKL_ADD("f16x2");
+  }
+#undef MASKL_ADD
+}
+
 template <HalfFloat Element>
 MASKL_INLINE float2 unpack(u32 both) {
   if constexpr (is_same<Element, BF16>) return {__uint_as_float(both << 16), __uint_as_float(both & 0xffff0000U)};

@@ -28,6 +28,17 @@ MASKL_INLINE Claim claim_keys(const BackwardArguments& args, u32 ticket, Item& i
   return {row, part == 0 ? 0 : start_of_part(part), part == parts - 1 ? Claim::all_tiles : start_of_part(part + 1)};
 }
 
+/// The same for a kernel that has two tickets for each halved item.
+MASKL_INLINE Claim claim_keys_or_half(const BackwardArguments& args, u32 ticket, Item& item) {
+  const u32 whole = tickets_of(args) - args.halved_items;
+  const bool is_half = ticket >= whole;
+  Claim claim = claim_keys(args, is_half ? whole + (ticket - whole) / 2 : ticket, item);
+  if (!is_half || claim.row == nullptr) return claim;
+  if (lane_index() == 0) item.is_part = true;
+  const i32 middle = claim.row->first_tile + (claim.row->end_tile - claim.row->first_tile) / 2;
+  return (ticket - whole) % 2 == 0 ? Claim{claim.row, 0, middle} : Claim{claim.row, middle};
+}
+
 /// 16 rows of an item's dK or dV, from this key of its tile on.
 MASKL_INLINE RowsOut key_rows_of(const BackwardArguments& args, const Item& item, const Strided& parts, i32 key,
                                  i32 dim) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/backward/dq_sums.cuh"
+#include "attention/backward/items.cuh"
 #include "attention/backward/turns.cuh"
 #include "ptx/shared_memory.cuh"
 
@@ -28,10 +29,10 @@ struct PassShare {
 
 /// Counts the key tiles that keep a block, and clears what none of them will write.
 template <class Config>
-MASKL_INLINE void prepare_dq(const BackwardArguments& args, const QueryBlock& block, PassShare share) {
+MASKL_INLINE void prepare_dq(const BackwardArguments& args, const QueryBlock& block, PassShare share,
+                             bool allows_turns) {
   using Element = typename Config::Element;
   const i32 keys = block.sequence.kv.len;
-  const bool allows_turns = plan_allows_turns(args);
   const Keepers::Count count = Keepers(args.plan, block.b, block.head, block.index)
                                    .count(keys > 0 ? ceil_div(keys, args.plan.grid.rows.size) : 0);
   const bool has_passes = count.keepers > (allows_turns ? args.most_keepers_by_turns : 0);
@@ -106,12 +107,34 @@ struct RowStatistician {
   }
 };
 
-/// Writes a block's statistics, and prepares its dQ.
+/// A thread block clears the dK and dV of one.
+template <class Config>
+MASKL_INLINE void clear_halved_item(const BackwardArguments& args, u32 from_end) {
+  using Element = typename Config::Element;
+  constexpr i32 warps = backward_pass_threads / warp_size;
+  __shared__ Item items[warps];
+  Item& item = items[warp_index()];
+  if (claim_keys(args, tickets_of(args) - 1 - from_end, item).row == nullptr) return;
+  __syncwarp();
+  const auto clear = [&](const RowsOut& out) {
+    const i32 row_chunks = chunks_in<Element>(out.end);
+#pragma unroll 1
+    for (i32 i = lane_index(); i < min(out.rows, warp_rows) * row_chunks; i += warp_size)
+      reinterpret_cast<uint4*>(row_of<Element>(out.tensor, out.at, i / row_chunks))[i % row_chunks] = uint4{};
+  };
+  for (i32 key = warp_index() * warp_rows; key < args.plan.grid.rows.size; key += warps * warp_rows) {
+    clear(key_rows_of(args, item, args.dk, key, Config::head_dim));
+    clear(key_rows_of(args, item, args.dv, key, Config::value_dim));
+  }
+}
+
+/// Writes a block's statistics, and prepares its dQ. The first thread blocks clear the halved items instead.
 template <class Config>
 MASKL_INLINE void statistics_kernel(const BackwardArguments& args) {
   constexpr i32 rows = RowStatistician<Config>::rows;
   let_next_kernel_start();
-  const PassShare share(args, blockIdx.x);
+  if (blockIdx.x < static_cast<u32>(args.halved_items)) return clear_halved_item<Config>(args, blockIdx.x);
+  const PassShare share(args, blockIdx.x - args.halved_items);
   if (!share.exists(args)) return;
   const QueryBlock block = share.open(args);
   if (block.rows <= 0) {
@@ -119,10 +142,11 @@ MASKL_INLINE void statistics_kernel(const BackwardArguments& args) {
       statistics_of<Config>(args, block.number).shift[row] = -infinity();
     return;
   }
+  const RowSample sample(args);  // Its load hides under the rows'.
 #pragma unroll 1
   for (i32 first = share.warp * rows; first < Config::tile_columns; first += args.pass_warps * rows)
     RowStatistician<Config>::write(args, block, first);
-  prepare_dq<Config>(args, block, share);
+  prepare_dq<Config>(args, block, share, sample.allows_turns());
 }
 
 /// Turns a block's sums into dQ. A thread takes two rows of a unit at a time.

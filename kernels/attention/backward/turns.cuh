@@ -51,15 +51,23 @@ class Keepers {
   u32 bit_;
 };
 
-/// Called by a whole warp, and all find the same. They sample rows at steps of the golden ratio, which no length of
-/// documents falls in with.
-MASKL_INLINE bool plan_allows_turns(const BackwardArguments& args) {
-  constexpr u32 golden_ratio = 0x9e3779b9;
-  if (args.most_steps_with_turns == 0) return true;
-  const Grid& grid = args.plan.grid;
-  const i32 steps = args.plan.weights[__umulhi(lane_index() * golden_ratio, grid.heads * grid.rows.slots)];
-  return warp_sum(steps > 0 ? steps - args.most_steps_with_turns : 0) <= 0;
-}
+/// Whether the plan's rows are short enough for turns. A whole warp samples them, and all warps find the same.
+class RowSample {
+ public:
+  /// No length of documents falls in with steps of the golden ratio.
+  MASKL_INLINE explicit RowSample(const BackwardArguments& args) : most_steps_(args.most_steps_with_turns) {
+    constexpr u32 golden_ratio = 0x9e3779b9;
+    const Grid& grid = args.plan.grid;
+    if (most_steps_ != 0)
+      steps_ = args.plan.weights[__umulhi(lane_index() * golden_ratio, grid.heads * grid.rows.slots)];
+  }
+
+  MASKL_INLINE bool allows_turns() const { return warp_sum(steps_ > 0 ? steps_ - most_steps_ : 0) <= 0; }
+
+ private:
+  i32 most_steps_;
+  i32 steps_ = 0;
+};
 
 /// What a key tile does with its share of a block's dQ.
 enum class DqRole : u32 { none, adds, starts, finishes, is_alone };

@@ -27,15 +27,19 @@ template <class Config, class Mask, class Score>
 MASKL_INLINE void backward_kernel(const BackwardArguments& args, const typename Mask::Data& mask,
                                   const typename Score::Data& score) {
   using Shared = BackwardStorage<Config>;
+  const bool has_rival = Config::plan_may_pick_turns && args.most_steps_with_turns != 0;
+  if (has_rival && RowSample(args).allows_turns() != Config::takes_turns) {
+    let_next_kernel_start();
+    return wait_for_previous_kernel();
+  }
   Shared& shared = initialised_storage<Shared, Config::shared_bytes>();
   const i32 warp = warp_index();
-  if (args.parts > 1) let_next_kernel_start();
+  if (args.parts > 1 || (has_rival && Config::takes_turns)) let_next_kernel_start();
   wait_for_previous_kernel();
-  if (args.most_steps_with_turns != 0 && plan_allows_turns(args) != Config::takes_turns) return;
   if (warp < warpgroup_warps) {
     shrink_registers<40>();
     if (warp == 0) {
-      BackwardScheduler<decltype(shared.stream), Shared::step_queries>(args, shared.stream).run();
+      BackwardScheduler<decltype(shared.stream), Shared::step_queries, Config::halves_items>(args, shared.stream).run();
     } else if (warp == 1) {
       BackwardLoader<Config, Score>(args, score, shared).run();
     } else if (warp == 2 && !Shared::is_wide) {

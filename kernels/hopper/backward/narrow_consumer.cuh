@@ -198,10 +198,11 @@ class NarrowConsumer {
       for (float& sum : dk_) sum = 0;
     }
     const char* staging = shared_.v[item_ % 2] + warp_ * warp_rows * slab_row_bytes;
+    const bool is_half = Config::halves_items && uniform(shared_.stream.item(item_).is_part);
     store_rows<Element, tile_keys>(dv_, {1, 1}, staging, args_.dv_map,
-                                   steps_.rows_of(item_, args_.dv_parts, Config::value_dim));
+                                   steps_.rows_of(item_, args_.dv_parts, Config::value_dim), is_half);
     store_rows<Element, tile_keys>(dk_, {args_.scale, args_.scale}, staging, args_.dk_map,
-                                   steps_.rows_of(item_, args_.dk_parts, Config::head_dim));
+                                   steps_.rows_of(item_, args_.dk_parts, Config::head_dim), is_half);
   }
 
   const BackwardArguments& args_;

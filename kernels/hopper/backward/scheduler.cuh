@@ -6,20 +6,20 @@
 
 namespace maskl::device {
 
-template <class Stream, i32 step_queries>
+template <class Stream, i32 step_queries, bool halves_items = false>
 class BackwardScheduler {
  public:
   MASKL_INLINE BackwardScheduler(const BackwardArguments& args, Stream& stream)
       : args_(args), plan_(args.plan), writer_(args.plan, stream) {}
 
   MASKL_INLINE void run() {
-    writer_.run(args_.work, tickets_of(args_), args_.work.keeps_order,
+    writer_.run(args_.work, tickets_of(args_) + (halves_items ? args_.halved_items : 0), args_.work.keeps_order,
                 [&](u32 ticket, Item& item) { take_keys(ticket, item); });
   }
 
  protected:
   MASKL_INLINE void take_keys(u32 ticket, Item& item) {
-    const Claim claim = claim_keys(args_, ticket, item);
+    const Claim claim = halves_items ? claim_keys_or_half(args_, ticket, item) : claim_keys(args_, ticket, item);
     if (claim.row == nullptr) return;
     writer_.open(*claim.row);
     const i32 heads = args_.work.heads_per_item;

@@ -90,6 +90,23 @@ TEST_CASE("a plan picks the kernel with turns for short documents, and the other
   CHECK(training_fault(arena, compile({.mask = "doc[q] == doc[kv]"}), in) == no_fault);
 }
 
+TEST_CASE("the halves of the last items add up to dK and dV", "[schedules][backward]") {
+  const auto [tile, dim, dtype] =
+      GENERATE(std::tuple{"128 keys x 128", 24, DType::f16}, std::tuple{"128 keys x 64", 72, DType::bf16});
+  CAPTURE(tile, dim);
+  const Forced forced(tile + std::string(",halves"));
+  Arena arena;
+  Inputs in =
+      arena.inputs({.q_len = 270, .kv_len = 300, .batch = 2, .heads = 2, .kv_heads = 1, .dim = dim, .dtype = dtype});
+  in.q_offset = 0;
+  for (const char* mask : {"window(100)", "abs(q - kv) < 50 + 100 * h && q < 200", "q // 9 == (kv - 130) // 200"}) {
+    CAPTURE(mask);
+    CHECK(training_fault(arena, compile({.mask = mask}), in) == no_fault);
+  }
+  CHECK(training_fault(arena, compile({.mask = "window(150)"}), packed(arena, {140, 0, 1, 200}, {140, 25, 30, 205})) ==
+        no_fault);
+}
+
 TEST_CASE("each backward schedule replays a packed batch with a learned score, sinks, dropout and empty rows",
           "[schedules][backward][graph]") {
   const auto [tile, dim, value_dim] =

@@ -145,6 +145,10 @@ MASKL_TRIAL(documents_whose_plan_picks_a_backward_kernel) {
   return {.source = {.mask = "causal && doc[q] == doc[kv]"}, .in = in, .trains = true, .order = "turns"};
 }
 
+MASKL_TRIAL(halved_items) {
+  return {.source = {.mask = "window(150)"}, .in = chunk(arena, 128), .trains = true, .order = "halves"};
+}
+
 MASKL_TRIAL(a_coarse_layout) {
   Inputs in = chunk(arena, 64);
   in.params = {{"layout", arena.uniform(DType::boolean, {17, 5}, 0, 1)}};

@@ -1,6 +1,7 @@
 // Loads, stores and atomics. Every write is seen at once by every thread.
 #include <cstring>
 
+#include "core/floats.hpp"
 #include "emulator/instructions/lanewise.hpp"
 #include "emulator/machine/memory.hpp"
 
@@ -91,7 +92,14 @@ enum class Update : u8 { add, inc, dec, min, max, bit_and, bit_or, bit_xor, exch
 
 float flushed(float x) { return (std::bit_cast<u32>(x) & 0x7f800000) == 0 ? x * 0 : x; }
 
+u64 sum_of_halves(Type type, u64 x, u64 y) {
+  const auto low = [](u64 pair) { return static_cast<u16>(pair); };
+  if (type.kind == Type::brain) return bf16_from_float(float_from_bf16(low(x)) + float_from_bf16(low(y)));
+  return f16_from_float(float_from_f16(low(x)) + float_from_f16(low(y)));
+}
+
 u64 sum_of(const Target& target, u64 x, u64 y) {
+  if (target.type.is_pair) return sum_of_halves(target.type, x, y) | sum_of_halves(target.type, x >> 16, y >> 16) << 16;
   if (!target.type.is_float()) return x + y;
   if (target.type.width == 64) return to_register(from_register<double>(x) + from_register<double>(y));
   return to_register(flushed(flushed(from_register<float>(x)) + flushed(from_register<float>(y))));
@@ -116,7 +124,7 @@ u64 updated(const Target& target, Update update, u64 old, u64 value, u64 replace
 void decode_atomic(Statement& s) {
   const std::size_t first = s.opcode == "atom" ? 1 : 0;
   const Target target(s, first, first + 1);
-  if (target.type.is_float() && target.type.width < 32) s.unsupported();
+  if (target.type.is_float() && target.type.width < 32 && !(target.type.is_pair && s.take("noftz"))) s.unsupported();
   const auto update =
       static_cast<Update>(s.take_one({"add", "inc", "dec", "min", "max", "and", "or", "xor", "exch", "cas"}));
   const std::vector<Reg> results = first == 1 ? s.operand(0).regs : std::vector(target.values.size(), sink_register);
@@ -127,7 +135,7 @@ void decode_atomic(Statement& s) {
       for (std::size_t i = 0; i < results.size(); ++i, data += target.element_bytes) {
         u64 old = 0;
         std::memcpy(&old, data, target.element_bytes);
-        const u64 value = warp[target.values[i]][lane] & low_bits(target.type.width);
+        const u64 value = warp[target.values[i]][lane] & low_bits(8 * target.element_bytes);
         const u64 result = updated(target, update, old, value, warp[replacement][lane]);
         std::memcpy(data, &result, target.element_bytes);
         warp[results[i]][lane] = old;

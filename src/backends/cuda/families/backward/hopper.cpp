@@ -112,6 +112,8 @@ void add_hopper_backward(const DeviceProgram& program, BackwardKernels& kernels)
     tiles.producer_warps = 4;
     tiles.cut_values(formats);
     if (dim > tiles.widest || !tiles.fit(bytes_of(tiles, dim), program.target)) return;
+    // Other masks gain about 1%, and the extra code can cost their loop more than that in its choice of registers.
+    const bool halves_items = program.form.has_short_rows && tiles.widest <= narrow.widest && !formats.ordered;
     kernels.push_back(std::make_unique<HopperBackward>(
         program, tiles,
         TiledBackward::Description{.title = tiles.rows == wide.rows ? "Hopper wide backward" : "Hopper backward",
@@ -119,6 +121,7 @@ void add_hopper_backward(const DeviceProgram& program, BackwardKernels& kernels)
                                    .speed = speed_of(tiles, formats),
                                    .is_alternative = !kernels.empty(),
                                    .can_omit_turns = true,
+                                   .halves_items = halves_items,
                                    .table_queries = table_queries_of(program, tiles)}));
   };
   offer(square);

@@ -81,7 +81,7 @@ Deferred<TiledBackward::Main> TiledBackward::defer(Variant variant, bool loads_t
 }
 
 std::span<const TiledBackward::Variant> TiledBackward::variants_of(const schedule::Part& part) const {
-  static constexpr std::array all{Variant::without_turns, Variant::with_turns, Variant::exact};
+  static constexpr std::array all{Variant::with_turns, Variant::without_turns, Variant::exact};
   const auto only = [](Variant variant) { return std::span(all).subspan(static_cast<std::size_t>(variant), 1); };
   if (part.is_deterministic) return only(deterministic_variant());
   if (part.turns == Turns::by_plan) return std::span(all).first(2);
@@ -91,6 +91,12 @@ std::span<const TiledBackward::Variant> TiledBackward::variants_of(const schedul
 /// Turns fix the order of the additions to dQ, but not of those to a parameter's gradient.
 TiledBackward::Variant TiledBackward::deterministic_variant() const {
   return tables_.score_of_backward().derivatives()->by_read.empty() ? Variant::with_turns : Variant::exact;
+}
+
+/// Where a mask's rows are cut short at places that only its parameters tell.
+bool TiledBackward::plan_may_pick_turns() const {
+  const schedule::MaskForm& form = program_.form;
+  return form.has_short_rows && form.window_keys == 0 && !form.has_global_keys && !program_.formats.ordered;
 }
 
 int TiledBackward::shared_bytes(bool loads_table) const {
@@ -114,6 +120,7 @@ std::string TiledBackward::source(Variant variant, bool loads_table) const {
   tiles.shared_bytes = shared_bytes(loads_table);
   const std::string choices =
       constant("takes_turns", variant != Variant::without_turns) + constant("is_exact", variant == Variant::exact) +
+      constant("plan_may_pick_turns", plan_may_pick_turns()) + constant("halves_items", description_.halves_items) +
       fmt::format("static constexpr i32 table_queries = {};\nstatic constexpr i32 block_items = {};\n",
                   loads_table ? description_.table_queries : 0, description_.block_items);
   return attention_source(program_, tables_.score_of_backward(),
@@ -159,7 +166,7 @@ Turns TiledBackward::turns_for(const runtime::Problem& problem, const schedule::
     constexpr double least_microseconds = 200;
     const double all_steps = extents.sequences * problem.batch.heads * key_tiles * steps.average;
     const double microseconds = all_steps * description_.speed.step_microseconds / program_.target.multiprocessors;
-    if (form.has_short_rows && (microseconds > least_microseconds || schedule::is_forced("turns")))
+    if (plan_may_pick_turns() && (microseconds > least_microseconds || schedule::is_forced("turns")))
       return Turns::by_plan;
   }
   // A guess gets the benefit of the doubt.
@@ -227,6 +234,7 @@ std::optional<schedule::Part> TiledBackward::propose(const runtime::Problem& pro
   const std::int64_t chunks = key_chunks_of(batch, formats);
   if (problem.batch_invariant || chunks == 0 || chunks > std::numeric_limits<std::int32_t>::max()) return best;
   if (schedule::forces_split()) return part_with(group % 2 == 0 ? group / 2 : 1, 3);
+  if (schedule::is_forced("halves")) return best;
   // Beyond a few items for each block they end together anyway, unless the longest is many of the others. Then the
   // workspace is the limit, since each part has its own dK and dV.
   const double parts_per_wave = multiprocessors * items_at_once() / std::max(key_tiles, 1.0);
@@ -361,7 +369,7 @@ void TiledBackward::launch(const Assignment& work, Carver* plan, Carver& workspa
   const runtime::GradientOperands& gradients = tensors.gradients;
   abi::BackwardArguments arguments = lay_out_workspace(work, workspace);
   const std::span<const Variant> variants = variants_of(work.part);
-  if (variants.back() != Variant::without_turns)
+  if (variants.front() != Variant::without_turns)
     arguments.most_keepers_by_turns = most_keepers_by_turns(gradients.deterministic);
   // Where queries are as many as keys, a block of them then has about that many keepers.
   if (variants.size() > 1)
@@ -396,6 +404,7 @@ void TiledBackward::launch(const Assignment& work, Carver* plan, Carver& workspa
     }
     arguments.work = work_of(work, arguments.plan, gradients.deterministic, bindings.counter);
     arguments.work.stamp = operands.stamp;
+    arguments.halved_items = halved_items_for(work, arguments.work);
     if (work.part.loads_table_tile) {
       arguments.table_map =
           table_map_of(program_.table_tile.value(), program_.score.graph(), work.problem, description_.table_queries);
@@ -406,6 +415,19 @@ void TiledBackward::launch(const Assignment& work, Carver* plan, Carver& workspa
   if (gradients.d_sinks != nullptr && batch.heads > 0)
     passes_->sink_gradients.launch({batch.heads, sink_threads}, bindings.stream, {&arguments});
   clear_unused(arguments, operands, bindings.stream);
+}
+
+/// Long items of one length leave many SMs idle in the last wave.
+int TiledBackward::halved_items_for(const Assignment& work, const abi::Work& dealt) const {
+  constexpr double least_item_microseconds = 30;
+  const schedule::Part& part = work.part;
+  if (!description_.halves_items || part.split > 1 || dealt.keeps_order || work.problem.batch_invariant) return 0;
+  const auto blocks = static_cast<abi::u32>(program_.target.multiprocessors);
+  const schedule::RowLengths steps =
+      schedule::column_lengths(program_.form, schedule::extents_of(work.problem.batch, part.queries), part.tile);
+  const bool pays = dealt.items > blocks && steps.longest <= 1.25 * steps.average &&
+                    steps.average * part.packed_heads * description_.speed.step_microseconds >= least_item_microseconds;
+  return pays || schedule::is_forced("halves") ? static_cast<int>(std::min(blocks, dealt.items)) : 0;
 }
 
 /// Several only where they are so many that blocks still end together.
@@ -433,18 +455,20 @@ void TiledBackward::launch_passes_and_kernel(const schedule::Part& part, abi::Ba
 
   complete(arguments, tensors);
   arguments.block_items = block_items_for(arguments);
-  std::int64_t blocks = ceil_div(std::int64_t{arguments.work.items} * arguments.query_parts, arguments.block_items);
+  std::int64_t blocks = ceil_div(std::int64_t{arguments.work.items} * arguments.query_parts + arguments.halved_items,
+                                 arguments.block_items);
   if (description_.key_sweeps > 0) blocks = blocks * description_.key_sweeps + query_blocks;
   if (is_persistent()) blocks = std::min<std::int64_t>(blocks, multiprocessors_for(gpu_of(program_.device), stream));
   const Main& main = *module_of(variants_of(part).front(), part.loads_table_tile);
   main.score_tables.launch(batch, bindings.score, stream);
   if (is_persistent() || arguments.work.keeps_order) bindings.counter.prepare(stream);
-  passes_->statistics.launch(pass, stream, {&arguments});
+  passes_->statistics.launch({pass.blocks + arguments.halved_items, threads}, stream, {&arguments});
   const std::initializer_list<const void*> with_programs{&arguments, bindings.mask, bindings.score};
   if (has_score()) main.residues.launch({2 * program_.target.multiprocessors, threads, 1, true}, stream, with_programs);
-  for (const Variant variant : variants_of(part))
-    module_of(variant, part.loads_table_tile)
-        ->backward.launch({blocks, tiles_.threads(), 1, true}, stream, with_programs);
+  for (const Variant variant : variants_of(part)) {
+    const Kernel& backward = module_of(variant, part.loads_table_tile)->backward;
+    backward.launch({blocks, tiles_.threads(), 1, true}, stream, with_programs);
+  }
   if (arguments.parts > 1) {
     passes_->sum_parts.launch({ceil_div(key_chunks_of(batch, program_.formats), threads), threads, 2, true}, stream,
                               {&arguments});

@@ -29,6 +29,7 @@ class TiledBackward : public BackwardKernel {
     BackwardSpeed speed;
     bool is_alternative;          ///< Another comes before it, which runs all calls with batch_invariant.
     bool can_omit_turns = false;  ///< It honours Config::takes_turns.
+    bool halves_items = false;    ///< See abi::BackwardArguments::halved_items.
     /// If not 0, a key tile is so many items, and each block of queries is one that sums its own dQ.
     int key_sweeps = 0;
     int teams = 1;          ///< The items that a block works on at once.
@@ -64,7 +65,7 @@ class TiledBackward : public BackwardKernel {
 
  private:
   /// Of the main kernel. The last also takes turns, and sums the gradients of the score's reads exactly.
-  enum class Variant : std::uint8_t { without_turns, with_turns, exact };
+  enum class Variant : std::uint8_t { with_turns, without_turns, exact };
   struct Main {
     Kernel backward, residues;
     TableKernels score_tables;
@@ -74,6 +75,7 @@ class TiledBackward : public BackwardKernel {
   };
 
   bool has_score() const { return !program_.score.is_identity(); }
+  bool plan_may_pick_turns() const;
   /// On one SM.
   int items_at_once() const { return tiles_.resident_blocks * description_.teams; }
   schedule::Turns turns_for(const runtime::Problem& problem, const schedule::Extents& extents,
@@ -93,14 +95,15 @@ class TiledBackward : public BackwardKernel {
   abi::Plan lay_out(const abi::Batch& batch, Carver& memory) const;
   abi::BackwardArguments lay_out_workspace(const Assignment& work, Carver& workspace) const;
   abi::Work work_of(const Assignment& work, const abi::Plan& plan, bool deterministic, TicketCounter counter) const;
+  int halved_items_for(const Assignment& work, const abi::Work& dealt) const;
   int block_items_for(const abi::BackwardArguments& arguments) const;
   void launch_passes_and_kernel(const schedule::Part& part, abi::BackwardArguments& arguments, const Tensors& tensors,
                                 const Bindings& bindings) const;
   void clear_unused(const abi::BackwardArguments& arguments, const runtime::Operands& operands, CUstream stream) const;
 
   const TableGradients tables_{program_, tiles_};
-  Deferred<Main> modules_[3][2] = {{defer(Variant::without_turns, false), defer(Variant::without_turns, true)},
-                                   {defer(Variant::with_turns, false), defer(Variant::with_turns, true)},
+  Deferred<Main> modules_[3][2] = {{defer(Variant::with_turns, false), defer(Variant::with_turns, true)},
+                                   {defer(Variant::without_turns, false), defer(Variant::without_turns, true)},
                                    {defer(Variant::exact, false), defer(Variant::exact, true)}};
   Deferred<Passes> passes_;  ///< They compile beside it, and all masks share them.
 };
