@@ -92,6 +92,8 @@ class TiledBackward : public BackwardKernel {
   int shared_bytes(bool loads_table) const;
   std::string passes_source() const;
   std::int64_t cached_queries(const abi::Batch& batch) const;
+  /// Of the wider of dK and dV.
+  std::int64_t key_chunks_of(const abi::Batch& batch) const;
   abi::Plan lay_out(const abi::Batch& batch, Carver& memory) const;
   abi::BackwardArguments lay_out_workspace(const Assignment& work, Carver& workspace) const;
   abi::Work work_of(const Assignment& work, const abi::Plan& plan, bool deterministic, TicketCounter counter) const;
