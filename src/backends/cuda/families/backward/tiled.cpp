@@ -25,9 +25,9 @@ std::int64_t key_rows_of(const abi::Batch& batch) {
 }
 
 /// For each block of queries, whose output has so many bytes. No more than fill the GPU a few times over, since each
-/// must find its block, even one that turns leave nothing to do.
-int pass_warps_for(std::int64_t query_blocks, std::size_t block_bytes, bool may_take_turns, const Target& target) {
-  const std::int64_t warps_for_an_sm = may_take_turns ? 200 : 800;
+/// must find its block, even one that has nothing to do, and a launch behind a closed gate costs by its blocks.
+int pass_warps_for(std::int64_t query_blocks, std::size_t block_bytes, const Target& target) {
+  constexpr std::int64_t warps_for_an_sm = 200;
   constexpr std::size_t least_bytes = 2048;
   int warps = 1;
   while (warps < abi::backward_pass_threads / abi::warp_size && least_bytes * warps < block_bytes &&
@@ -307,9 +307,8 @@ void TiledBackward::launch_passes_and_kernel(const schedule::Part& part, abi::Ba
   const abi::Batch& batch = arguments.batch;
   CUstream stream = bindings.stream;
   const std::int64_t query_blocks = std::int64_t{batch.heads} * arguments.query_blocks.slots;
-  arguments.pass_warps =
-      pass_warps_for(query_blocks, size_of(program_.formats.dtype) * program_.formats.value_dim * tiles_.columns,
-                     arguments.most_keepers_by_turns > 0, program_.target);
+  arguments.pass_warps = pass_warps_for(
+      query_blocks, size_of(program_.formats.dtype) * program_.formats.value_dim * tiles_.columns, program_.target);
   const LaunchShape pass{ceil_div(query_blocks * arguments.pass_warps, threads / abi::warp_size), threads};
   if (arguments.work.items == 0) return passes_->statistics.launch(pass, stream, {&arguments});
 
